@@ -1,0 +1,1 @@
+"""Run reductions."""

@@ -1,0 +1,1 @@
+"""Measure: sweeps, the results store and the command line."""

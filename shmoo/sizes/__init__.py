@@ -1,0 +1,1 @@
+"""Where the sizes of a sweep come from: suites, files and models."""
