@@ -1,0 +1,15 @@
+"""Run functions in subprocesses that may hang, crash or poison a GPU, here or on a Ray cluster."""
+
+from shmoo.pool.interface import Outcome, Pool, PoolClosed, Station, StationLost, Task, WorkerStartError
+from shmoo.pool.local import open_local_pool
+
+__all__ = [
+    "Outcome",
+    "Pool",
+    "PoolClosed",
+    "Station",
+    "StationLost",
+    "Task",
+    "WorkerStartError",
+    "open_local_pool",
+]
