@@ -1,0 +1,41 @@
+"""Read the sizes of a sweep from a CSV, TSV or JSON file."""
+
+import re
+from pathlib import Path
+
+from shmoo.sizes.encoding import read_text
+from shmoo.sizes.errors import InputError
+from shmoo.sizes.from_json import json_sizes
+from shmoo.sizes.from_table import table_sizes
+from shmoo.sizes.labels import text_cell
+from shmoo.sizes.size import Size
+
+__all__ = ["read_sizes", "text_cell"]
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+# More than the first bracket, because a table's title may be "[draft] sizes".
+_JSON_START = re.compile(r"""(?:\s|(?:#|//)[^\r\n]*)*+(?:\{\s*["'}]|\[\s*[][{"])""")
+# Text pasted from Markdown. What is kept starts with the fence's line ending, so line numbers hold.
+_FENCED = re.compile(r"```\w*([\r\n].*[\r\n])```\s*", re.DOTALL)
+
+
+def read_sizes(path: Path) -> list[Size]:
+    """The sizes in a file, in its order and with any repeats.
+
+    Raises `ValueError` with one line that names the file, the line, the cause and the fix.
+    """
+    try:
+        text = read_text(path)
+        if fenced := _FENCED.fullmatch(text):
+            text = fenced[1]
+        if not text.strip():
+            raise InputError("the file is empty", "add the header N,C,H,W and a row for each size")
+        is_json = path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text)
+        sizes = list(json_sizes(text) if is_json else table_sizes(text))
+        if not sizes:
+            raise InputError("the file has no sizes", "add at least one, with its N, C, H and W")
+    except InputError as error:
+        name = str(path) if str(path).isprintable() else repr(str(path))
+        where = f"{name}, line {error.line}" if error.line else name
+        raise ValueError(f"{where}: {error}") from None
+    return sizes
