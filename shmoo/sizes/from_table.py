@@ -21,7 +21,8 @@ _SEPARATORS = (",", "\t", ";", "|", SPACES)
 _EXCEL_SEPARATOR = re.compile(r'"?sep=([^"\w\r\n])', re.IGNORECASE)
 # A line with content: not blank, empty cells or a rule such as |---|. Joined files leave a BOM before it.
 _LINE = re.compile(r'(?<![^\r\n])\ufeff*+(?P<text>(?:[^\S\r\n]|[,;|:+=-]|"")*+[^\r\n]+)')
-_COMMENT = re.compile(r"\s*(?:#|//)")
+# A spreadsheet's #REF!, #N/A or #### is a bad value, whose row must not be skipped as a comment.
+_COMMENT = re.compile(r"\s*(?!#(?:[A-Z/0]+[!?]|N/A|NV|##+)[,;|\t])(?:#|//)")
 _TOTAL = re.compile(r"\W*(?:grand |sub)?(?:totals?|sum)\W*", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
 

@@ -63,6 +63,10 @@ def test_repeats_are_kept(read):
         ("N,C,H,W,label\n8,1,280,7,5,", "line 2: '1,280' is ambiguous"),
         ('N,C,H,W\n8,"1,024",7,5', "line 2: C is '1,024', which is ambiguous"),
         ("label N C H W uses\n8 64 7 5 3", "line 2: '8 64 7 5 3' has 5 cell(s)"),
+        *(
+            (f"{PLAIN}{cell},64,7,5", f"line 4: N is '{cell}'")
+            for cell in ("#N/A", "#DIV/0!", "#NAME?", "###")
+        ),
         ("N,C,H,W\n8,,7,5", "line 2: C is empty"),
         ('N,C,H,W,label\r\n8,64,7,5,"a\r\nb"\r\n8,x,7,5,c', "line 4: C is 'x'"),
         ('N,C,H,W,label\n8,64,7,5,"a\n8,64,7,5,b', "line 2: the quote in '\"a' is not closed"),
