@@ -1,1 +1,23 @@
-"""Decide how a reduction runs."""
+"""Decide how a reduction runs. Pure Python: no torch, no GPU."""
+
+from heuristics.device import Device
+from heuristics.explanation import Explanation, explain
+from heuristics.heuristic import inner_reduction_heuristic, outer_reduction_heuristic, schedule
+from heuristics.legality import check
+from heuristics.params import ReductionParams
+from heuristics.problem import Operand, Problem
+from heuristics.space import candidates
+
+__all__ = [
+    "Device",
+    "Explanation",
+    "Operand",
+    "Problem",
+    "ReductionParams",
+    "candidates",
+    "check",
+    "explain",
+    "inner_reduction_heuristic",
+    "outer_reduction_heuristic",
+    "schedule",
+]

@@ -1,0 +1,73 @@
+"""Fill in params field by field, taking the first option that leads to a legal schedule."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any, NamedTuple, Protocol
+
+from heuristics.device import Device
+from heuristics.geometry import Geometry
+from heuristics.legality import RULES, Rule
+from heuristics.params import FIELD_TYPES, ReductionParams, check_field_type
+from heuristics.problem import Problem
+
+Options = Iterable[tuple[int, str]]
+"""Values for one field, the best first, each with its reason."""
+
+PINNED = "pinned by the caller"
+
+
+class Advisor(Protocol):
+    problem: Problem
+    device: Device
+    pins: Mapping[str, Any]
+
+    def options(self, field: str, draft: Geometry) -> Options:
+        """In `draft`, only the pins and the fields declared before `field` are settled."""
+
+
+class Decision(NamedTuple):
+    params: ReductionParams
+    reasons: dict[str, str]
+
+
+def decide(advisor: Advisor) -> Decision:
+    """Raises a ValueError that names a rule when no schedule has the pinned values."""
+    problem, device, pins = advisor.problem, advisor.device, advisor.pins
+    for name, value in pins.items():
+        check_field_type(name, value)
+    free, rules = _agenda(frozenset(pins))
+    reasons = dict.fromkeys(FIELD_TYPES, PINNED)
+    # The failure that came nearest to a whole schedule, among those that involve a pin, explains most.
+    obstacle = ((False, -1), "")
+
+    def complete(values: dict[str, Any], depth: int) -> ReductionParams | None:
+        nonlocal obstacle
+        draft = Geometry(problem, ReductionParams(**values))
+        for rule in rules[depth]:
+            if violation := rule.violation(device, draft):
+                rank = (not rule.fields.isdisjoint(pins), depth)
+                obstacle = (rank, violation) if rank > obstacle[0] else obstacle
+                return None
+        if depth == len(free):
+            return draft.params
+        field, tried = free[depth], set()
+        for value, reasons[field] in advisor.options(field, draft):
+            if value not in tried and (params := complete(values | {field: value}, depth + 1)):
+                return params
+            tried.add(value)
+        return None
+
+    if params := complete({"fastest_dim": problem.fastest_dim, **pins}, 0):
+        return Decision(params, reasons)
+    wanted = ", ".join(f"{name}={value}" for name, value in pins.items())
+    raise ValueError(f"cannot schedule {problem} on {device.name}{wanted and ' with '}{wanted}: {obstacle[1]}")
+
+
+@cache
+def _agenda(pinned: frozenset[str]) -> tuple[list[str], list[list[Rule]]]:
+    """The fields to decide, and the rules that can be judged once the first n of them are settled."""
+    free = [name for name in FIELD_TYPES if name not in pinned]
+    rules: list[list[Rule]] = [[] for _ in range(len(free) + 1)]
+    for rule in RULES:
+        rules[max((free.index(name) + 1 for name in rule.fields - pinned), default=0)].append(rule)
+    return free, rules

@@ -1,0 +1,154 @@
+"""The choices that inner and outer reductions make alike, once the tile is settled."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from heuristics.arithmetic import cdiv, clamp, powers_of_two
+from heuristics.backtracking import Options
+from heuristics.device import KIB, MAX_GRID_Y, MAX_REGISTERS_PER_THREAD, MAX_WARPS_PER_BLOCK, Device
+from heuristics.geometry import Geometry
+from heuristics.legality import MAX_TILES_IN_REGISTERS
+from heuristics.problem import Problem
+from heuristics.resources import REGISTER_BYTES, resident_blocks, tile_registers, tile_room
+
+# Half of a thread's 128 registers can hold data; the rest is state and addresses.
+USUAL_REGISTER_LIMIT = 128
+ON_CHIP_SHARE = 0.5
+# An SM reads this much in about the 1.5 µs that an exchange between blocks costs.
+EXCHANGE_BYTES = 48 * KIB
+# What an SM must have in flight to cover DRAM latency at its share of the bandwidth.
+IN_FLIGHT_BYTES = 32 * KIB
+# Held tiles come in these counts, so that few kernels serve every size.
+HELD_TILE_COUNTS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, MAX_TILES_IN_REGISTERS)
+PIPELINE_STAGES = 4
+
+FORCED = "the nearest value that the other fields leave legal"
+
+
+def nearest_first(wanted: int, values: Iterable[int]) -> Options:
+    for value in sorted(values, key=lambda value: max(value / wanted, wanted / value)):
+        yield value, FORCED
+
+
+class Heuristic:
+    """One method for each field of `ReductionParams`, which yields its options, the best first."""
+
+    def __init__(self, problem: Problem, device: Device, pins: Mapping[str, Any]) -> None:
+        self.problem, self.device, self.pins = problem, device, pins
+        register_file = device.sm_count * device.registers_per_sm * REGISTER_BYTES
+        self.fits_on_chip = problem.input_bytes <= ON_CHIP_SHARE * register_file
+        self.bytes_per_sm = cdiv(problem.input_bytes, device.sm_count)
+
+    def options(self, field: str, draft: Geometry) -> Options:
+        options: Options = getattr(self, field)(draft)
+        return options
+
+    def fastest_dim(self, draft: Geometry) -> Options:
+        inner = self.problem.fastest_dim
+        yield inner, "the innermost axis is reduced" if inner else "the innermost axis is kept"
+
+    def vectors(self, most: int, reason: str) -> Options:
+        yield most, reason
+        yield from nearest_first(most, powers_of_two(1, 8))
+
+    def warps(self, wanted: int, reason: str) -> Options:
+        yield wanted, reason
+        yield from nearest_first(wanted, powers_of_two(1, MAX_WARPS_PER_BLOCK))
+
+    def register_limit(self, draft: Geometry) -> Options:
+        yield USUAL_REGISTER_LIMIT, "room for tiles and state, with enough threads left to hide latency"
+        yield from nearest_first(USUAL_REGISTER_LIMIT, (32, 64, MAX_REGISTERS_PER_THREAD))
+
+    def grid_splits(self, draft: Geometry) -> Options:
+        problem, device, p = self.problem, self.device, draft.params
+        looped = p.reentrant and "entrances" not in self.pins
+        groups = cdiv(draft.tiles, 2) if looped else draft.groups
+        resident = resident_blocks(device, p)
+        most = clamp(resident // groups, 1, draft.max_splits)
+        tile_bytes = draft.tile_elements * sum(problem.loaded_itemsizes)
+        if p.row_fold == 1 and draft.max_splits * tile_bytes <= EXCHANGE_BYTES and not p.reentrant:
+            yield 1, "one block reads a whole reduction sooner than several could exchange their results"
+        if most == 1:
+            yield 1, f"{groups} output tiles are enough blocks" if draft.max_splits > 1 else "one tile holds it"
+        one_each = clamp(device.sm_count // groups, 1, draft.max_splits)
+        if one_each > 1 and cdiv(draft.max_splits, one_each) * tile_bytes <= EXCHANGE_BYTES:
+            yield one_each, f"one block for each of {one_each * groups} SMs; more would only add partials"
+        yield most, f"{most * groups} blocks share the work, of the {resident} that can be resident"
+        holding = cdiv(draft.max_splits, p.unroll_factor if "unroll_factor" in self.pins else self._room(draft))
+        yield from ((splits, FORCED) for splits in (holding, 2, 1))
+
+    def cooperative(self, draft: Geometry) -> Options:
+        if self.problem.passes == 1:
+            yield False, "a plain reduction never waits: the last block to arrive finishes it"
+        elif draft.partials == 1:
+            yield False, "no block needs another's result"
+        else:
+            yield True, "a grid barrier is cheaper than a second launch, and keeps data on chip"
+            yield False, "the blocks cannot all be resident under a cooperative launch"
+
+    def _fewest_entrances(self, draft: Geometry) -> int:
+        p = draft.params
+        groups = resident_blocks(self.device, p) // p.grid_splits if p.cooperative else draft.tiles
+        return cdiv(draft.tiles, clamp(groups, 1, MAX_GRID_Y if p.flip_grid else draft.tiles))
+
+    def reentrant(self, draft: Geometry) -> Options:
+        if self._fewest_entrances(draft) > 1:
+            yield True, f"the grid cannot hold all {draft.tiles} output tiles at once"
+        yield False, "every output tile has blocks of its own, and one wave beats several"
+        yield True, FORCED
+
+    def entrances(self, draft: Geometry) -> Options:
+        if not draft.params.reentrant:
+            yield 1, "there is no loop over output tiles"
+            return
+        fewest = max(self._fewest_entrances(draft), min(2, draft.tiles))
+        yield fewest, f"the fewest that cover {draft.tiles} output tiles"
+        yield from ((count, FORCED) for count in (1, draft.tiles))
+
+    def flip_grid(self, draft: Geometry) -> Options:
+        yield False, "tiles on grid x: blocks that start together read neighbouring memory"
+        yield True, f"grid y holds only {MAX_GRID_Y:,} splits"
+
+    def _room(self, draft: Geometry) -> int:
+        """The most tiles that a block can hold."""
+        room = tile_room(self.problem, draft.params)
+        return max((count for count in HELD_TILE_COUNTS if count <= room), default=1)
+
+    def persistent(self, draft: Geometry) -> Options:
+        if self.problem.passes == 1:
+            yield False, "a plain reduction reads its data once"
+            return
+        if draft.steps <= self._room(draft):
+            yield True, f"a block's {draft.steps} tiles fit in its registers, so memory is read once"
+        if draft.exchange == "launches":
+            yield False, "registers do not outlive a launch"
+        yield False, f"a block has {draft.steps} tiles, and registers for {self._room(draft)}"
+
+    def unroll_factor(self, draft: Geometry) -> Options:
+        p = draft.params
+        if p.persistent:
+            count = next((count for count in HELD_TILE_COUNTS if count >= draft.steps), draft.steps)
+            yield count, f"holds the block's {draft.steps} tiles"
+            yield draft.steps, FORCED
+            return
+        threads = draft.threads * cdiv(min(draft.blocks, resident_blocks(self.device, p)), self.device.sm_count)
+        wanted = cdiv(IN_FLIGHT_BYTES, threads * tile_registers(self.problem, p) * REGISTER_BYTES)
+        counts = powers_of_two(1, 8)
+        count = next((count for count in counts if count >= min(wanted, draft.steps)), counts[-1])
+        yield count, "enough loads in flight to cover memory latency"
+        yield from ((fewer, FORCED) for fewer in reversed(counts) if fewer < count)
+
+    def cached_tiles(self, draft: Geometry) -> Options:
+        p = draft.params
+        if p.persistent or self.problem.passes == 1 or draft.exchange == "launches":
+            yield 0, "nothing is read twice" if draft.exchange != "launches" else "each pass is its own launch"
+            return
+        count = max((n for n in HELD_TILE_COUNTS if n <= self._room(draft) and n < draft.steps), default=0)
+        yield count, f"{count} of a block's {draft.steps} tiles stay in registers and are read once"
+        yield 0, FORCED
+
+    def num_stages(self, draft: Geometry) -> Options:
+        if draft.streamed_steps >= PIPELINE_STAGES * draft.params.unroll_factor:
+            yield PIPELINE_STAGES, "a long loop: copies through shared memory keep loads in flight throughout"
+            yield 1, "a pipeline needs asynchronous copies and shared memory that this schedule lacks"
+        yield 1, "the loop is too short to fill a pipeline" if draft.streamed_steps else "there is no loop"

@@ -1,0 +1,46 @@
+"""A pick with the reason for each choice, in words."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from heuristics.device import Device
+from heuristics.geometry import Geometry
+from heuristics.heuristic import decision
+from heuristics.params import ReductionParams
+from heuristics.problem import Problem
+
+_EXCHANGES = {
+    "none": "one launch, with no exchange between blocks",
+    "last_arriver": "one launch, in which the last block to arrive combines the partial results",
+    "barrier": "one cooperative launch, with a grid barrier after each reduction",
+    "launches": "a launch for each pass",
+}
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Print it, or read `reasons`, which has an entry for each field of `params`."""
+
+    problem: Problem
+    device: Device
+    params: ReductionParams
+    reasons: Mapping[str, str]
+
+    def __str__(self) -> str:
+        geometry = Geometry(self.problem, self.params)
+        choices = [(f"{name} = {getattr(self.params, name)}", why) for name, why in self.reasons.items()]
+        width = max(len(choice) for choice, _ in choices)
+        return "\n".join(
+            [
+                f"{self.problem} on {self.device.name}",
+                *(f"  {choice:<{width}}  {why}" for choice, why in choices),
+                f"Grid {geometry.grid[0]} × {geometry.grid[1]} of {geometry.threads} threads; tiles of "
+                f"{geometry.keep_tile} kept × {geometry.reduce_tile} reduced; {_EXCHANGES[geometry.exchange]}.",
+            ]
+        )
+
+
+def explain(problem: Problem, device: Device, **pins: Any) -> Explanation:
+    """What `schedule` picks with these pins, and why."""
+    return Explanation(problem, device, *decision(problem, device, pins))

@@ -1,0 +1,53 @@
+"""How params cut a problem into tiles, steps and blocks."""
+
+from typing import Literal
+
+from heuristics.arithmetic import cdiv
+from heuristics.device import WARP_SIZE
+from heuristics.params import ReductionParams
+from heuristics.problem import Problem
+
+Exchange = Literal["none", "last_arriver", "barrier", "launches"]
+
+
+class Geometry:
+    """A tile is `keep_tile` results by `reduce_tile` positions along the reduction.
+
+    In step `s`, split `i` reads tile `s × grid_splits + i` of its reduction, so that the grid as a whole
+    moves through memory in order. Group `g` of blocks serves output tiles `g, g + groups, ...`.
+    """
+
+    def __init__(self, problem: Problem, params: ReductionParams) -> None:
+        self.problem, self.params = problem, params
+        self.threads = WARP_SIZE * params.num_warps
+        self.tile_elements = self.threads * params.vectorize_factor
+        height = max(1, self.tile_elements // params.tile_width)
+        inner = problem.fastest_dim
+        self.keep_tile = height if inner else params.tile_width
+        self.reduce_tile = params.tile_width if inner else height
+        self.columns = problem.keep_size * params.row_fold
+        self.tiles = cdiv(self.columns, self.keep_tile)
+        self.groups = cdiv(self.tiles, params.entrances)
+        self.blocks = self.groups * params.grid_splits
+        self.max_splits = cdiv(problem.reduce_size, params.row_fold * self.reduce_tile)
+        self.steps = cdiv(self.max_splits, params.grid_splits)
+        self.partials = params.grid_splits * params.row_fold  # for each result
+
+    @property
+    def streamed_steps(self) -> int:
+        """Steps that go through the loop. They come first; the held tiles follow."""
+        return max(0, self.steps - self.params.held_tiles)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        splits = self.params.grid_splits
+        return (splits, self.groups) if self.params.flip_grid else (self.groups, splits)
+
+    @property
+    def exchange(self) -> Exchange:
+        """How blocks combine their partial results."""
+        if self.partials == 1:
+            return "none"
+        if self.problem.passes == 1:
+            return "last_arriver"
+        return "barrier" if self.params.cooperative else "launches"

@@ -1,0 +1,290 @@
+"""The one check that the heuristic's picks, the tuner's candidates and a user's pins all pass."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from heuristics.arithmetic import is_pow2
+from heuristics.device import (
+    MAX_ACCESS_BYTES,
+    MAX_GRID_X,
+    MAX_GRID_Y,
+    MAX_REGISTERS_PER_THREAD,
+    MAX_WARPS_PER_BLOCK,
+    WARP_SIZE,
+    Device,
+)
+from heuristics.geometry import Geometry
+from heuristics.params import ReductionParams
+from heuristics.problem import Problem
+from heuristics.resources import REGISTER_BYTES, blocks_per_sm, resident_blocks, shared_bytes, tile_room
+
+MIN_REGISTER_LIMIT = 32  # no SM holds more threads than this allows, so less gains nothing
+MAX_ROW_FOLD = 1024  # makes even a one-element row as long as the widest useful tile
+MAX_TILES_IN_REGISTERS = 64  # tiles are unrolled, and compile time grows faster than their number
+MAX_STAGES = 8
+MIN_ASYNC_COPY_BYTES = 4  # cp.async moves 4, 8 or 16 bytes
+ASYNC_COPY_CAPABILITY = (8, 0)
+
+Test = Callable[[Problem, Device, ReductionParams, Geometry], str | None]
+
+
+class Rule(NamedTuple):
+    name: str
+    fields: frozenset[str]  # all that it reads, so that it can judge half-made params
+    test: Test
+
+    def violation(self, device: Device, geometry: Geometry) -> str | None:
+        cause = self.test(geometry.problem, device, geometry.params, geometry)
+        return cause and f"{cause} (rule: {self.name})"
+
+
+RULES: list[Rule] = []
+
+
+def check(problem: Problem, device: Device, params: ReductionParams) -> None:
+    """Raise a ValueError that names the first rule that `params` break."""
+    geometry = Geometry(problem, params)
+    for rule in RULES:
+        if violation := rule.violation(device, geometry):
+            raise ValueError(f"illegal params for {problem} on {device.name}: {violation}")
+
+
+def rule(name: str, fields: str) -> Callable[[Test], None]:
+    return lambda test: RULES.append(Rule(name, frozenset(fields.split()), test))
+
+
+def _unless(holds: bool, cause: str) -> str | None:
+    return None if holds else cause
+
+
+def _power_of_two(field: str, most: int) -> None:
+    @rule("powers of two", field)
+    def test(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+        value = getattr(p, field)
+        return _unless(is_pow2(value) and value <= most, f"{field}={value} is no power of two up to {most}")
+
+
+def _within(field: str, least: int, most: int) -> None:
+    @rule("field range", field)
+    def test(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+        value = getattr(p, field)
+        return _unless(least <= value <= most, f"{field}={value} is outside {least} to {most}")
+
+
+_TILE = "vectorize_factor tile_width row_fold num_warps"
+_GRID = f"{_TILE} grid_splits entrances"
+
+
+@rule("reduction kind", "fastest_dim")
+def _kind(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    axis = "reduced" if problem.fastest_dim else "kept"
+    return _unless(
+        p.fastest_dim == problem.fastest_dim, f"fastest_dim={p.fastest_dim}, but the innermost axis is {axis}"
+    )
+
+
+@rule("16-byte access", "vectorize_factor")
+def _access_size(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    size = p.vectorize_factor * problem.itemsize
+    return _unless(
+        size <= MAX_ACCESS_BYTES,
+        f"vectorize_factor={p.vectorize_factor} makes a {size}-byte access, "
+        f"and {MAX_ACCESS_BYTES} bytes is the most",
+    )
+
+
+_power_of_two("vectorize_factor", MAX_ACCESS_BYTES)
+_power_of_two("num_warps", MAX_WARPS_PER_BLOCK)
+_power_of_two("tile_width", MAX_WARPS_PER_BLOCK * WARP_SIZE * MAX_ACCESS_BYTES)
+_power_of_two("row_fold", MAX_ROW_FOLD)
+_within("register_limit", MIN_REGISTER_LIMIT, MAX_REGISTERS_PER_THREAD)
+_within("unroll_factor", 1, MAX_TILES_IN_REGISTERS)
+_within("cached_tiles", 0, MAX_TILES_IN_REGISTERS)
+_within("num_stages", 1, MAX_STAGES)
+
+
+@rule("row folding", "row_fold")
+def _fold(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    return _unless(
+        p.row_fold == 1 or problem.foldable,
+        f"row_fold={p.row_fold} needs an outer reduction whose rows follow each other with no gap",
+    )
+
+
+@rule("vector alignment", "vectorize_factor row_fold")
+def _alignment(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    most = problem.max_vectorize_factor(p.row_fold)
+    return _unless(
+        p.vectorize_factor <= most,
+        f"vectorize_factor={p.vectorize_factor}, but pointer alignment, strides and the contiguous extent "
+        f"allow {most} at most",
+    )
+
+
+@rule("tile shape", "vectorize_factor tile_width num_warps")
+def _tile_shape(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    return _unless(
+        p.vectorize_factor <= p.tile_width <= g.tile_elements,
+        f"tile_width={p.tile_width} must lie between one vector of {p.vectorize_factor} "
+        f"and the block's {g.tile_elements} elements",
+    )
+
+
+@rule("block size", "num_warps register_limit")
+def _block_size(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    return _unless(
+        blocks_per_sm(device, p.num_warps, p.register_limit) > 0,
+        f"a block of num_warps={p.num_warps} with register_limit={p.register_limit} does not fit on an SM",
+    )
+
+
+@rule("no idle splits", "grid_splits")
+def _splits_ever(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    return _unless(
+        p.grid_splits <= problem.reduce_size,
+        f"grid_splits={p.grid_splits} exceeds the {problem.reduce_size} elements of the reduction",
+    )
+
+
+@rule("no idle splits", f"{_TILE} grid_splits")
+def _splits(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    return _unless(
+        p.grid_splits <= g.max_splits,
+        f"grid_splits={p.grid_splits}, but the reduction has work for only {g.max_splits} blocks",
+    )
+
+
+@rule("re-entrancy", "reentrant entrances")
+def _entrances(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    return _unless(p.reentrant or p.entrances == 1, f"entrances={p.entrances} needs reentrant=True")
+
+
+@rule("re-entrancy", "reentrant row_fold")
+def _folded_loop(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    return _unless(
+        not p.reentrant or p.row_fold == 1,
+        "reentrant needs row_fold=1: folding spreads a result over all tiles, so none can finish alone",
+    )
+
+
+@rule("re-entrancy", f"{_TILE} entrances")
+def _even_entrances(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    return _unless(
+        (p.entrances - 1) * g.groups < g.tiles,
+        f"entrances={p.entrances}, but with {g.tiles} output tiles no block would enter that often",
+    )
+
+
+@rule("grid limits", f"{_GRID} flip_grid")
+def _grid_limits(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    x, y = g.grid
+    return _unless(
+        x <= MAX_GRID_X and y <= MAX_GRID_Y,
+        f"with flip_grid={p.flip_grid} and grid_splits={p.grid_splits} the grid is {x} × {y}, "
+        f"and the limit is {MAX_GRID_X:,} × {MAX_GRID_Y:,}",
+    )
+
+
+@rule("cooperative launch", "cooperative")
+def _can_cooperate(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    if p.cooperative and not device.cooperative_launch:
+        return "cooperative=True, but this device has no cooperative launch"
+    return _unless(not p.cooperative or problem.passes > 1, "a plain reduction needs no cooperative launch")
+
+
+@rule("cooperative launch", "cooperative grid_splits row_fold")
+def _needs_barrier(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    return _unless(
+        not p.cooperative or g.partials > 1, "cooperative=True needs a grid split or folded rows to wait for"
+    )
+
+
+@rule("resident blocks", f"{_GRID} register_limit cooperative")
+def _resident(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    most = resident_blocks(device, p)
+    return _unless(
+        not p.cooperative or g.blocks <= most,
+        f"a cooperative grid of {g.blocks} blocks (grid_splits={p.grid_splits}) exceeds the {most} "
+        "that are resident at once",
+    )
+
+
+@rule("persistence", "persistent")
+def _can_persist(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    if p.persistent and problem.passes == 1:
+        return "persistent=True, but a plain reduction has no epilogue to keep data for"
+    needed = problem.input_bytes // problem.keep_size
+    return _unless(
+        not p.persistent or needed <= device.sm_count * device.registers_per_sm * REGISTER_BYTES,
+        f"persistent=True, but the {needed:,} bytes of one reduction exceed all the registers on chip",
+    )
+
+
+@rule("persistence", "cached_tiles")
+def _can_cache(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    return _unless(
+        not p.cached_tiles or problem.passes > 1, "a plain reduction has no epilogue to keep cached_tiles for"
+    )
+
+
+@rule("persistence", "persistent cached_tiles num_stages")
+def _no_loop(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    return _unless(
+        not p.persistent or (p.cached_tiles, p.num_stages) == (0, 1),
+        "a persistent kernel has no loop, so cached_tiles must be 0 and num_stages 1",
+    )
+
+
+@rule("persistence", "grid_splits row_fold cooperative persistent cached_tiles")
+def _one_launch(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    return _unless(
+        g.exchange != "launches" or not (p.persistent or p.cached_tiles),
+        "registers do not outlive a launch: persistent and cached_tiles need cooperative=True across blocks",
+    )
+
+
+@rule("registers", f"{_TILE} register_limit grid_splits persistent")
+def _fits_on_chip(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    room = min(tile_room(problem, p), MAX_TILES_IN_REGISTERS)
+    return _unless(
+        not p.persistent or g.steps <= room,
+        f"persistent=True would keep {g.steps} tiles in each block, and its registers hold {room}",
+    )
+
+
+@rule("persistence", f"{_TILE} grid_splits persistent unroll_factor")
+def _covers(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    return _unless(
+        not p.persistent or g.steps <= p.unroll_factor,
+        f"a persistent block holds unroll_factor={p.unroll_factor} tiles, and has {g.steps} to hold",
+    )
+
+
+@rule("registers", "vectorize_factor register_limit unroll_factor cached_tiles")
+def _registers(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    room = max(0, tile_room(problem, p))
+    return _unless(
+        max(p.unroll_factor, p.cached_tiles) <= room,
+        f"unroll_factor={p.unroll_factor} and cached_tiles={p.cached_tiles}, but "
+        f"register_limit={p.register_limit} leaves registers for {room} tiles",
+    )
+
+
+@rule("pipelining", "vectorize_factor num_stages")
+def _pipelining(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    size = p.vectorize_factor * problem.operands[0].itemsize
+    copies = size >= MIN_ASYNC_COPY_BYTES and device.compute_capability >= ASYNC_COPY_CAPABILITY
+    return _unless(
+        p.num_stages == 1 or copies,
+        f"num_stages={p.num_stages} needs asynchronous copies: accesses of 4 bytes or more, on sm_80 or later",
+    )
+
+
+@rule("shared memory", f"{_GRID} register_limit cooperative unroll_factor num_stages")
+def _shared_memory(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    shared, needed = shared_bytes(g), g.blocks if p.cooperative else 1
+    return _unless(
+        needed <= resident_blocks(device, p, shared),
+        f"with num_stages={p.num_stages} a block takes {shared:,} bytes of shared memory, "
+        f"too much for {needed} to be resident",
+    )

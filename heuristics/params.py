@@ -1,0 +1,87 @@
+"""The answer: how one kernel runs one problem."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from heuristics.records import record_fields, to_record
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReductionParams:
+    """A schedule. A block reads tiles of `32 × num_warps × vectorize_factor` elements."""
+
+    fastest_dim: bool
+    """The innermost axis is reduced: an inner reduction."""
+    vectorize_factor: int = 1
+    """Elements in one access."""
+    tile_width: int = 32
+    """The tile's extent along the innermost axis."""
+    row_fold: int = 1
+    """Rows read as one, so that tiles divide a row whose length is no power of two."""
+    num_warps: int = 4
+    register_limit: int = 128
+    """Registers a thread may use, which fixes how many blocks are resident."""
+    grid_splits: int = 1
+    """Blocks that share one reduction."""
+    cooperative: bool = False
+    """Blocks wait for each other at a grid barrier. Without it, each pass is a launch of its own."""
+    reentrant: bool = False
+    """The grid reduction sits inside a loop over output tiles."""
+    entrances: int = 1
+    """Output tiles that one block visits in that loop."""
+    flip_grid: bool = False
+    """Splits on grid x and output tiles on y, instead of the reverse."""
+    persistent: bool = False
+    """All data stays in registers between the reduction and the epilogue."""
+    unroll_factor: int = 1
+    """Tiles whose loads are in flight together: all of a block's tiles when persistent."""
+    cached_tiles: int = 0
+    """Tiles that stay in registers when the rest is read twice."""
+    num_stages: int = 1
+    """Loop iterations that are in flight through shared memory."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            check_field_type(name, value)
+
+    @property
+    def held_tiles(self) -> int:
+        """Tiles that a block keeps in registers from one pass to the next."""
+        return self.unroll_factor if self.persistent else self.cached_tiles
+
+    def to_dict(self) -> dict[str, Any]:
+        return to_record(self, FORMAT_VERSION)
+
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any]) -> "ReductionParams":
+        return cls(**record_fields(cls, record, FORMAT_VERSION))
+
+    def __str__(self) -> str:
+        """The fields that are in use, as `name=value` words."""
+        shown = (name for name, value in vars(self).items() if value != _UNUSED.get(name))
+        return " ".join(f"{name}={getattr(self, name)}" for name in shown)
+
+
+FIELD_TYPES = {field.name: field.type for field in fields(ReductionParams)}
+
+_UNUSED = {name: False for name, kind in FIELD_TYPES.items() if kind is bool} | {
+    "row_fold": 1,
+    "entrances": 1,
+    "cached_tiles": 0,
+    "num_stages": 1,
+}
+
+
+def check_field_type(name: str, value: object) -> None:
+    if name not in FIELD_TYPES:
+        raise ValueError(f"ReductionParams has no field {name!r}; its fields are {', '.join(FIELD_TYPES)}")
+    if FIELD_TYPES[name] is bool:
+        if type(value) is not bool:
+            raise ValueError(f"{name} must be True or False, not {value!r}")
+        return
+    least = 0 if name == "cached_tiles" else 1
+    if type(value) is not int or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")

@@ -1,0 +1,158 @@
+"""The question: a fused reduction as plain data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import gcd, prod
+
+from heuristics.axes import Axis, canonical, checked_dims, checked_shape, layout_strides
+from heuristics.device import MAX_ACCESS_BYTES
+from heuristics.named_ops import describe
+from heuristics.operand import Operand
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """Axes sorted by stride, outermost first, with neighbours merged. Build one with `of` or `fused`."""
+
+    extents: tuple[int, ...]
+    reduced: tuple[bool, ...]
+    operands: tuple[Operand, ...]
+    accumulators: tuple[int, ...]
+    """Values of running state in each link of a chain of reductions: 1 for a sum, 3 for a variance."""
+    op: str = field(default="fusion", compare=False)
+
+    @classmethod
+    def of(
+        cls,
+        op: str,
+        shape: Sequence[int],
+        dtype: str,
+        *,
+        dims: int | Sequence[int] | None = None,
+        layout: str | None = None,
+        strides: Sequence[int] | None = None,
+        alignment: int = MAX_ACCESS_BYTES,
+    ) -> "Problem":
+        """A named op on an input with this shape, type, layout (or strides) and alignment in bytes."""
+        shape = checked_shape(shape)
+        if strides is None:
+            strides = layout_strides(shape, layout or "contiguous")
+        elif layout is not None:
+            raise ValueError("give layout or strides, not both")
+        x = Operand("x", str(dtype).removeprefix("torch."), tuple(strides), alignment)
+        _check_rank(x, shape)
+        return cls.fused(shape, *describe(op, shape, x, dims), op=op)
+
+    @classmethod
+    def fused(
+        cls,
+        shape: Sequence[int],
+        dims: Sequence[int],
+        operands: Sequence[Operand],
+        accumulators: Sequence[int] = (1,),
+        *,
+        op: str = "fusion",
+    ) -> "Problem":
+        """Any fusion that reduces `dims` of `shape`. The first operand is its main input."""
+        shape = checked_shape(shape)
+        dims = checked_dims(dims, len(shape))
+        if not operands or operands[0].output:
+            raise ValueError("the first operand must be an input")
+        if not accumulators or any(type(count) is not int or count < 1 for count in accumulators):
+            raise ValueError(f"accumulators must be one or more positive counts, not {accumulators!r}")
+        for operand in operands:
+            _check_rank(operand, shape)
+        given = [Axis(n, i in dims, tuple(o.strides[i] for o in operands)) for i, n in enumerate(shape)]
+        extents, reduced, strides = zip(*canonical(given, len(operands)), strict=True)
+        merged = (replace(o, strides=s) for o, s in zip(operands, zip(*strides, strict=True), strict=True))
+        return cls(
+            extents=extents, reduced=reduced, operands=tuple(merged), accumulators=tuple(accumulators), op=op
+        )
+
+    @property
+    def fastest_dim(self) -> bool:
+        """Whether the innermost axis is reduced."""
+        return self.reduced[-1]
+
+    @cached_property
+    def reduce_size(self) -> int:
+        """Elements that go into one result."""
+        return prod(n for n, reduced in zip(self.extents, self.reduced, strict=True) if reduced)
+
+    @cached_property
+    def keep_size(self) -> int:
+        """Results of each reduction."""
+        return prod(self.extents) // self.reduce_size
+
+    @cached_property
+    def tiled(self) -> tuple[Operand, ...]:
+        """The operands that vary along a reduced axis. The others hold one value for each result."""
+        return tuple(
+            o for o in self.operands if any(s and r for s, r in zip(o.strides, self.reduced, strict=True))
+        )
+
+    @cached_property
+    def full_size(self) -> tuple[Operand, ...]:
+        """The main input, and every operand that is broadcast along no axis."""
+        main, *others = self.operands
+        axes = [axis for axis, extent in enumerate(self.extents) if extent > 1]
+        return (main, *(o for o in others if all(o.strides[axis] for axis in axes)))
+
+    @cached_property
+    def passes(self) -> int:
+        """Times that the data is used: once for each chained reduction, and once for an epilogue."""
+        return len(self.accumulators) + any(o.output for o in self.tiled)
+
+    @cached_property
+    def itemsize(self) -> int:
+        """Bytes in an element of the widest full-size operand."""
+        return max(o.itemsize for o in self.full_size)
+
+    @cached_property
+    def accumulator_itemsize(self) -> int:
+        return max(4, *(o.itemsize for o in self.operands))
+
+    @cached_property
+    def loaded_itemsizes(self) -> tuple[int, ...]:
+        """Bytes that each input adds to an element of a tile."""
+        return tuple(o.itemsize for o in self.tiled if not o.output) or (self.itemsize,)
+
+    @cached_property
+    def input_bytes(self) -> int:
+        """What one pass reads."""
+        return self.reduce_size * self.keep_size * sum(self.loaded_itemsizes)
+
+    @cached_property
+    def foldable(self) -> bool:
+        """Whether this is [reduce, keep] with no gaps, so that several rows can be read as one."""
+        dense = (self.keep_size, 1)
+        return (
+            self.reduced == (True, False)
+            and self.operands[0] in self.tiled
+            and all(o.strides == dense for o in self.tiled)
+        )
+
+    def max_vectorize_factor(self, row_fold: int = 1) -> int:
+        """The most elements in one access that every full-size operand allows."""
+        folded = row_fold > 1 and self.foldable
+        # After folding, a vector may cross from one row into the next, but not past the tensor's end.
+        contiguous = self.extents[-1] * (gcd(row_fold, self.reduce_size) if folded else 1)
+        factor = gcd(MAX_ACCESS_BYTES // self.itemsize, contiguous)
+        for operand in self.full_size:
+            *outer, inner = operand.strides
+            if inner > 1:
+                return 1
+            if inner == 1:
+                factor = gcd(factor, operand.alignment // operand.itemsize, *([] if folded else outer))
+        return factor
+
+    def __str__(self) -> str:
+        axes = zip(self.extents, self.reduced, strict=True)
+        shape = ", ".join(f"{'reduce' if reduced else 'keep'} {extent}" for extent, reduced in axes)
+        return f"{self.op} {self.operands[0].dtype} [{shape}]"
+
+
+def _check_rank(operand: Operand, shape: Sequence[int]) -> None:
+    if len(operand.strides) != len(shape):
+        raise ValueError(f"{operand.name} has strides {operand.strides}, but the shape is {tuple(shape)}")

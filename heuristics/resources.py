@@ -1,0 +1,52 @@
+"""Registers and shared memory that a schedule needs, and the blocks that then fit on the card."""
+
+from heuristics.arithmetic import cdiv
+from heuristics.device import KIB, WARP_SIZE, Device
+from heuristics.geometry import Geometry
+from heuristics.params import ReductionParams
+from heuristics.problem import Problem
+
+REGISTER_BYTES = 4
+REGISTER_GRANULE = 8  # a thread's registers are allocated in eights
+REGISTER_BANKS = 4  # an SM's register file is four quarters, and a warp lives in one
+BASE_REGISTERS = 28  # pointers, indices and temporaries, as read from kernels compiled for sm_90
+RESERVED_SHARED_BYTES = KIB  # the driver's share of each block
+
+
+def tile_registers(problem: Problem, params: ReductionParams) -> int:
+    """Registers that one tile of every input takes in each thread."""
+    return sum(cdiv(params.vectorize_factor * size, REGISTER_BYTES) for size in problem.loaded_itemsizes)
+
+
+def fixed_registers(problem: Problem, params: ReductionParams) -> int:
+    """An estimate of the registers in use beside the tiles."""
+    # Each element of a vector has its own state, and later its own coefficients for the epilogue.
+    values = max(problem.accumulators) + (len(problem.loaded_itemsizes) if problem.passes > 1 else 0)
+    return BASE_REGISTERS + values * params.vectorize_factor * problem.accumulator_itemsize // REGISTER_BYTES
+
+
+def tile_room(problem: Problem, params: ReductionParams) -> int:
+    """Tiles that fit in a thread's registers at once. Each also takes one for its offset."""
+    return (params.register_limit - fixed_registers(problem, params)) // (tile_registers(problem, params) + 1)
+
+
+def shared_bytes(geometry: Geometry) -> int:
+    """A bound on a block's shared memory: the pipeline's buffers, and scratch for reductions."""
+    problem, params = geometry.problem, geometry.params
+    tile_bytes = geometry.tile_elements * sum(problem.loaded_itemsizes)
+    buffers = (params.num_stages - 1) * params.unroll_factor * tile_bytes
+    lanes = min(geometry.tile_elements, geometry.keep_tile * params.num_warps)
+    scratch = max(problem.accumulators) * lanes * problem.accumulator_itemsize
+    return max(buffers, scratch, geometry.tile_elements * problem.accumulator_itemsize) + RESERVED_SHARED_BYTES
+
+
+def blocks_per_sm(device: Device, num_warps: int, registers: int, shared: int = RESERVED_SHARED_BYTES) -> int:
+    warp_registers = cdiv(registers, REGISTER_GRANULE) * REGISTER_GRANULE * WARP_SIZE
+    warps = device.registers_per_sm // REGISTER_BANKS // warp_registers * REGISTER_BANKS
+    warps = min(warps, device.max_threads_per_sm // WARP_SIZE)
+    return min(warps // num_warps, device.max_blocks_per_sm, device.shared_memory_per_sm // shared)
+
+
+def resident_blocks(device: Device, params: ReductionParams, shared: int = RESERVED_SHARED_BYTES) -> int:
+    """Blocks that are certain to run at the same time."""
+    return device.sm_count * blocks_per_sm(device, params.num_warps, params.register_limit, shared)

@@ -1,0 +1,3 @@
+from heuristics.heuristic import schedule
+def candidates(problem, device, **pins):
+    return [schedule(problem, device, **pins)]

@@ -1,0 +1,70 @@
+"""Pointwise nodes as source, either once for each result or once for each element of a tile."""
+
+from collections.abc import Callable, Iterable
+
+from schedulers.codegen.indexing import Indexing
+from schedulers.codegen.state import StageState, literal
+from schedulers.codegen.writer import Writer
+from schedulers.fusion import POINTWISE, Fusion, Value, walk
+
+
+class Expressions:
+    def __init__(self, fusion: Fusion, indexing: Indexing, write: Writer) -> None:
+        problem = indexing.problem
+        self.indexing, self.write = indexing, write
+        self.acc = f"tl.float{8 * problem.accumulator_itemsize}"
+        self.operands = {operand.name: operand for operand in problem.operands}
+        numbers = {value: number for number, value in enumerate(fusion.values)}
+        self.states = [StageState(n, stage, numbers, self.acc) for n, stage in enumerate(fusion.stages)]
+        parts = {node: list(parts.values()) for state in self.states for node, parts in state.parts.items()}
+        self._names = {
+            value: parts[value.args[0]][value.detail] if value.op == "state" else f"v{number}"
+            for value, number in numbers.items()
+        }
+        # The values that vary along the reduction.
+        self.tiled: set[Value] = set()
+        for value in fusion.values:
+            loaded = value.op == "input" and self.operands[value.detail] in problem.tiled
+            if loaded or (value.op in POINTWISE and not self.tiled.isdisjoint(value.args)):
+                self.tiled.add(value)
+        self._written: set[Value] = set()
+
+    def forget(self) -> None:
+        """For a scope with other results than those of the values written so far."""
+        self._written.clear()
+
+    def tiled_inputs(self, roots: Iterable[Value]) -> list[str]:
+        needed = walk(roots, through_reductions=False)
+        return list(dict.fromkeys(v.detail for v in needed if v in self.tiled and v.op == "input"))
+
+    def write_per_result(self, roots: Iterable[Value], stage: int) -> None:
+        """Everything that `roots` need, that is known after `stage` stages and constant along the reduction."""
+        for value in walk(roots, through_reductions=False):
+            if value.stage <= stage and value.op != "state" and value not in self.tiled | self._written:
+                self._written.add(value)
+                self.write(f"{self.name(value)} = {self._per_result(value)}")
+
+    def write_tiled(self, roots: Iterable[Value], loaded: Callable[[str], str]) -> None:
+        """`loaded` gives the source for an input's tile."""
+        for value in walk(roots, through_reductions=False):
+            if value in self.tiled:
+                if value.op == "input":
+                    source = f"{loaded(value.detail)}.to({self.acc})"
+                else:
+                    source = POINTWISE[value.op].format(*map(self.in_tile, value.args))
+                self.write(f"{self.name(value)} = {source}")
+
+    def name(self, value: Value) -> str:
+        return self._names[value]
+
+    def in_tile(self, value: Value) -> str:
+        return self.name(value) if value in self.tiled else self.indexing.per_result(self.name(value))
+
+    def _per_result(self, value: Value) -> str:
+        if value.op == "input":
+            offset = self.indexing.result_offset(self.operands[value.detail])
+            return f"tl.load({value.detail}_ptr + ({offset}), in_range).to({self.acc})"
+        if value.op in POINTWISE:
+            return POINTWISE[value.op].format(*map(self.name, value.args))
+        number = literal(value.detail) if value.op == "constant" else f"{value.detail}_value"
+        return f"tl.full(({self.indexing.geometry.keep_tile},), {number}, {self.acc})"

@@ -1,0 +1,154 @@
+"""A whole kernel: the passes of a fusion in order, with an exchange after each reduction."""
+
+from schedulers.codegen.exchange import Exchange
+from schedulers.codegen.expressions import Expressions
+from schedulers.codegen.indexing import Indexing
+from schedulers.codegen.passes import Passes
+from schedulers.codegen.state import StageState
+from schedulers.codegen.writer import Writer
+from schedulers.fusion import Fusion
+
+_IMPORTS = """\
+import triton
+import triton.language as tl
+
+from schedulers.codegen.intrinsics import (
+    arrives_last, device_function, grid_barrier, loop, narrow, opaque, ratio, reciprocal, reduce_lanes,
+)"""
+
+
+class KernelWriter:
+    """A kernel that waits for other blocks is written as phases, of which a launch runs FIRST to LAST.
+
+    So one source serves a cooperative launch, and a launch for each phase.
+    """
+
+    def __init__(self, fusion: Fusion, indexing: Indexing, exchange: Exchange, wide: bool) -> None:
+        self.fusion, self.indexing, self.exchange, self.wide = fusion, indexing, exchange, wide
+        self.geometry, self.params = indexing.geometry, indexing.params
+        self.write = Writer()
+        self.expressions = Expressions(fusion, indexing, self.write)
+        tiled = {operand.name for operand in indexing.problem.tiled}
+        self.full_outputs = {name: value for name, value in fusion.outputs.items() if name in tiled}
+        self.result_outputs = {name: value for name, value in fusion.outputs.items() if name not in tiled}
+        for name, value in self.result_outputs.items():
+            if value in self.expressions.tiled:
+                raise ValueError(f"{name} varies along the reduced axes, but its tensor does not")
+        # What each phase computes: a stage's reductions, and at last the outputs.
+        self.roots = [[node.args[0] for node in stage] for stage in fusion.stages]
+        self.roots.append(list(fusion.outputs.values()))
+        self.passes = Passes(self.expressions, [root for roots in self.roots for root in roots])
+        self.phased = self.geometry.exchange in ("barrier", "launches")
+
+    def source(self, argument_groups: list[list[str]]) -> str:
+        write = self.write
+        kind = "inner" if self.indexing.inner else "outer"
+        write(f'"""Generated: {self.fusion.name} as an {kind} reduction, in tiles of {self.indexing.shape}."""')
+        write("", _IMPORTS)
+        for state in self.expressions.states:
+            state.define_merge(write)
+        write("", "", "@triton.jit", f"def {self.fusion.name}_kernel(")
+        write(*(f"    {', '.join(group)}," for group in argument_groups if group))
+        write("    FIRST: tl.constexpr, LAST: tl.constexpr,")
+        with write.block(")"):
+            self._locate_block()
+            looped = "for tile in loop(group, tiles, groups, num_stages=1)" if self.params.reentrant else None
+            with write.block(looped):
+                self._tile()
+        return write.text()
+
+    def _locate_block(self) -> None:
+        tile_axis, split_axis = (1, 0) if self.params.flip_grid else (0, 1)
+        cast = ".to(tl.int64)" if self.wide else ""
+
+        def place(axis: int) -> str:
+            return f"tl.program_id({axis}){cast}, tl.num_programs({axis}){cast}"
+
+        length = self.geometry.reduce_tile
+        self.write(
+            f"{'group' if self.params.reentrant else 'tile'}, groups = {place(tile_axis)}",
+            f"split, splits = {place(split_axis) if self.params.grid_splits > 1 else self._one_split()}",
+            f"lane, span = split * {length} + tl.arange(0, {length}), splits * {length}",
+        )
+
+    def _one_split(self) -> str:
+        dtype = "tl.int64" if self.wide else "tl.int32"
+        return f"tl.full((), 0, {dtype}), tl.full((), 1, {dtype})"
+
+    def _locate_results(self, first: str, bound: str) -> None:
+        self.write(
+            f"column = {first} + tl.arange(0, {self.geometry.keep_tile})",
+            f"keep = {'column % keep_size' if self.indexing.folded else 'column'}",
+            f"in_range = column < {bound}",
+        )
+
+    def _tile(self) -> None:
+        tile = "tile.to(tl.int64)" if self.wide else "tile"
+        self._locate_results(f"{tile} * {self.geometry.keep_tile}", "columns")
+        if self.geometry.exchange == "last_arriver":
+            self._reduce(self.expressions.states[0])
+            self._finish_in_last_block(self.expressions.states[0])
+            return
+        for state in self.expressions.states:
+            self._reduce(state)
+            if self.phased:
+                self._wait_and_gather(state)
+        self.write.section("Outputs.")
+        with self.write.block(self._in_phase(len(self.fusion.stages))):
+            self.expressions.write_per_result(self.roots[-1], len(self.fusion.stages))
+            owner = "(column < keep_size) & (split == 0)" if self.phased else "in_range"
+            self._store_results(owner)
+            if self.full_outputs:
+                self.passes.epilogue(self.full_outputs)
+
+    def _in_phase(self, phase: int) -> str | None:
+        return f"if FIRST <= {phase} and {phase} <= LAST" if self.phased else None
+
+    def _reduce(self, state: StageState) -> None:
+        write, stage = self.write, state.index
+        write.section(f"Reduction {stage + 1}: each lane by itself, then the lanes of the block.")
+        if stage:
+            with write.block(f"if {stage} <= LAST" if self.phased else None):
+                self.expressions.write_per_result(self.roots[stage], stage)
+        else:
+            # With no barrier to wait at, small loads hide behind the first tiles.
+            early = self.roots[-1] if self.geometry.exchange == "none" else []
+            self.expressions.write_per_result([*self.roots[0], *early], 0)
+        with write.block(self._in_phase(stage)):
+            self.passes.stream_into(state)
+        if stage == 0:
+            self.passes.load_held()
+        with write.block(self._in_phase(stage)):
+            self.passes.finish(state)
+            if self.geometry.exchange != "none":
+                self.exchange.publish(write, state)
+
+    def _wait_and_gather(self, state: StageState) -> None:
+        write, stage = self.write, state.index
+        write.section("Exchange: wait for the other blocks, and merge everyone's partial results.")
+        # Small loads for the next phase hide behind the wait.
+        self.expressions.write_per_result(self.roots[stage + 1], 0)
+        if self.params.cooperative:
+            with write.block(f"if FIRST <= {stage} and {stage} < LAST"):
+                write(f"grid_barrier({self.exchange.arrival(state)})")
+        with write.block(f"if {stage} < LAST"):
+            self.exchange.gather(write, state)
+
+    def _finish_in_last_block(self, state: StageState) -> None:
+        write = self.write
+        write.section("Exchange: the last block to arrive merges everyone's partial results.")
+        with write.block(f"if arrives_last({self.exchange.arrival(state)})"):
+            looped = f"for start in loop(0, keep_size, {self.geometry.keep_tile}, num_stages=1)"
+            with write.block(looped if self.indexing.folded else None):
+                if self.indexing.folded:
+                    self._locate_results("start.to(tile.dtype)", "keep_size")
+                    self.expressions.forget()
+                self.exchange.gather(write, state)
+                self.expressions.write_per_result(self.roots[-1], 1)
+                self._store_results("in_range")
+
+    def _store_results(self, owner: str) -> None:
+        for name, value in self.result_outputs.items():
+            operand = self.expressions.operands[name]
+            narrowed = f"narrow({self.expressions.name(value)}, tl.{operand.dtype})"
+            self.write(f"tl.store({name}_ptr + ({self.indexing.result_offset(operand)}), {narrowed}, {owner})")

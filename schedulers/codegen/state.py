@@ -1,0 +1,45 @@
+"""The running state of the reductions in one stage: its names, and how two states merge."""
+
+from schedulers.codegen.writer import Writer, as_tuple
+from schedulers.fusion import Value
+
+
+class StageState:
+    def __init__(self, index: int, reductions: list[Value], numbers: dict[Value, int], acc: str) -> None:
+        self.index, self.reductions, self.acc = index, reductions, acc
+        self.parts = {
+            node: {part: f"{part}{numbers[node]}" for part in node.detail.reducer.state} for node in reductions
+        }
+        self.names = [name for parts in self.parts.values() for name in parts.values()]
+        self.identities = [identity for node in reductions for identity in node.detail.reducer.identity]
+        self.counters = [self.parts[n][n.detail.reducer.counter] for n in reductions if n.detail.reducer.counter]
+        self.merge = f"merge{index}"
+
+    def spelled(self, suffix: str = "") -> str:
+        """The names as a tuple, with no brackets."""
+        return as_tuple([name + suffix for name in self.names])
+
+    def define_merge(self, write: Writer) -> None:
+        write("", "", "@device_function")
+        arguments = ", ".join(f"{name}_{side}" for side in "ab" for name in self.names)
+        with write.block(f"def {self.merge}({arguments})"):
+            for node, parts in self.parts.items():
+                sides = {f"{part}_{side}": f"{name}_{side}" for part, name in parts.items() for side in "ab"}
+                write(*(line.format(**parts, **sides) for line in node.detail.reducer.merge))
+            write(f"return {self.spelled()}")
+
+    def start(self, write: Writer, shape: tuple[int, ...], suffix: str) -> None:
+        for name, identity in zip(self.names, self.identities, strict=True):
+            write(f"{name}{suffix} = tl.full({shape}, {literal(identity)}, {self.acc})")
+
+    def update(self, write: Writer, node: Value, value: str, seen: str) -> None:
+        parts = {part: f"{name}_lanes" for part, name in self.parts[node].items()}
+        write(*(line.format(**parts, value=value, seen=seen, acc=self.acc) for line in node.detail.reducer.update))
+
+    def reduce(self, write: Writer, suffix: str, axis: int) -> None:
+        write(f"{self.spelled()} = reduce_lanes(({self.spelled(suffix)}), {axis}, {self.merge})")
+
+
+def literal(number: float) -> str:
+    text = repr(number)
+    return text if text[-1].isdigit() else f'float("{text}")'

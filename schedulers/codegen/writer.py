@@ -1,0 +1,34 @@
+"""Indented lines of source."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Writer:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._depth = 0
+
+    def __call__(self, *lines: str) -> None:
+        self._lines += [line and "    " * self._depth + line for line in lines]
+
+    def section(self, comment: str) -> None:
+        if self._lines and not self._lines[-1].endswith(":"):
+            self("")
+        self(f"# {comment}")
+
+    @contextmanager
+    def block(self, header: str | None) -> Iterator[None]:
+        """What is written inside goes under `header`, or stays in place when there is none."""
+        if header:
+            self(f"{header}:")
+        self._depth += bool(header)
+        yield
+        self._depth -= bool(header)
+
+    def text(self) -> str:
+        return "\n".join(self._lines) + "\n"
+
+
+def as_tuple(names: list[str]) -> str:
+    return ", ".join(names) + ("," if len(names) == 1 else "")

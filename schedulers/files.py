@@ -1,0 +1,22 @@
+"""Where the library keeps files, and how it writes them."""
+
+import os
+import uuid
+from pathlib import Path
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("REDUCTION_SCHEDULERS_HOME"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "reduction-schedulers"
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """A reader sees the old file or the new one, however many write at once and whenever they are killed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

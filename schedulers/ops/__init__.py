@@ -1,0 +1,1 @@
+"""Argument checks, output tensors and autograd around each fusion."""

@@ -1,0 +1,88 @@
+"""A program that is ready to run, on a GPU or in Triton's interpreter."""
+
+from collections.abc import Mapping
+from functools import cache
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+
+from heuristics.resources import RESERVED_SHARED_BYTES, blocks_per_sm
+from schedulers.codegen.intrinsics import INTERPRETED
+from schedulers.codegen.program import Code, Program
+from schedulers.runtime import flags
+from schedulers.runtime.compiler import compile_code, load_function
+from schedulers.runtime.probe import probe_device
+
+
+class TooManyBlocks(ValueError):
+    """A cooperative grid that the card cannot hold. Nothing was launched."""
+
+
+class Launcher:
+    """Skips Triton's dispatch: the problem has fixed the types, sizes and alignments that it would check."""
+
+    def __init__(self, program: Program, device: torch.device) -> None:
+        self.program, self.device = program, device
+        self._workspace_dtype = getattr(torch, program.workspace_dtype)
+        # The interpreter runs blocks one after another, so one that waited would wait for ever.
+        self._launches = program.launches(together=program.code.cooperative and not INTERPRETED)
+        if not INTERPRETED:
+            kernels = [_loaded_kernel(program.code, phases, device.index) for phases in self._launches]
+            if program.code.cooperative:
+                _check_resident(program, kernels[0], device)
+            self._runners = [kernel[(*program.grid, 1)] for kernel in kernels]
+
+    def __call__(self, tensors: Mapping[str, torch.Tensor], scalars: Mapping[str, float]) -> None:
+        program = self.program
+        pointers = [tensors[name] for name in program.tensors]
+        numbers = [*(float(scalars[name]) for name in program.scalars), *program.sizes]
+        if INTERPRETED:
+            self._interpret(pointers, numbers)
+            return
+        with torch.cuda.device(self.device):
+            stream = torch.cuda.current_stream().cuda_stream
+            workspace = self._workspace() if program.workspace_elements else 0
+            counters = flags.flags_for(self.device, stream, program.flag_words) if program.flag_words else 0
+            for runner, phases in zip(self._runners, self._launches, strict=True):
+                try:
+                    runner(*pointers, workspace, counters, *numbers, *phases, stream=stream)
+                except RuntimeError as error:
+                    # Under MPS or in a green context, a process has fewer SMs than the card reports.
+                    if "too many blocks in cooperative launch" in str(error):
+                        raise TooManyBlocks(f"the driver refused a cooperative grid of {program.grid}") from error
+                    raise
+
+    def _workspace(self) -> torch.Tensor:
+        return torch.empty(self.program.workspace_elements, dtype=self._workspace_dtype, device=self.device)
+
+    def _interpret(self, pointers: list[torch.Tensor], numbers: list[float]) -> None:
+        program = self.program
+        function = load_function(program.code.name, program.code.source)
+        # Fresh flags, since an exception can stop the interpreter in mid-launch. NaN exposes a read of a
+        # partial that nobody wrote.
+        counters = torch.zeros(program.flag_words, dtype=torch.int32, device=self.device)
+        workspace = self._workspace().fill_(torch.nan)
+        with np.errstate(all="ignore"):  # masked lanes and real infinities are both expected
+            for phases in self._launches:
+                function[program.grid](*(p.detach() for p in pointers), workspace, counters, *numbers, *phases)
+
+
+@cache
+def _loaded_kernel(code: Code, phases: tuple[int, int], device_index: int) -> Any:
+    kernel = compile_code(code, phases, probe_device(device_index).compute_capability)
+    with torch.cuda.device(device_index):
+        kernel[(1, 1, 1)]  # loads it on the current card
+    return kernel
+
+
+def _check_resident(program: Program, kernel: Any, device: torch.device) -> None:
+    card = probe_device(device)
+    shared = kernel.metadata.shared + RESERVED_SHARED_BYTES
+    most = card.sm_count * blocks_per_sm(card, program.code.num_warps, kernel.n_regs, shared)
+    if prod(program.grid) > most:
+        raise TooManyBlocks(
+            f"a cooperative grid of {prod(program.grid)} blocks exceeds the {most} that {card.name} holds "
+            f"of a kernel with {kernel.n_regs} registers and {shared:,} bytes of shared memory"
+        )

@@ -1,0 +1,36 @@
+"""The live card as a `Device`."""
+
+from functools import cache
+
+import torch
+
+from heuristics import Device
+
+# torch does not report this limit. These are the capabilities that hold more than the default.
+_BLOCKS_PER_SM = {(7, 0): 32, (8, 0): 32, (8, 9): 24, (9, 0): 32, (10, 0): 32}
+
+
+def probe_device(device: torch.device | str | int | None = None) -> Device:
+    """Describe a GPU of this machine; by default the current one."""
+    if not torch.cuda.is_available() or torch.version.cuda is None:
+        raise RuntimeError('there is no CUDA GPU to probe: use a built-in one, such as Device.named("h100")')
+    chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device or "cuda")
+    if chosen.type != "cuda":
+        raise ValueError(f"{chosen} is not a CUDA device")
+    return _probe(torch.cuda.current_device() if chosen.index is None else chosen.index)
+
+
+@cache
+def _probe(index: int) -> Device:
+    card = torch.cuda.get_device_properties(index)
+    capability = (card.major, card.minor)
+    return Device(
+        name=card.name,
+        compute_capability=capability,
+        sm_count=card.multi_processor_count,
+        l2_bytes=card.L2_cache_size,
+        max_threads_per_sm=card.max_threads_per_multi_processor,
+        max_blocks_per_sm=_BLOCKS_PER_SM.get(capability, Device.max_blocks_per_sm),
+        registers_per_sm=card.regs_per_multiprocessor,
+        shared_memory_per_sm=card.shared_memory_per_multiprocessor,
+    )

@@ -1,0 +1,18 @@
+"""Generated source for a named op, with no torch and no GPU."""
+
+from heuristics import Device, Problem, ReductionParams, check, schedule
+from schedulers import formulas
+from schedulers.codegen.program import Program, generate
+
+
+def named_program(problem: Problem, device: Device, params: ReductionParams | None = None) -> Program:
+    if problem.op not in formulas.NAMED:
+        raise ValueError(f"{problem} is not one of the named ops: {', '.join(formulas.NAMED)}")
+    params = params or schedule(problem, device)
+    check(problem, device, params)
+    return generate(formulas.NAMED[problem.op], problem, params)
+
+
+def generated_source(problem: Problem, device: Device, params: ReductionParams | None = None) -> str:
+    """The Triton source for a `Problem.of`, under `params` or the heuristic's pick."""
+    return named_program(problem, device, params).code.source
