@@ -2,6 +2,7 @@
 
 from shmoo.pool.interface import Outcome, Pool, PoolClosed, Station, StationLost, Task, WorkerStartError
 from shmoo.pool.local import open_local_pool
+from shmoo.pool.ray_pool import open_ray_pool
 
 __all__ = [
     "Outcome",
@@ -12,4 +13,5 @@ __all__ = [
     "Task",
     "WorkerStartError",
     "open_local_pool",
+    "open_ray_pool",
 ]

@@ -29,14 +29,14 @@ class Launcher:
         self._lock = threading.RLock()  # re-entrant, since a signal handler may call close()
         self._closed = False
 
-    def start(self, variables: Mapping[str, str | None], niceness: int) -> Process:
-        """Start a child with these environment variables set, or removed where None."""
+    def start(self, variables: Mapping[str, str | None], server: str, niceness: int = 0) -> Process:
+        """Run the module `server`'s `serve()`, with these variables set, or removed where None."""
         merged = {**self._environment, **variables}
         environment = {name: value for name, value in merged.items() if value is not None}
         with self._lock:
             self.check_open()
             try:
-                process = Process(environment, self._path, niceness)
+                process = Process(environment, self._path, niceness, server)
             except OSError as error:
                 raise WorkerStartError(f"cannot start a process: {error}") from error
             self._processes.add(process)

@@ -16,7 +16,7 @@ from weakref import WeakSet
 from shmoo.pool.failures import DETAIL_CHARACTERS
 
 # `-c` puts the working directory on the path, so replace the path before importing anything.
-BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from shmoo.pool.child import serve; serve()"
+BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from {server} import serve; serve()"
 # A shell leads each child's process group, and kills the group when its input, which only the parent
 # holds, closes. A watchdog thread would need the GIL; PR_SET_PDEATHSIG would miss grandchildren, and
 # fire when the spawning thread ends.
@@ -38,13 +38,16 @@ os.register_at_fork(after_in_child=_drop_lifelines)
 
 
 class Process:
-    """`send` and `receive` raise EOFError when the child is gone, and TimeoutError at the deadline."""
+    """`send` and `receive` raise EOFError when the child is gone, and TimeoutError after `seconds`."""
 
-    def __init__(self, environment: Mapping[str, str], path: Sequence[str], niceness: int) -> None:
+    def __init__(
+        self, environment: Mapping[str, str], path: Sequence[str], niceness: int, server: str
+    ) -> None:
         self._tail = b""
         self._inbox = bytearray()
         self._killed = False
-        self._channel_lock = threading.RLock()  # no thread may use a descriptor that another has closed
+        # Closing takes both locks, so that no thread uses a descriptor that another has closed.
+        self._sending, self._receiving = threading.RLock(), threading.RLock()
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(POLL_SECONDS)
         theirs.setblocking(True)  # whatever socket.setdefaulttimeout says
@@ -63,7 +66,7 @@ class Process:
             self._lifeline = self._guard.stdin
             _lifelines.add(self._lifeline)
             self._child = subprocess.Popen(
-                [sys.executable, "-u", "-c", BOOTSTRAP, *path],
+                [sys.executable, "-u", "-c", BOOTSTRAP.format(server=server), *path],
                 stdin=theirs.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -86,22 +89,24 @@ class Process:
     def exit_code(self) -> int | None:
         return self._child.poll()
 
-    def send(self, line: bytes, deadline: float) -> None:
+    def send(self, message: Any, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         self._tail = b""  # what earlier tasks printed would mislead
-        rest = memoryview(line)
-        while rest:
-            try:
-                with self._channel_lock:
+        rest = memoryview(json.dumps(message).encode() + b"\n")
+        with self._sending:
+            while rest:
+                try:
                     rest = rest[self._channel.send(rest, socket.MSG_NOSIGNAL) :]
-            except TimeoutError:
-                self._check(deadline)
-            except OSError:
-                raise EOFError from None
+                except TimeoutError:
+                    self._check(deadline)
+                except OSError:
+                    raise EOFError from None
 
-    def receive(self, deadline: float) -> Any:
+    def receive(self, seconds: float) -> Any:
+        deadline = time.monotonic() + seconds
         while (end := self._inbox.find(b"\n")) < 0:
             try:
-                with self._channel_lock:
+                with self._receiving:
                     chunk = self._channel.recv(CHUNK_BYTES)
             except TimeoutError:
                 self._check(deadline)
@@ -133,7 +138,7 @@ class Process:
         """After `kill`: let the last output arrive, and free the descriptors."""
         self._drainer.join(max(deadline - time.monotonic(), 0))
         self._lifeline.close()
-        with self._channel_lock:
+        with self._sending, self._receiving:
             self._channel.close()
         for process in (self._guard, self._child):
             with suppress(subprocess.TimeoutExpired):

@@ -1,7 +1,5 @@
 """A worker that outlives its processes: each one that dies, hangs or is spoiled gets replaced."""
 
-import json
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,7 +55,9 @@ class Worker:
         greeting = Task(self._handshake or "builtins:dict", {}, START_SECONDS)
         for _ in range(START_TRIES):
             self.stop()
-            process = self._process = self._launcher.start(self._variables, self._niceness)
+            process = self._process = self._launcher.start(
+                self._variables, "shmoo.pool.child", self._niceness
+            )
             try:
                 outcome = self._call(process, greeting, START_SECONDS)
             except _NotReceived as error:
@@ -78,16 +78,16 @@ class Worker:
             self._launcher.stop(process)
 
     def _call(self, process: Process, task: Task, receipt_seconds: float) -> Outcome:
-        request = json.dumps({"function": task.function, "arguments": task.arguments}).encode() + b"\n"
+        request = {"function": task.function, "arguments": task.arguments}
         received, seconds = False, receipt_seconds
         try:
-            process.send(request, time.monotonic() + seconds)
-            process.receive(time.monotonic() + seconds)
+            process.send(request, seconds)
+            process.receive(seconds)
             received, seconds = True, START_SECONDS  # importing the task's module is start-up
-            reply = process.receive(time.monotonic() + seconds)
+            reply = process.receive(seconds)
             if reply == "started":
                 seconds = task.timeout
-                reply = process.receive(time.monotonic() + seconds)
+                reply = process.receive(seconds)
         except TimeoutError:
             self.stop()
             status, cause = "timeout", f"no answer within {seconds:g} s"

@@ -45,8 +45,8 @@ def pids_in(folder, count=0):
     return [int(name) for name in os.listdir(folder)]
 
 
-def all_gone(pids):
-    return eventually(lambda: not any(map(running, pids)), seconds=5)
+def all_gone(pids, seconds=5):
+    return eventually(lambda: not any(map(running, pids)), seconds)
 
 
 @contextmanager
@@ -55,6 +55,7 @@ def python(*arguments, **options):
     with subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": str(ROOT)},
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -14,7 +14,7 @@ class OutOfMemoryError(RuntimeError):
 
 
 def identity():
-    return {"pid": os.getpid(), "group": os.getpgrp(), "nice": os.nice(0), "environment": dict(os.environ)}
+    return {"pid": os.getpid(), "parent": os.getppid(), "nice": os.nice(0), "environment": dict(os.environ)}
 
 
 def echo(value):
