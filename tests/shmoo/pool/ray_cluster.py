@@ -28,6 +28,7 @@ SETTINGS = {
     "prestart_worker_first_driver": False,  # spare the CPU
     "enable_worker_prestart": False,
     "enable_metrics_collection": False,
+    "worker_niceness": 0,  # at the default of 15, actors starve on a loaded machine
     "memory_monitor_refresh_ms": 0,  # other tests' memory is no reason to kill an actor
 }
 
