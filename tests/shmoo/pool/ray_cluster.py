@@ -6,9 +6,11 @@ Use `with start_cluster(Node(), Node()) as cluster`, or import the `ray_cluster`
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import traceback
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
@@ -119,9 +121,12 @@ def _serve():
             else:
                 cluster.remove_node(nodes[request["kill"]], allow_graceful=False)
             print(len(nodes) - 1, file=replies)
+    except Exception:
+        traceback.print_exc()
     finally:
         for node in reversed(cluster.list_all_nodes()):
             node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
+        os.killpg(os.getpid(), signal.SIGKILL)  # a killed node's agents would linger for a minute
 
 
 if __name__ == "__main__":
