@@ -5,10 +5,20 @@ import uuid
 from pathlib import Path
 
 
-def cache_directory() -> Path:
+def _directory(variable: str, default: str) -> Path:
     if chosen := os.environ.get("REDUCTION_SCHEDULERS_HOME"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "reduction-schedulers"
+    return Path(os.environ.get(variable) or Path.home() / default) / "reduction-schedulers"
+
+
+def cache_directory() -> Path:
+    """For what can be made again."""
+    return _directory("XDG_CACHE_HOME", ".cache")
+
+
+def data_directory() -> Path:
+    """For what a user would miss."""
+    return _directory("XDG_DATA_HOME", ".local/share")
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

@@ -19,7 +19,7 @@ class Reducer:
 SUM = Reducer(
     state=("total",),
     identity=(0.0,),
-    update=("{total} += tl.where(mask, {value}, 0.0)",),
+    update=("{total} = tl.where(mask, {total} + {value}, {total})",),
     merge=("{total} = {total_a} + {total_b}",),
 )
 
@@ -30,9 +30,9 @@ WELFORD = Reducer(
     counter="count",
     update=(
         "share = reciprocal({seen} + 1, {acc})",
-        "delta = tl.where(mask, {value} - {mean}, 0.0)",
-        "{mean} += delta * share",
-        "{squares} += delta * (1.0 - share) * delta",
+        "delta = {value} - {mean}",
+        "{mean} = tl.where(mask, {mean} + delta * share, {mean})",
+        "{squares} = tl.where(mask, {squares} + delta * (1.0 - share) * delta, {squares})",
     ),
     merge=(
         "{count} = {count_a} + {count_b}",

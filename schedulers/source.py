@@ -1,8 +1,16 @@
 """Generated source for a named op, with no torch and no GPU."""
 
-from heuristics import Device, Problem, ReductionParams, check, schedule
+import ast
+import hashlib
+import re
+from functools import cache
+from pathlib import Path
+
+from heuristics import Device, Problem, ReductionParams, check, geometry, schedule
 from schedulers import formulas
 from schedulers.codegen.program import Program, generate
+
+_SHAPING = ("formulas.py", "fusion.py", "reducers.py", "runtime/compiler.py")
 
 
 def named_program(problem: Problem, device: Device, params: ReductionParams | None = None) -> Program:
@@ -16,3 +24,13 @@ def named_program(problem: Problem, device: Device, params: ReductionParams | No
 def generated_source(problem: Problem, device: Device, params: ReductionParams | None = None) -> str:
     """The Triton source for a `Problem.of`, under `params` or the heuristic's pick."""
     return named_program(problem, device, params).code.source
+
+
+@cache
+def generator_fingerprint() -> str:
+    """Changes with any code that shapes a kernel, and not with its comments or layout."""
+    package = Path(__file__).parent
+    files = [*sorted(package.glob("codegen/*.py")), *(package / name for name in _SHAPING), Path(geometry.__file__)]
+    code = "".join(ast.unparse(ast.parse(file.read_bytes())) for file in files)
+    # Python versions differ in which quotes they write back.
+    return hashlib.sha256(re.sub(r"""[\\'"]""", "", code).encode()).hexdigest()[:12]

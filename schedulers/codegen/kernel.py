@@ -96,10 +96,12 @@ class KernelWriter:
         self.write.section("Outputs.")
         with self.write.block(self._in_phase(len(self.fusion.stages))):
             self.expressions.write_per_result(self.roots[-1], len(self.fusion.stages))
-            owner = "(column < keep_size) & (split == 0)" if self.phased else "in_range"
-            self._store_results(owner)
             if self.full_outputs:
                 self.passes.epilogue(self.full_outputs)
+            # Last, and in few blocks: each of these stores takes a trip through shared memory.
+            owns = f"(split == 0) & (tile * {self.geometry.keep_tile} < keep_size)"
+            with self.write.block(f"if {owns}" if self.phased and self.result_outputs else None):
+                self._store_results("column < keep_size")
 
     def _in_phase(self, phase: int) -> str | None:
         return f"if FIRST <= {phase} and {phase} <= LAST" if self.phased else None

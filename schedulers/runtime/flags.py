@@ -29,9 +29,11 @@ def flags_for(device: torch.device, stream: int, words: int) -> torch.Tensor:
         capture = _capture_id(stream)
         key = (device.index, stream, capture is not None)
         with _lock:
+            if capture is None:
+                _reserve(device)
             owner, flags = _slices.get(key, (None, None))
             if flags is None or owner != capture or flags.numel() < words:
-                flags = _take(device, words, capturing=capture is not None)
+                flags = _take(device, words)
             if flags is not None:
                 _slices[key] = (capture, flags)
                 return flags
@@ -39,19 +41,17 @@ def flags_for(device: torch.device, stream: int, words: int) -> torch.Tensor:
     return torch.zeros(words, dtype=torch.int32, device=device)
 
 
-def reserve(device: torch.device) -> None:
-    """Outside a capture, where it is possible, make sure that later captures find zeroed flags."""
+def _reserve(device: torch.device) -> None:
+    """A capture cannot make an arena, so launches outside one keep enough in store."""
     unused = _unused.get(device.index)
-    if (unused is None or unused.numel() < ARENA_WORDS // 4) and not torch.cuda.is_current_stream_capturing():
+    if unused is None or unused.numel() < ARENA_WORDS // 4:
         arena = torch.zeros(ARENA_WORDS, dtype=torch.int32, device=device)
         torch.cuda.current_stream(device).synchronize()  # other streams will use it
         _arenas.append(arena)
         _unused[device.index] = arena
 
 
-def _take(device: torch.device, words: int, capturing: bool) -> torch.Tensor | None:
-    if not capturing:
-        reserve(device)
+def _take(device: torch.device, words: int) -> torch.Tensor | None:
     unused = _unused.get(device.index)
     if unused is None or unused.numel() < words:
         return None

@@ -1,0 +1,115 @@
+"""What a worker does on request. Arguments and results are JSON data."""
+
+import gc
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+
+from heuristics import ReductionParams
+from schedulers.codegen.intrinsics import INTERPRETED
+from schedulers.runtime.dispatch import INTERPRETED_DEVICE
+from schedulers.runtime.probe import probe_device
+from schedulers.source import generator_fingerprint
+from shmoo.measure import peers
+from shmoo.measure.case import Call, Case
+from shmoo.measure.footprint import input_sets
+from shmoo.measure.timing import summarize, timer_factory
+from shmoo.results.row import INTERPRETER, LIMIT
+from shmoo.workload import Workload
+
+# Finalists take turns this often, so that a drift in clocks or temperature hits all alike.
+FINAL_TURNS = 5
+# Each dropped graph leaves its memory in the allocator's cache.
+MOST_IDLE_BYTES = 256 << 20
+
+Result = dict[str, Any]
+
+_cases: dict[tuple[Workload, str], Case] = {}
+_peer_calls: dict[str, list[Call]] = {}
+
+
+def handshake() -> Result:
+    if not INTERPRETED and not torch.cuda.is_available():
+        raise RuntimeError(f"the driver shows a GPU, but torch {torch.__version__} cannot use it")
+    device = INTERPRETED_DEVICE if INTERPRETED else probe_device()
+    return {
+        "card": INTERPRETER if INTERPRETED else device.name,
+        "device": device.to_dict(),
+        "free_bytes": 0 if INTERPRETED else torch.cuda.mem_get_info()[0],
+        "torch": str(torch.__version__),
+        "triton": triton.__version__,
+        "generator": generator_fingerprint(),
+    }
+
+
+def _case(workload: Sequence[Any], l2: str) -> Case:
+    """Only the latest is kept."""
+    key = (Workload(*workload), l2)
+    if key not in _cases:
+        _cases.clear()
+        _peer_calls.clear()
+        if INTERPRETED:
+            _cases[key] = Case(key[0], torch.device("cpu"), sets=1)
+        else:
+            if torch.cuda.memory_allocated() > MOST_IDLE_BYTES:
+                gc.collect(1)  # compiled functions hold their inputs in cycles
+            torch.cuda.empty_cache()
+            sets = input_sets(key[0], probe_device().l2_bytes, l2)
+            _cases[key] = Case(key[0], torch.device("cuda", torch.cuda.current_device()), sets)
+    return _cases[key]
+
+
+def _calls(case: Case, contender: Any) -> list[Call]:
+    """A contender is a peer's name, or params as a dict."""
+    if not isinstance(contender, str):
+        return case.calls(ReductionParams.from_dict(contender))
+    if contender not in _peer_calls:
+        _peer_calls[contender] = peers.calls(contender, case)
+    return _peer_calls[contender]
+
+
+def _fault(case: Case, contender: Any, call: Any) -> str | None:
+    if not isinstance(contender, str):
+        return case.check_call(call)
+    outputs = call()
+    return None if contender == LIMIT else case.check({case.output: outputs[0]})
+
+
+def check(workload: Sequence[Any], contender: Any, l2: str) -> Result:
+    case = _case(workload, l2)
+    fault = _fault(case, contender, _calls(case, contender)[0])
+    return {"status": "wrong" if fault else "ok", "message": fault or ""}
+
+
+def measure(
+    workload: Sequence[Any], contender: Any, timer: str, l2: str, timing_ms: float, hopeless_us: float | None
+) -> Result:
+    """Check a contender and, if it is right and there is a GPU, time it."""
+    result = check(workload, contender, l2)
+    if result["status"] != "ok" or INTERPRETED:
+        return result
+    case = _case(workload, l2)
+    samples = timer_factory(timer, l2)(_calls(case, contender)).sample(timing_ms, hopeless_us)
+    idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    if idle > MOST_IDLE_BYTES + 2 * case.workload.tensor_bytes:
+        torch.cuda.empty_cache()
+    return result | summarize(samples)._asdict()
+
+
+def final(workload: Sequence[Any], contenders: list[Any], timer: str, l2: str, timing_ms: float) -> list[Result]:
+    """Time contenders that have passed their check, interleaved."""
+    case, make = _case(workload, l2), timer_factory(timer, l2)
+    torch.cuda.empty_cache()
+    timers = [make(_calls(case, contender)) for contender in contenders]
+    samples: list[list[float]] = [[] for _ in timers]
+    for turn in range(FINAL_TURNS):
+        for position in range(len(timers)):
+            index = (position + turn) % len(timers)
+            samples[index] += timers[index].sample(timing_ms)
+    return [{"status": "ok"} | summarize(times)._asdict() for times in samples]
+
+
+def precompile_peer(workload: Sequence[Any]) -> None:
+    peers.precompile(Workload(*workload))

@@ -1,0 +1,167 @@
+"""Three ways to time calls on the GPU. A round is one call on each input set; times are µs per call."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+
+from heuristics.arithmetic import clamp
+from shmoo.measure.case import Call
+from shmoo.measure.footprint import L2_MULTIPLE, MOST_SETS
+
+WARM_UP_SHARE = 0.2
+FEWEST_ROUNDS = 3  # for a median
+MOST_ROUNDS = 2000
+# Launching a graph leaves a gap of a few µs, so a graph must run much longer than that.
+SHORTEST_GRAPH_US = 100
+
+
+class Timing(NamedTuple):
+    time_us: float
+    spread_us: float
+    """The interquartile range."""
+
+
+def summarize(samples: Sequence[float]) -> Timing:
+    low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+    return Timing(median, high - low)
+
+
+class Timer:
+    def __init__(self, calls: Sequence[Call], flush: Call | None) -> None:
+        self.calls, self.flush = calls, flush
+
+    def rounds(self, count: int) -> list[float]:
+        raise NotImplementedError
+
+    def round_seconds(self) -> float:
+        """What one round adds to the wait."""
+        start = time.perf_counter()
+        self._round()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    def _round(self) -> list[object]:
+        """Outputs stay alive, so that each call writes memory of its own."""
+        outputs = []
+        for call in self.calls:
+            if self.flush:
+                self.flush()
+            outputs.append(call())
+        return outputs
+
+    def sample(self, budget_ms: float, hopeless_us: float | None = None) -> list[float]:
+        """Warm up and repeat within the budget. Stops after the warm-up if that is slower than `hopeless_us`."""
+        affordable = budget_ms / 1e3 / self.round_seconds()
+        warm_up = self.rounds(clamp(int(affordable * WARM_UP_SHARE), 2, MOST_ROUNDS))
+        if hopeless_us is not None and min(warm_up) > hopeless_us:
+            return warm_up
+        return self.rounds(clamp(int(affordable * (1 - WARM_UP_SHARE)), FEWEST_ROUNDS, MOST_ROUNDS))
+
+
+def _between_events(steps: Sequence[Call]) -> list[float]:
+    events: list[Any] = [torch.cuda.Event(enable_timing=True) for _ in range(len(steps) + 1)]
+    events[0].record()
+    for step, event in zip(steps, events[1:], strict=True):
+        step()
+        event.record()
+    events[-1].synchronize()
+    return [1e3 * start.elapsed_time(end) for start, end in pairwise(events)]
+
+
+@cache
+def _capture_stream() -> Any:
+    return torch.cuda.Stream()
+
+
+def _capture(body: Call, pool: Any) -> torch.cuda.CUDAGraph:
+    # torch.cuda.graph would collect garbage and empty the allocator's cache, which costs more than timing.
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream()):
+        graph.capture_begin(pool)
+        try:
+            body()
+        finally:
+            graph.capture_end()
+    graph.replay()  # the first replay uploads it
+    return graph
+
+
+class GraphTimer(Timer):
+    """Replays of a CUDA graph: kernels back to back, with no host in between."""
+
+    def __init__(self, calls: Sequence[Call], flush: Call | None, pool: Any = None) -> None:
+        super().__init__(calls, flush)
+        self._graph = _capture(self._round, pool)
+        self._round_us = _between_events([self._graph.replay] * 2)[1]
+        if self._round_us < SHORTEST_GRAPH_US and len(calls) < MOST_SETS:
+            self.calls = [*calls] * min(MOST_SETS // len(calls), int(SHORTEST_GRAPH_US / self._round_us) + 1)
+            self._graph = _capture(self._round, self._graph.pool())
+            self._round_us *= len(self.calls) / len(calls)
+        self._flushes = flush and _capture(lambda: [flush() for _ in self.calls], self._graph.pool())
+
+    def round_seconds(self) -> float:
+        return self._round_us / 1e6
+
+    def rounds(self, count: int) -> list[float]:
+        graphs = [self._graph, self._flushes] if self._flushes else [self._graph]
+        # The first replay finds the GPU idle, so its time includes the host's launch.
+        times = _between_events([self._graph.replay, *(graph.replay for _ in range(count) for graph in graphs)])[1:]
+        if self._flushes:
+            times = [both - flushes for both, flushes in zip(times[::2], times[1::2], strict=True)]
+        return [total / len(self.calls) for total in times]
+
+
+class EventTimer(Timer):
+    """CUDA events around eager calls. Where the host is the slower, this is the host's launch time."""
+
+    def rounds(self, count: int) -> list[float]:
+        if not self.flush:
+            return [total / len(self.calls) for total in _between_events([self._round] * count)]
+        return _between_events([step for _ in range(count) for step in (self.flush, self.calls[0])])[1::2]
+
+
+class ProfilerTimer(Timer):
+    """The time inside kernels, which leaves out launches and the gaps between them."""
+
+    def __init__(self, calls: Sequence[Call], flush: Call | None) -> None:
+        super().__init__(calls, flush)
+        self._per_flush = len(self._durations(flush)) if flush else 0
+
+    @staticmethod
+    def _durations(body: Call) -> list[float]:
+        torch.cuda.synchronize()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            body()
+            torch.cuda.synchronize()
+        kernels = [event for event in profile.events() if event.device_type.name == "CUDA"]
+        return [event.time_range.elapsed_us() for event in sorted(kernels, key=lambda e: e.time_range.start)]
+
+    def rounds(self, count: int) -> list[float]:
+        durations = self._durations(lambda: [len(self._round()) for _ in range(count)])
+        each, uneven = divmod(len(durations), count)
+        if uneven or each <= self._per_flush:
+            raise RuntimeError(f"the profiler saw {len(durations)} kernels in {count} rounds: try another timer")
+        starts = range(0, len(durations), each)
+        return [sum(durations[start + self._per_flush : start + each]) / len(self.calls) for start in starts]
+
+
+@cache
+def _flush() -> Call:
+    """Reads, since a write would leave dirty lines for the timed kernel to write back."""
+    size = L2_MULTIPLE * torch.cuda.get_device_properties().L2_cache_size
+    return torch.zeros(size // 4, device="cuda").amax
+
+
+def timer_factory(kind: str, l2: str) -> Callable[[Sequence[Call]], Timer]:
+    """Graphs from one factory share their memory, so they must all live until the last is captured."""
+    flush = _flush() if l2 == "cold" else None
+    if kind == "graph":
+        pool = torch.cuda.graph_pool_handle()
+        return lambda calls: GraphTimer(calls, flush, pool)
+    return lambda calls: (EventTimer if kind == "events" else ProfilerTimer)(calls, flush)

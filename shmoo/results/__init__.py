@@ -1,0 +1,1 @@
+"""The results table: storing it, finding it, and what it says."""

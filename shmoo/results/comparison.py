@@ -1,0 +1,176 @@
+"""The heuristic against the best schedule, the peers and the limit."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from heuristics import ReductionParams
+from shmoo.results.row import LIMIT, PEERS, Environment, Row
+from shmoo.sizes.size import Size
+from shmoo.workload import OPS, Workload
+
+MB = 10**6
+# Bounded by latency, by L2, by what stays on chip, and by DRAM.
+SIZE_CLASSES = (("under 2 MB", 2 * MB), ("2-17 MB", 17 * MB), ("17-60 MB", 60 * MB), ("over 60 MB", float("inf")))
+
+
+@dataclass(frozen=True)
+class ProblemResult:
+    """Times are in µs, and None where nothing was timed."""
+
+    workload: Workload
+    sizes: list[Size]
+    pick: ReductionParams | None
+    best: ReductionParams
+    heuristic_us: float | None
+    best_us: float
+    peers_us: dict[str, float]
+    limit_us: float | None
+    interleaved: bool
+
+    @property
+    def regret(self) -> float | None:
+        return _ratio(self.heuristic_us, self.best_us)
+
+    @property
+    def best_peer(self) -> str | None:
+        return min(self.peers_us, key=self.peers_us.__getitem__, default=None)
+
+    @property
+    def differences(self) -> dict[str, tuple[Any, Any]]:
+        """Fields, with the heuristic's value and the best schedule's."""
+        pick = vars(self.pick) if self.pick else {}
+        return {name: (value, best) for name, value in pick.items() if value != (best := getattr(self.best, name))}
+
+    def ratios(self) -> dict[str, float | None]:
+        peer_us = min(self.peers_us.values(), default=None)
+        return {
+            "regret": self.regret,
+            "heuristic_speedup": _ratio(peer_us, self.heuristic_us),
+            "best_speedup": _ratio(peer_us, self.best_us),
+            "heuristic_over_limit": _ratio(self.heuristic_us, self.limit_us),
+            "best_over_limit": _ratio(self.best_us, self.limit_us),
+            "peer_over_limit": _ratio(peer_us, self.limit_us),
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "problem": self.workload.key,
+            "direction": self.workload.direction,
+            "sizes": [dict(zip("NCHW", size.shape, strict=True)) | {"label": size.label} for size in self.sizes],
+            **{name: getattr(self, name) for name in ("heuristic_us", "best_us", "peers_us", "limit_us")},
+            "best_peer": self.best_peer,
+            **self.ratios(),
+            "interleaved": self.interleaved,
+            "differences": self.differences,
+            "pick": self.pick and self.pick.to_dict(),
+            "best": self.best.to_dict(),
+        }
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """For one environment. `statuses` counts the latest row of each contender on each problem."""
+
+    environment: Environment
+    problems: list[ProblemResult]
+    statuses: dict[str, int]
+
+    def select(self, direction: str, size_class: str | None = None) -> list[ProblemResult]:
+        return [
+            result
+            for result in self.problems
+            if result.workload.direction == direction and size_class in (None, _size_class(result.workload))
+        ]
+
+    @property
+    def geomean_regret(self) -> float | None:
+        return summary(self.problems)["geomean_regret"]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **self.environment._asdict(),
+            **summary(self.problems),
+            "statuses": self.statuses,
+            **{direction: summary(self.select(direction)) for direction in OPS},
+            "by_problem": [result.to_dict() for result in self.problems],
+        }
+
+
+def summary(results: Sequence[ProblemResult]) -> dict[str, float | None]:
+    """Geometric means and extremes, each over the problems that have the figure."""
+    columns = defaultdict(list)
+    for result in results:
+        for name, ratio in result.ratios().items():
+            columns[name] += [] if ratio is None else [ratio]
+    names = ("regret", "heuristic_speedup", "best_speedup", "heuristic_over_limit", "best_over_limit")
+    means = {
+        f"geomean_{name}": statistics.geometric_mean(columns[name]) if columns[name] else None
+        for name in (*names, "peer_over_limit")
+    }
+    return {
+        "problems": len(results),
+        **means,
+        "max_regret": max(columns["regret"], default=None),
+        "min_heuristic_speedup": min(columns["heuristic_speedup"], default=None),
+    }
+
+
+def comparisons(rows: Iterable[Row], sizes: Iterable[Size]) -> list[Comparison]:
+    """One for each environment: those with times first, and among them the latest first."""
+    grouped: dict[Environment, dict[str, list[Row]]] = {}
+    for row in rows:
+        grouped[row.environment] = problems = grouped.pop(row.environment, {})
+        problems.setdefault(row.workload.key, []).append(row)
+    named = sizes_by_problem(sizes)
+    found = []
+    for environment, problems in reversed(grouped.items()):
+        results = filter(None, (_result(group, named) for group in problems.values()))
+        latest = {(key, row.contender): row.status for key, group in problems.items() for row in group}
+        ordered = sorted(results, key=lambda r: (r.workload.op, r.workload.tensor_bytes, r.workload.c))
+        found.append(Comparison(environment, ordered, dict(Counter(latest.values()))))
+    return sorted(found, key=lambda comparison: not comparison.problems)
+
+
+def sizes_by_problem(sizes: Iterable[Size]) -> dict[tuple[int, int], list[Size]]:
+    named = defaultdict(list)
+    for size in sizes:
+        named[size.rows, size.c].append(size)
+    return named
+
+
+def _result(rows: list[Row], named: dict[tuple[int, int], list[Size]]) -> ProblemResult | None:
+    """From the latest final if there is one: the minimum of a whole search is partly luck."""
+    # A contender whose latest row is a failure cannot win with an earlier time.
+    failed = {contender for contender, row in {row.contender: row for row in rows}.items() if row.status != "ok"}
+    timed = [row for row in rows if row.time and row.contender not in failed]
+    final = max((row.final for row in timed if row.final and row.params), default=None)
+    counted = [row for row in timed if row.final == final]
+    times = {row.contender: row.time for row in counted if row.time}
+    schedules = {params: time for params, time in times.items() if isinstance(params, ReductionParams)}
+    if not schedules:
+        return None
+    pick = next((row.params for row in reversed(counted) if row.is_pick), None)
+    best = min(schedules, key=schedules.__getitem__)
+    workload = counted[-1].workload
+    return ProblemResult(
+        workload=workload,
+        sizes=named.get((workload.rows, workload.c), [Size(*workload.shape)]),
+        pick=pick,
+        best=best,
+        heuristic_us=pick and schedules[pick],
+        best_us=schedules[best],
+        peers_us={name: times[name] for name in PEERS if name in times},
+        limit_us=times.get(LIMIT),
+        interleaved=final is not None,
+    )
+
+
+def _size_class(workload: Workload) -> str:
+    return next(name for name, bound in SIZE_CLASSES if workload.tensor_bytes < bound)
+
+
+def _ratio(a: float | None, b: float | None) -> float | None:
+    return a / b if a and b else None

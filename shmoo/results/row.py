@@ -1,0 +1,59 @@
+"""One measurement. A failure is a row too."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from heuristics import ReductionParams
+from shmoo.workload import Workload
+
+INTERPRETER = "interpreter"  # the card of rows that ran with no GPU
+SCHEDULE = "schedule"  # the contender of rows that have params
+PEERS = ("cudnn", "aten", "torch.compile")
+LIMIT = "limit"
+
+Contender = ReductionParams | str
+
+
+class Environment(NamedTuple):
+    """Times compare only within one of these."""
+
+    card: str
+    torch: str
+    triton: str
+    generator: str
+    timer: str
+    l2: str
+
+    def __str__(self) -> str:
+        timing = "" if self.card == INTERPRETER else f", {self.timer} timer, L2 {self.l2}"
+        return f"{self.card} (torch {self.torch}, Triton {self.triton}, generator {self.generator}{timing})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    environment: Environment
+    workload: Workload
+    contender: Contender
+    status: str
+    time_us: float | None = None
+    spread_us: float | None = None
+    message: str = ""
+    is_pick: bool = False
+    final: int | None = None
+    """The same number for rows that were timed interleaved; None for a row of the search."""
+    station: str = ""
+    measured_at: str = ""
+    id: int | None = None
+
+    @property
+    def params(self) -> ReductionParams | None:
+        return None if isinstance(self.contender, str) else self.contender
+
+    @property
+    def contender_name(self) -> str:
+        return self.contender if isinstance(self.contender, str) else SCHEDULE
+
+    @property
+    def time(self) -> float | None:
+        """The time, if it counts."""
+        return self.time_us if self.status == "ok" else None

@@ -1,0 +1,40 @@
+"""The sizes that --suite, --shapes or --model ask for."""
+
+import logging
+import os
+from pathlib import Path
+
+from shmoo.sizes.files import read_sizes
+from shmoo.sizes.models import model_sizes
+from shmoo.sizes.size import Size
+from shmoo.sizes.suites import SUITES
+
+DEFAULT_BATCH = 128
+
+log = logging.getLogger("shmoo")
+
+
+def shapes(
+    *,
+    suite: str | None = None,
+    file: str | os.PathLike[str] | None = None,
+    model: str | None = None,
+    batch: int | None = None,
+    image_size: int | None = None,
+) -> list[Size]:
+    """The sizes of a suite, a file or a timm model; with none of them, of the sample suite."""
+    if sum(source is not None for source in (suite, file, model)) > 1:
+        raise ValueError("give only one of a suite, a shapes file and a model")
+    if model is not None:
+        found = model_sizes(model, DEFAULT_BATCH if batch is None else batch, image_size)
+        if found.left_out:
+            kinds = ", ".join(f"{count} {kind}" for kind, count in found.left_out.items())
+            log.warning("Only batch norms are swept. Left out of %s: %s", model, kinds)
+        return found.sizes
+    if batch is not None or image_size is not None:
+        raise ValueError("a batch or an image size applies only to a model")
+    if file is not None:
+        return read_sizes(Path(file))
+    if suite is not None and suite not in SUITES:
+        raise ValueError(f"no suite named {suite!r}: choose one of {', '.join(SUITES)}")
+    return list(SUITES[suite or "sample"])
