@@ -86,6 +86,9 @@ class Heuristic:
             yield True, "a grid barrier is cheaper than a second launch, and keeps data on chip"
             yield False, "the blocks cannot all be resident under a cooperative launch"
 
+    def exchange_hops(self, draft: Geometry) -> Options:
+        yield int(draft.params.cooperative), "x"
+
     def _fewest_entrances(self, draft: Geometry) -> int:
         p = draft.params
         groups = resident_blocks(self.device, p) // p.grid_splits if p.cooperative else draft.tiles

@@ -28,6 +28,7 @@ class ReductionParams:
     """Blocks that share one reduction."""
     cooperative: bool = False
     """Blocks wait for each other at a grid barrier. Without it, each pass is a launch of its own."""
+    exchange_hops: int = 0
     reentrant: bool = False
     """The grid reduction sits inside a loop over output tiles."""
     entrances: int = 1
@@ -82,6 +83,6 @@ def check_field_type(name: str, value: object) -> None:
         if type(value) is not bool:
             raise ValueError(f"{name} must be True or False, not {value!r}")
         return
-    least = 0 if name == "cached_tiles" else 1
+    least = 0 if name in ("cached_tiles", "exchange_hops") else 1
     if type(value) is not int or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")

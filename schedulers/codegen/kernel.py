@@ -14,6 +14,7 @@ import triton.language as tl
 
 from schedulers.codegen.intrinsics import (
     arrives_last, device_function, grid_barrier, loop, narrow, opaque, ratio, reciprocal, reduce_lanes,
+    post, collect, pack, unpack, polling_ptx,
 )"""
 
 
@@ -38,6 +39,8 @@ class KernelWriter:
         self.roots = [[node.args[0] for node in stage] for stage in fusion.stages]
         self.roots.append(list(fusion.outputs.values()))
         self.passes = Passes(self.expressions, [root for roots in self.roots for root in roots])
+        self.hops = self.params.exchange_hops
+        self.stride = max(1, self.hops)
         self.phased = self.geometry.exchange in ("barrier", "launches")
 
     def source(self, argument_groups: list[list[str]]) -> str:
@@ -45,6 +48,8 @@ class KernelWriter:
         kind = "inner" if self.indexing.inner else "outer"
         write(f'"""Generated: {self.fusion.name} as an {kind} reduction, in tiles of {self.indexing.shape}."""')
         write("", _IMPORTS)
+        if self.hops:
+            self.exchange.prelude(write)
         for state in self.expressions.states:
             state.define_merge(write)
         write("", "", "@triton.jit", f"def {self.fusion.name}_kernel(")
@@ -52,9 +57,14 @@ class KernelWriter:
         write("    FIRST: tl.constexpr, LAST: tl.constexpr,")
         with write.block(")"):
             self._locate_block()
+            if self.hops:
+                write("replays = flags + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)", "replay = tl.load(replays)", "tag = salt + replay")
             looped = "for tile in loop(group, tiles, groups, num_stages=1)" if self.params.reentrant else None
             with write.block(looped):
                 self._tile()
+            if self.hops:
+                with write.block(self._in_phase(len(self.fusion.stages))):
+                    write("tl.debug_barrier()", "tl.store(replays, replay + 1)")
         return write.text()
 
     def _locate_block(self) -> None:
@@ -104,6 +114,7 @@ class KernelWriter:
                 self._store_results("column < keep_size")
 
     def _in_phase(self, phase: int) -> str | None:
+        phase *= self.stride
         return f"if FIRST <= {phase} and {phase} <= LAST" if self.phased else None
 
     def _reduce(self, state: StageState) -> None:
@@ -130,7 +141,11 @@ class KernelWriter:
         write.section("Exchange: wait for the other blocks, and merge everyone's partial results.")
         # Small loads for the next phase hide behind the wait.
         self.expressions.write_per_result(self.roots[stage + 1], 0)
-        if self.params.cooperative:
+        if self.hops == 2:
+            with write.block(f"if FIRST <= {2 * stage + 1} and {2 * stage + 1} <= LAST"):
+                self.exchange.relay(write, state)
+            stage = 2 * stage + 1
+        if self.params.cooperative and not self.hops:
             with write.block(f"if FIRST <= {stage} and {stage} < LAST"):
                 write(f"grid_barrier({self.exchange.arrival(state)})")
         with write.block(f"if {stage} < LAST"):

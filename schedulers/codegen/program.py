@@ -55,6 +55,9 @@ def generate(fusion: Fusion, problem: Problem, params: ReductionParams) -> Progr
     _check_match(fusion, problem)
     geometry = Geometry(problem, params)
     indexing, exchange = Indexing(geometry), Exchange(geometry)
+    if params.exchange_hops:
+        from schedulers.codegen.mailbox import Mailbox
+        exchange = Mailbox(indexing)
     wide = max(indexing.largest_index(), exchange.workspace_elements, exchange.flag_words) >= INT32_LIMIT
     acc = f"float{8 * problem.accumulator_itemsize}"
     sizes = indexing.sizes | exchange.sizes
@@ -66,7 +69,7 @@ def generate(fusion: Fusion, problem: Problem, params: ReductionParams) -> Progr
 
     groups = [
         [pointer(operand) for operand in problem.operands],
-        [Argument("workspace", f"*{_TRITON_TYPES[acc]}", MAX_ACCESS_BYTES), Argument("flags", "*i32", 4)],
+        [Argument("workspace", "*u64" if params.exchange_hops else f"*{_TRITON_TYPES[acc]}", MAX_ACCESS_BYTES), Argument("flags", "*i32", 4), Argument("salt", "i64")],
         [Argument(f"{name}_value", _TRITON_TYPES[acc]) for name in fusion.scalars],
         [Argument(name, "i64" if wide else "i32", size.divisor) for name, size in sizes.items()],
     ]
@@ -81,8 +84,8 @@ def generate(fusion: Fusion, problem: Problem, params: ReductionParams) -> Progr
         tensors=tuple(operand.name for operand in problem.operands),
         scalars=tuple(fusion.scalars),
         sizes=tuple(size.value for size in sizes.values()),
-        phases=len(fusion.stages) + 1 if writer.phased else 1,
-        workspace_dtype=acc,
+        phases=len(fusion.stages) * writer.stride + 1 if writer.phased else 1,
+        workspace_dtype="uint64" if params.exchange_hops else acc,
         workspace_elements=exchange.workspace_elements,
         flag_words=exchange.flag_words,
     )

@@ -23,11 +23,11 @@ _unused: dict[int, torch.Tensor] = {}
 _slices: dict[tuple[int, int, bool], tuple[int | None, torch.Tensor]] = {}
 
 
-def flags_for(device: torch.device, stream: int, words: int) -> torch.Tensor:
+def flags_for(device: torch.device, stream: int, words: int, kind: int) -> torch.Tensor:
     """At least `words` flags for a launch on `stream`, which is current."""
     if words <= MOST_SHARED_WORDS:
         capture = _capture_id(stream)
-        key = (device.index, stream, capture is not None)
+        key = (device.index, stream, capture is not None, kind)
         with _lock:
             if capture is None:
                 _reserve(device)

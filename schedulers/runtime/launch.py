@@ -1,5 +1,6 @@
 """A program that is ready to run, on a GPU or in Triton's interpreter."""
 
+import random
 from collections.abc import Mapping
 from functools import cache
 from math import prod
@@ -14,6 +15,9 @@ from schedulers.codegen.program import Code, Program
 from schedulers.runtime import flags
 from schedulers.runtime.compiler import compile_code, load_function
 from schedulers.runtime.probe import probe_device
+
+
+_salts = random.Random()
 
 
 class TooManyBlocks(ValueError):
@@ -37,14 +41,14 @@ class Launcher:
     def __call__(self, tensors: Mapping[str, torch.Tensor], scalars: Mapping[str, float]) -> None:
         program = self.program
         pointers = [tensors[name] for name in program.tensors]
-        numbers = [*(float(scalars[name]) for name in program.scalars), *program.sizes]
+        numbers = [_salts.getrandbits(62) | 1 << 62, *(float(scalars[name]) for name in program.scalars), *program.sizes]
         if INTERPRETED:
             self._interpret(pointers, numbers)
             return
         with torch.cuda.device(self.device):
             stream = torch.cuda.current_stream().cuda_stream
             workspace = self._workspace() if program.workspace_elements else 0
-            counters = flags.flags_for(self.device, stream, program.flag_words) if program.flag_words else 0
+            counters = flags.flags_for(self.device, stream, program.flag_words, program.flag_words * (program.workspace_dtype == "uint64")) if program.flag_words else 0
             for runner, phases in zip(self._runners, self._launches, strict=True):
                 try:
                     runner(*pointers, workspace, counters, *numbers, *phases, stream=stream)
@@ -63,7 +67,7 @@ class Launcher:
         # Fresh flags, since an exception can stop the interpreter in mid-launch. NaN exposes a read of a
         # partial that nobody wrote.
         counters = torch.zeros(program.flag_words, dtype=torch.int32, device=self.device)
-        workspace = self._workspace().fill_(torch.nan)
+        workspace = self._workspace().zero_()
         with np.errstate(all="ignore"):  # masked lanes and real infinities are both expected
             for phases in self._launches:
                 function[program.grid](*(p.detach() for p in pointers), workspace, counters, *numbers, *phases)

@@ -1,6 +1,7 @@
 """What a worker does on request. Arguments and results are JSON data."""
 
 import gc
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +31,14 @@ _cases: dict[tuple[Workload, str], Case] = {}
 _peer_calls: dict[str, list[Call]] = {}
 
 
+def _keep_triton_settings() -> None:
+    """Inductor would point Triton at another cache and assembler, and every kernel would compile again."""
+    os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
+    os.environ.setdefault("TRITON_PTXAS_PATH", triton.knobs.nvidia.ptxas.path)
+
+
 def handshake() -> Result:
+    _keep_triton_settings()
     if not INTERPRETED and not torch.cuda.is_available():
         raise RuntimeError(f"the driver shows a GPU, but torch {torch.__version__} cannot use it")
     device = INTERPRETED_DEVICE if INTERPRETED else probe_device()
@@ -112,4 +120,5 @@ def final(workload: Sequence[Any], contenders: list[Any], timer: str, l2: str, t
 
 
 def precompile_peer(workload: Sequence[Any]) -> None:
+    _keep_triton_settings()
     peers.precompile(Workload(*workload))
