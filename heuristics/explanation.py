@@ -14,6 +14,7 @@ _EXCHANGES = {
     "none": "one launch, with no exchange between blocks",
     "last_arriver": "one launch, in which the last block to arrive combines the partial results",
     "barrier": "one cooperative launch, with a grid barrier after each reduction",
+    "mailbox": "one cooperative launch, in which blocks poll for tagged partial results",
     "launches": "a launch for each pass",
 }
 

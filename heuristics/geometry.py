@@ -2,12 +2,12 @@
 
 from typing import Literal
 
-from heuristics.arithmetic import cdiv
+from heuristics.arithmetic import cdiv, ceil_pow2
 from heuristics.device import WARP_SIZE
 from heuristics.params import ReductionParams
 from heuristics.problem import Problem
 
-Exchange = Literal["none", "last_arriver", "barrier", "launches"]
+Exchange = Literal["none", "last_arriver", "barrier", "mailbox", "launches"]
 
 
 class Geometry:
@@ -50,4 +50,15 @@ class Geometry:
             return "none"
         if self.problem.passes == 1:
             return "last_arriver"
-        return "barrier" if self.params.cooperative else "launches"
+        if not self.params.cooperative:
+            return "launches"
+        return "mailbox" if self.params.exchange_hops else "barrier"
+
+    @property
+    def merged_results(self) -> int:
+        """Results whose partials one block merges: its whole tile's, unless they are relayed."""
+        if self.params.exchange_hops < 2:
+            return self.keep_tile
+        if self.params.row_fold > 1:
+            return ceil_pow2(cdiv(self.problem.keep_size, self.blocks))
+        return ceil_pow2(cdiv(self.keep_tile, self.params.grid_splits))

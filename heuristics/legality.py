@@ -100,6 +100,7 @@ _power_of_two("row_fold", MAX_ROW_FOLD)
 _within("register_limit", MIN_REGISTER_LIMIT, MAX_REGISTERS_PER_THREAD)
 _within("unroll_factor", 1, MAX_TILES_IN_REGISTERS)
 _within("cached_tiles", 0, MAX_TILES_IN_REGISTERS)
+_within("exchange_hops", 0, 2)
 _within("num_stages", 1, MAX_STAGES)
 
 
@@ -196,6 +197,14 @@ def _can_cooperate(problem: Problem, device: Device, p: ReductionParams, g: Geom
 def _needs_barrier(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     return _unless(
         not p.cooperative or g.partials > 1, "cooperative=True needs a grid split or folded rows to wait for"
+    )
+
+
+@rule("cooperative launch", "cooperative exchange_hops")
+def _polls(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    return _unless(
+        p.cooperative or not p.exchange_hops,
+        f"exchange_hops={p.exchange_hops} waits for other blocks, which needs cooperative=True",
     )
 
 

@@ -27,8 +27,10 @@ class ReductionParams:
     grid_splits: int = 1
     """Blocks that share one reduction."""
     cooperative: bool = False
-    """Blocks wait for each other at a grid barrier. Without it, each pass is a launch of its own."""
+    """Blocks wait for each other inside one launch. Without it, each pass is a launch of its own."""
     exchange_hops: int = 0
+    """How they wait. 0: at a grid barrier. 1: each polls for the partial results that it needs.
+    2: one block merges each result and relays it, and the others poll for that."""
     reentrant: bool = False
     """The grid reduction sits inside a loop over output tiles."""
     entrances: int = 1
@@ -70,6 +72,7 @@ FIELD_TYPES = {field.name: field.type for field in fields(ReductionParams)}
 
 _UNUSED = {name: False for name, kind in FIELD_TYPES.items() if kind is bool} | {
     "row_fold": 1,
+    "exchange_hops": 0,
     "entrances": 1,
     "cached_tiles": 0,
     "num_stages": 1,

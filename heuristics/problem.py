@@ -113,6 +113,10 @@ class Problem:
     def accumulator_itemsize(self) -> int:
         return max(4, *(o.itemsize for o in self.operands))
 
+    @property
+    def accumulator_dtype(self) -> str:
+        return f"float{8 * self.accumulator_itemsize}"
+
     @cached_property
     def loaded_itemsizes(self) -> tuple[int, ...]:
         """Bytes that each input adds to an element of a tile."""

@@ -15,6 +15,11 @@ class Reducer:
     counter: str | None = None
     """The part that counts values. The schedule knows each lane's count, so `update` need not keep it."""
 
+    @property
+    def uncounted(self) -> int:
+        """Parts of the state beside the counter."""
+        return len(self.state) - (self.counter is not None)
+
 
 SUM = Reducer(
     state=("total",),

@@ -1,84 +1,49 @@
-"""How blocks share partial results: the workspace, the flags, and the source that uses them."""
+"""What a kernel needs from any way of sharing partial results between blocks."""
 
-from heuristics.arithmetic import cdiv, ceil_pow2, clamp
-from heuristics.device import LINE_BYTES, MAX_ACCESS_BYTES
-from heuristics.geometry import Geometry
-from schedulers.codegen.indexing import Size
-from schedulers.codegen.state import StageState, literal
+from abc import ABC, abstractmethod
+
+from schedulers.codegen.indexing import Indexing, Size
+from schedulers.codegen.state import StageState
 from schedulers.codegen.writer import Writer
 
-# A cache line for each flag, so that blocks which poll one do not slow arrivals at another.
-FLAG_SPACING = LINE_BYTES // 4
-# Registers for partials in flight: they share the thread with the held tiles.
-GATHER_REGISTERS = 24
 
+class Exchange(ABC):
+    """Every output tile has its own slice of the workspace in every stage, so entrances never collide.
 
-class Exchange:
-    """The workspace is [state part, result, partial], so each tile of each stage has a slice of its own.
-
-    A result's partials are contiguous: neighbouring lanes read and merge them with no trip through shared
-    memory. Every block merges them in the same order, so results repeat bit for bit.
+    Partials are merged in a fixed order, so results repeat bit for bit.
     """
 
-    def __init__(self, geometry: Geometry) -> None:
-        problem, self.geometry = geometry.problem, geometry
-        self.folded = geometry.params.row_fold > 1
-        lanes = min(max(1, geometry.threads // geometry.keep_tile), ceil_pow2(geometry.partials))
-        each = ceil_pow2(cdiv(geometry.partials, lanes))
-        results = cdiv(geometry.keep_tile, geometry.threads)  # in one thread
-        room = GATHER_REGISTERS * 4 // (problem.accumulator_itemsize * max(problem.accumulators) * results)
-        self.vector = clamp(min(each, MAX_ACCESS_BYTES // problem.accumulator_itemsize // results), 1, each)
-        self.chunk = lanes * self.vector
-        self.unroll = clamp(room // self.vector, 1, each // self.vector)
-        self.looped = geometry.partials > self.chunk * self.unroll
-        pitch = cdiv(geometry.partials, self.vector) * self.vector
-        self.sizes = {
-            "partials": Size(geometry.partials),
-            "pitch": Size(pitch, self.vector),
-            "plane": Size(pitch * problem.keep_size, self.vector),
-        }
-        self.workspace_elements = self.flag_words = 0
-        if geometry.exchange != "none":
-            self.workspace_elements = pitch * problem.keep_size * sum(problem.accumulators)
-        if geometry.exchange in ("last_arriver", "barrier"):
-            self.flag_words = (1 if self.folded else geometry.tiles) * len(problem.accumulators) * FLAG_SPACING
+    sizes: dict[str, Size]
+    workspace_dtype: str
+    workspace_elements = 0
+    flag_words = 0
+    phases_per_stage = 1
 
-    def _planes(self, state: StageState) -> list[str]:
-        first = sum(self.geometry.problem.accumulators[: state.index])
-        return [f"workspace + {n} * plane" if n else "workspace" for n in range(first, first + len(state.names))]
+    def __init__(self, indexing: Indexing) -> None:
+        self.indexing, self.geometry = indexing, indexing.geometry
+        self.problem = indexing.problem
 
+    @abstractmethod
     def publish(self, write: Writer, state: StageState) -> None:
-        slot = "split * (columns // keep_size) + column // keep_size" if self.folded else "split"
-        write(f"slot = keep * pitch + {slot}")
-        for name, plane in zip(state.names, self._planes(state), strict=True):
-            write(f"tl.store({plane} + slot, {name}, in_range)")
+        """Shares the block's state."""
 
-    def arrival(self, state: StageState) -> str:
-        """The arguments of `arrives_last` and `grid_barrier`."""
-        stages = len(self.geometry.problem.accumulators)
-        if self.folded:
-            return f"flags + {state.index * FLAG_SPACING}, splits * tiles, (split == 0) & (tile == 0)"
-        return f"flags + tile * {stages * FLAG_SPACING} + {state.index * FLAG_SPACING}, splits, split == 0"
+    @abstractmethod
+    def wait(self, write: Writer, state: StageState) -> None:
+        """What comes between `publish` and `gather` in a kernel whose blocks wait for each other."""
 
+    @abstractmethod
     def gather(self, write: Writer, state: StageState) -> None:
         """Leaves the final state of the results in `keep`."""
-        if self.looped:
-            state.start(write, (self.geometry.keep_tile, self.chunk), "_all")
-        step = self.chunk * self.unroll
-        with write.block(f"for first in loop(0, partials, {step}, num_stages=1)" if self.looped else None):
-            for n in range(self.unroll):
-                start = "first + " if self.looped else ""
-                write(f"part = {start}tl.arange({n * self.chunk}, {(n + 1) * self.chunk})[None, :]")
-                suffix = "_next" if n or self.looped else "_all"
-                self._load(write, state, suffix)
-                if suffix == "_next":
-                    both = ", ".join(name + side for side in ("_all", "_next") for name in state.names)
-                    write(f"{state.spelled('_all')} = {state.merge}({both})")
-        state.reduce(write, "_all", axis=1)
 
-    def _load(self, write: Writer, state: StageState, suffix: str) -> None:
-        # The mask covers whole vectors, so the padding that it lets through is replaced afterwards.
-        write("slots, wanted = keep[:, None] * pitch + part, in_range[:, None] & (part < pitch)")
-        for name, plane, identity in zip(state.names, self._planes(state), state.identities, strict=True):
-            load = f'tl.load({plane} + slots, wanted, cache_modifier=".cg")'
-            write(f"{name}{suffix} = tl.where(part < partials, {load}, {literal(identity)})")
+    def opening(self) -> list[str]:
+        """The kernel's first lines."""
+        return []
+
+    def closing(self) -> list[str]:
+        """The last lines of its last phase."""
+        return []
+
+    @property
+    def _part(self) -> str:
+        """The number of this block's partial, among those of its result."""
+        return "split * (columns // keep_size) + column // keep_size" if self.indexing.folded else "split"

@@ -12,7 +12,7 @@ class Expressions:
     def __init__(self, fusion: Fusion, indexing: Indexing, write: Writer) -> None:
         problem = indexing.problem
         self.indexing, self.write = indexing, write
-        self.acc = f"tl.float{8 * problem.accumulator_itemsize}"
+        self.acc = f"tl.{problem.accumulator_dtype}"
         self.operands = {operand.name: operand for operand in problem.operands}
         numbers = {value: number for number, value in enumerate(fusion.values)}
         self.states = [StageState(n, stage, numbers, self.acc) for n, stage in enumerate(fusion.stages)]

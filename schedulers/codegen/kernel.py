@@ -1,5 +1,6 @@
 """A whole kernel: the passes of a fusion in order, with an exchange after each reduction."""
 
+from schedulers.codegen.counted import CountedExchange
 from schedulers.codegen.exchange import Exchange
 from schedulers.codegen.expressions import Expressions
 from schedulers.codegen.indexing import Indexing
@@ -12,10 +13,8 @@ _IMPORTS = """\
 import triton
 import triton.language as tl
 
-from schedulers.codegen.intrinsics import (
-    arrives_last, device_function, grid_barrier, loop, narrow, opaque, ratio, reciprocal, reduce_lanes,
-    post, collect, pack, unpack, polling_ptx,
-)"""
+from schedulers.codegen.intrinsics import device_function, loop, narrow, opaque, ratio, reciprocal, reduce_lanes
+from schedulers.codegen.synchronization import arrives_last, collect, grid_barrier, pack, post, unpack"""
 
 
 class KernelWriter:
@@ -39,17 +38,14 @@ class KernelWriter:
         self.roots = [[node.args[0] for node in stage] for stage in fusion.stages]
         self.roots.append(list(fusion.outputs.values()))
         self.passes = Passes(self.expressions, [root for roots in self.roots for root in roots])
-        self.hops = self.params.exchange_hops
-        self.stride = max(1, self.hops)
-        self.phased = self.geometry.exchange in ("barrier", "launches")
+        self.phased = self.geometry.exchange not in ("none", "last_arriver")
+        self.phases = len(fusion.stages) * exchange.phases_per_stage + 1 if self.phased else 1
 
     def source(self, argument_groups: list[list[str]]) -> str:
         write = self.write
         kind = "inner" if self.indexing.inner else "outer"
         write(f'"""Generated: {self.fusion.name} as an {kind} reduction, in tiles of {self.indexing.shape}."""')
         write("", _IMPORTS)
-        if self.hops:
-            self.exchange.prelude(write)
         for state in self.expressions.states:
             state.define_merge(write)
         write("", "", "@triton.jit", f"def {self.fusion.name}_kernel(")
@@ -57,14 +53,13 @@ class KernelWriter:
         write("    FIRST: tl.constexpr, LAST: tl.constexpr,")
         with write.block(")"):
             self._locate_block()
-            if self.hops:
-                write("replays = flags + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)", "replay = tl.load(replays)", "tag = salt + replay")
+            write(*self.exchange.opening())
             looped = "for tile in loop(group, tiles, groups, num_stages=1)" if self.params.reentrant else None
             with write.block(looped):
                 self._tile()
-            if self.hops:
+            if closing := self.exchange.closing():
                 with write.block(self._in_phase(len(self.fusion.stages))):
-                    write("tl.debug_barrier()", "tl.store(replays, replay + 1)")
+                    write(*closing)
         return write.text()
 
     def _locate_block(self) -> None:
@@ -113,15 +108,18 @@ class KernelWriter:
             with self.write.block(f"if {owns}" if self.phased and self.result_outputs else None):
                 self._store_results("column < keep_size")
 
-    def _in_phase(self, phase: int) -> str | None:
-        phase *= self.stride
+    def _in_phase(self, stage: int) -> str | None:
+        phase = stage * self.exchange.phases_per_stage
         return f"if FIRST <= {phase} and {phase} <= LAST" if self.phased else None
+
+    def _from_phase(self, stage: int) -> str | None:
+        return f"if {stage * self.exchange.phases_per_stage} <= LAST" if self.phased else None
 
     def _reduce(self, state: StageState) -> None:
         write, stage = self.write, state.index
         write.section(f"Reduction {stage + 1}: each lane by itself, then the lanes of the block.")
         if stage:
-            with write.block(f"if {stage} <= LAST" if self.phased else None):
+            with write.block(self._from_phase(stage)):
                 self.expressions.write_per_result(self.roots[stage], stage)
         else:
             # With no barrier to wait at, small loads hide behind the first tiles.
@@ -141,18 +139,13 @@ class KernelWriter:
         write.section("Exchange: wait for the other blocks, and merge everyone's partial results.")
         # Small loads for the next phase hide behind the wait.
         self.expressions.write_per_result(self.roots[stage + 1], 0)
-        if self.hops == 2:
-            with write.block(f"if FIRST <= {2 * stage + 1} and {2 * stage + 1} <= LAST"):
-                self.exchange.relay(write, state)
-            stage = 2 * stage + 1
-        if self.params.cooperative and not self.hops:
-            with write.block(f"if FIRST <= {stage} and {stage} < LAST"):
-                write(f"grid_barrier({self.exchange.arrival(state)})")
-        with write.block(f"if {stage} < LAST"):
+        self.exchange.wait(write, state)
+        with write.block(self._from_phase(stage + 1)):
             self.exchange.gather(write, state)
 
     def _finish_in_last_block(self, state: StageState) -> None:
         write = self.write
+        assert isinstance(self.exchange, CountedExchange)
         write.section("Exchange: the last block to arrive merges everyone's partial results.")
         with write.block(f"if arrives_last({self.exchange.arrival(state)})"):
             looped = f"for start in loop(0, keep_size, {self.geometry.keep_tile}, num_stages=1)"

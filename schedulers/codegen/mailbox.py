@@ -1,85 +1,158 @@
+"""An exchange with no barrier: blocks post tagged partials, and poll for the ones that they need.
+
+A barrier takes a fence, an atomic, a poll and a read, each a trip to L2. This takes a store and a poll.
+"""
+
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp
+from schedulers.codegen.exchange import Exchange
 from schedulers.codegen.indexing import Indexing, Size
 from schedulers.codegen.state import StageState, literal
 from schedulers.codegen.writer import Writer
-import os
+from schedulers.fusion import Fusion
 
-MOST_SLOTS = 4
+WORD_BYTES = 8
+SLOT_WORDS = 2  # a word of state and its tag
+# A slot in flight takes four registers, and they share the thread with the held tiles.
+MOST_SLOTS_IN_FLIGHT = 4
 
 
-class Mailbox:
-    def __init__(self, indexing: Indexing) -> None:
-        self.indexing = indexing
-        self.geometry = g = indexing.geometry
-        problem, params = g.problem, g.params
-        self.hops = params.exchange_hops
-        self.folded = indexing.folded
-        results, blocks = (problem.keep_size, g.blocks) if self.folded else (g.keep_tile, params.grid_splits)
-        self.share = g.keep_tile if self.hops == 1 else ceil_pow2(cdiv(results, blocks))
-        self.lanes = min(max(1, g.threads // self.share), ceil_pow2(g.partials))
-        self.each = clamp(ceil_pow2(cdiv(g.partials, self.lanes)), 1, MOST_SLOTS)
-        self.looped = g.partials > self.lanes * self.each
+class Mailbox(Exchange):
+    """The workspace is [word of state, result, partial] slots; a relayed result is one more partial.
+
+    The tag is a random salt from the launch, plus the block's count of launches, which tells one replay of
+    a CUDA graph from the next. So the workspace needs no clearing.
+
+    With one hop, a block merges all the partials of its tile. With two, each result is merged by one block,
+    which posts it for the others: one more trip, but far fewer reads where there are many partials.
+    """
+
+    workspace_dtype = "int64"
+
+    def __init__(self, indexing: Indexing, fusion: Fusion) -> None:
+        super().__init__(indexing)
+        geometry, problem, params = self.geometry, self.problem, indexing.params
+        self.phases_per_stage = params.exchange_hops
+        self.relayed = params.exchange_hops == 2
+        self.merged = geometry.merged_results
+        self.lanes = clamp(geometry.threads // self.merged, 1, ceil_pow2(geometry.partials))
+        self.together = min(ceil_pow2(cdiv(geometry.partials, self.lanes)), MOST_SLOTS_IN_FLIGHT)
+        self.per_word = WORD_BYTES // problem.accumulator_itemsize
+        posted = (sum(node.detail.reducer.uncounted for node in stage) for stage in fusion.stages)
+        self.words = [cdiv(count, self.per_word) for count in posted]
+        plane = SLOT_WORDS * problem.keep_size * (geometry.partials + 1)
         self.sizes = {
-            "partials": Size(g.partials),
+            "partials": Size(geometry.partials),
+            "plane": Size(plane),
+            "reduce_size": Size(problem.reduce_size),
+            "last_step_size": Size(problem.reduce_size % (indexing.span * params.row_fold)),
             "fold_bits": Size(params.row_fold.bit_length() - 1),
-            "tail": Size(problem.reduce_size % (indexing.span * params.row_fold)),
         }
-        self.workspace_elements = 2 * problem.keep_size * (g.partials + 1)
-        self.flag_words = g.blocks
+        self.workspace_elements, self.flag_words = plane * sum(self.words), geometry.blocks
 
-    def prelude(self, write: Writer) -> None:
-        for n in sorted({1, self.each}):
-            write(f"PTX{n}, CONSTRAINTS{n} = polling_ptx({n})")
+    def opening(self) -> list[str]:
+        return [
+            "launch_count = flags + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)",
+            "launches = tl.load(launch_count)",
+            "tag = salt + launches",
+        ]
 
-    def _words(self, state: StageState) -> list[str]:
-        return [n for n in state.names if n not in state.counters]
+    def closing(self) -> list[str]:
+        return ["tl.debug_barrier()", "tl.store(launch_count, launches + 1)"]
 
     def publish(self, write: Writer, state: StageState) -> None:
-        ix = self.indexing
-        a, b = self._words(state)
-        slot = "(split << fold_bits) + column // keep_size" if self.folded else "split"
-        first = ix.per_position(f"(tl.arange(0, {self.geometry.reduce_tile}) == 0)")
-        write(f"slot = keep * partials + {slot}")
-        write(f"post({ix.per_result('(workspace + 2 * slot)')}, {ix.per_result(f'pack({a}, {b})')}, {first} & {ix.per_result('in_range')}, tag)")
+        indexing = self.indexing
+        # Posting from a whole tile spares the state a trip through shared memory.
+        first = indexing.per_position(f"(tl.arange(0, {self.geometry.reduce_tile}) == 0)")
+        write(
+            f"slot = {indexing.per_result(f'(keep * partials + {self._part})')}",
+            f"wanted = {first} & {indexing.per_result('in_range')}",
+        )
+        self._post(write, state, indexing.per_result(""))
 
-    def _gather(self, write: Writer, state: StageState, keep: str, ok: str) -> None:
-        a, b = self._words(state)
-        rt = self.geometry.reduce_tile
-        shape = (self.share, self.lanes)
-        if self.looped:
-            state.start(write, shape, "_all")
-        with write.block(f"for first in loop(0, partials, {self.lanes * self.each}, num_stages=1)" if self.looped else None):
-            start = "first + " if self.looped else ""
-            write(f"part = {start}tl.arange(0, {self.each})[:, None, None] * {self.lanes} + tl.arange(0, {self.lanes})[None, None, :]")
-            write(f"wanted = {ok}[None, :, None] & (part < partials)")
-            write(f"slots = workspace + 2 * ({keep}[None, :, None] * partials + part)")
-            for c in state.counters:
-                write("last = ((tail + (~part & ((1 << fold_bits) - 1))) >> fold_bits) - (part >> fold_bits) * %d" % rt if self.folded else f"last = tail - part * {rt}")
-                write(f"{c}_next = tl.where(wanted, full_steps * {rt} + tl.minimum(tl.maximum(last, 0), {rt}), 0).to(tl.float32)")
-            n = self.each
-            write(f"{a}_next, {b}_next = unpack(collect(slots, wanted, tag, PTX{n}, CONSTRAINTS{n}, {n}))")
-            write(f"{state.spelled('_some' if self.looped else '_all')} = reduce_lanes(({state.spelled('_next')}), 0, {state.merge})")
-            if self.looped:
-                both = ", ".join(name + side for side in ("_all", "_some") for name in state.names)
-                write(f"{state.spelled('_all')} = {state.merge}({both})")
-
-    def relay(self, write: Writer, state: StageState) -> None:
-        a, b = self._words(state)
-        if self.folded:
-            write(f"own = (split * tiles + tile) * {self.share} + tl.arange(0, {self.share})", "owned = own < keep_size")
+    def wait(self, write: Writer, state: StageState) -> None:
+        if not self.relayed:
+            return
+        phase, tile = 2 * state.index + 1, self.geometry.keep_tile
+        if self.indexing.folded:
+            first, end = f"(split * tiles + tile) * {self.merged}", "keep_size"
         else:
-            kt = self.geometry.keep_tile
-            write(f"own = tile * {kt} + split * {self.share} + tl.arange(0, {self.share})", f"owned = own < tl.minimum(keep_size, (tile + 1) * {kt})")
-        self._gather(write, state, "own", "owned")
-        write(f"{state.spelled('_own')} = reduce_lanes(({state.spelled('_all')}), 1, {state.merge})")
-        write(f"post((workspace + 2 * (keep_size * partials + own))[:, None], pack({a}_own, {b}_own)[:, None], owned[:, None] & (tl.arange(0, {self.lanes}) == 0)[None, :], tag)")
+            first, end = f"tile * {tile} + split * {self.merged}", f"tl.minimum(keep_size, (tile + 1) * {tile})"
+        with write.block(f"if FIRST <= {phase} and {phase} <= LAST"):
+            write(f"own = {first} + tl.arange(0, {self.merged})", f"owned = own < {end}")
+            self._merge(write, state, "own", "owned")
+            self._locate_relayed(write, "own", "owned", self.lanes)
+            self._post(write, state, "[:, None]")
 
     def gather(self, write: Writer, state: StageState) -> None:
-        a, b = self._words(state)
-        if self.hops == 1:
-            self._gather(write, state, "keep", "in_range")
-            state.reduce(write, "_all", axis=1)
+        if not self.relayed:
+            self._merge(write, state, "keep", "in_range")
+            return
+        tile = self.geometry.keep_tile
+        # The sum over idle lanes keeps Triton from polling again in every thread that uses the result.
+        self._locate_relayed(write, "keep", "in_range", max(2, self.geometry.threads // tile))
+        for plane, names in self._planes(state):
+            self._unpack(write, names, "", f"tl.sum(collect({plane}, wanted, tag, 1), 1)")
+        write(*(f"{counter} = tl.full(({tile},), reduce_size, {state.acc})" for counter in state.counters))
+
+    def _locate_relayed(self, write: Writer, keep: str, in_range: str, lanes: int) -> None:
+        write(
+            f"slot = (keep_size * partials + {keep})[:, None]",
+            f"wanted = {in_range}[:, None] & (tl.arange(0, {lanes}) == 0)[None, :]",
+        )
+
+    def _merge(self, write: Writer, state: StageState, keep: str, in_range: str) -> None:
+        """Leaves the final state of the results in `keep`."""
+        step = self.lanes * self.together
+        looped = self.geometry.partials > step
+        if looped:
+            state.start(write, (self.merged, self.lanes), "_all")
+        with write.block(f"for first in loop(0, partials, {step}, num_stages=1)" if looped else None):
+            rounds = f"tl.arange(0, {self.together})[:, None, None] * {self.lanes}"
+            write(
+                f"part = {'first + ' * looped}{rounds} + tl.arange(0, {self.lanes})[None, None, :]",
+                f"slot = {keep}[None, :, None] * partials + part",
+                f"wanted = {in_range}[None, :, None] & (part < partials)",
+            )
+            self._count(write, state)
+            for plane, names in self._planes(state):
+                self._unpack(write, names, "_each", f"collect({plane}, wanted, tag, {self.together})")
+            for name, identity in zip(state.names, state.identities, strict=True):
+                if identity:
+                    write(f"{name}_each = tl.where(wanted, {name}_each, {literal(identity)})")
+            state.reduce(write, "_each", axis=0, into="_next" if looped else "_all")
+            if looped:
+                state.absorb(write, "_all", "_next")
+        state.reduce(write, "_all", axis=1)
+
+    def _count(self, write: Writer, state: StageState) -> None:
+        """The number of values in a partial follows from its position, so it is not posted."""
+        height = self.geometry.reduce_tile
+        rest = f"last_step_size - part * {height}"
+        if self.indexing.folded:
+            rows = "(last_step_size + (~part & ((1 << fold_bits) - 1))) >> fold_bits"
+            rest = f"({rows}) - (part >> fold_bits) * {height}"
+        for counter in state.counters:
+            write(
+                f"counted = full_steps * {height} + tl.minimum(tl.maximum({rest}, 0), {height})",
+                f"{counter}_each = tl.where(wanted, counted, 0).to({state.acc})",
+            )
+
+    def _planes(self, state: StageState) -> list[tuple[str, list[str]]]:
+        """For each word, the address of `slot` and the parts of the state that it holds."""
+        names = [name for name in state.names if name not in state.counters]
+        first, count = sum(self.words[: state.index]), self.per_word
+        return [
+            (f"workspace + {first + n} * plane + {SLOT_WORDS} * slot", names[n * count : (n + 1) * count])
+            for n in range(self.words[state.index])
+        ]
+
+    def _post(self, write: Writer, state: StageState, spread: str) -> None:
+        for plane, names in self._planes(state):
+            word = f"pack({names[0]}, {names[-1]})" if self.per_word == 2 else f"{names[0]}.to(tl.uint64, bitcast=True)"
+            write(f"post({plane}, {word}{spread}, wanted, tag)")
+
+    def _unpack(self, write: Writer, names: list[str], suffix: str, word: str) -> None:
+        if self.per_word == 1:
+            write(f"{names[0]}{suffix} = {word}.to(tl.float64, bitcast=True)")
         else:
-            write("asks = in_range[:, None] & (tl.arange(0, 4) == 0)[None, :]")
-            write(f"{a}_got, {b}_got = unpack(collect((workspace + 2 * (keep_size * partials + keep))[:, None], asks, tag, PTX1, CONSTRAINTS1, 1))")
-            write(f"{a}, {b} = tl.sum({a}_got, 1), tl.sum({b}_got, 1)")
+            write(f"{', '.join(name + suffix for name in names)} = unpack({word}){'[0]' * (len(names) == 1)}")

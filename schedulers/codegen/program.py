@@ -6,12 +6,13 @@ from typing import NamedTuple
 from heuristics import Operand, Problem, ReductionParams
 from heuristics.device import MAX_ACCESS_BYTES
 from heuristics.geometry import Geometry
-from schedulers.codegen.exchange import Exchange
+from schedulers.codegen.counted import CountedExchange
 from schedulers.codegen.indexing import INT32_LIMIT, Indexing
 from schedulers.codegen.kernel import KernelWriter
+from schedulers.codegen.mailbox import Mailbox
 from schedulers.fusion import Fusion
 
-_TRITON_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
+_TRITON_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64", "int64": "i64"}
 
 
 class Argument(NamedTuple):
@@ -33,7 +34,7 @@ class Code(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """The kernel's arguments are tensors, workspace, flags, scalars, sizes, and the first and last phase."""
+    """The kernel's arguments are tensors, workspace, flags, salt, scalars, sizes, first and last phase."""
 
     code: Code
     grid: tuple[int, int]
@@ -41,6 +42,8 @@ class Program:
     scalars: tuple[str, ...]
     sizes: tuple[int, ...]
     phases: int
+    tagged: bool
+    """The flags are counts of launches, one for each block, which go into the tags of a `Mailbox`."""
     workspace_dtype: str
     workspace_elements: int
     flag_words: int
@@ -54,12 +57,9 @@ def generate(fusion: Fusion, problem: Problem, params: ReductionParams) -> Progr
     """`params` must have passed `heuristics.check`."""
     _check_match(fusion, problem)
     geometry = Geometry(problem, params)
-    indexing, exchange = Indexing(geometry), Exchange(geometry)
-    if params.exchange_hops:
-        from schedulers.codegen.mailbox import Mailbox
-        exchange = Mailbox(indexing)
+    indexing = Indexing(geometry)
+    exchange = Mailbox(indexing, fusion) if params.exchange_hops else CountedExchange(indexing)
     wide = max(indexing.largest_index(), exchange.workspace_elements, exchange.flag_words) >= INT32_LIMIT
-    acc = f"float{8 * problem.accumulator_itemsize}"
     sizes = indexing.sizes | exchange.sizes
 
     def pointer(operand: Operand) -> Argument:
@@ -69,8 +69,12 @@ def generate(fusion: Fusion, problem: Problem, params: ReductionParams) -> Progr
 
     groups = [
         [pointer(operand) for operand in problem.operands],
-        [Argument("workspace", "*u64" if params.exchange_hops else f"*{_TRITON_TYPES[acc]}", MAX_ACCESS_BYTES), Argument("flags", "*i32", 4), Argument("salt", "i64")],
-        [Argument(f"{name}_value", _TRITON_TYPES[acc]) for name in fusion.scalars],
+        [
+            Argument("workspace", f"*{_TRITON_TYPES[exchange.workspace_dtype]}", MAX_ACCESS_BYTES),
+            Argument("flags", "*i32", 4),
+            Argument("salt", "i64"),
+        ],
+        [Argument(f"{name}_value", _TRITON_TYPES[problem.accumulator_dtype]) for name in fusion.scalars],
         [Argument(name, "i64" if wide else "i32", size.divisor) for name, size in sizes.items()],
     ]
     writer = KernelWriter(fusion, indexing, exchange, wide)
@@ -84,8 +88,9 @@ def generate(fusion: Fusion, problem: Problem, params: ReductionParams) -> Progr
         tensors=tuple(operand.name for operand in problem.operands),
         scalars=tuple(fusion.scalars),
         sizes=tuple(size.value for size in sizes.values()),
-        phases=len(fusion.stages) * writer.stride + 1 if writer.phased else 1,
-        workspace_dtype="uint64" if params.exchange_hops else acc,
+        phases=writer.phases,
+        tagged=isinstance(exchange, Mailbox),
+        workspace_dtype=exchange.workspace_dtype,
         workspace_elements=exchange.workspace_elements,
         flag_words=exchange.flag_words,
     )

@@ -36,8 +36,12 @@ class StageState:
         parts = {part: f"{name}_lanes" for part, name in self.parts[node].items()}
         write(*(line.format(**parts, value=value, seen=seen, acc=self.acc) for line in node.detail.reducer.update))
 
-    def reduce(self, write: Writer, suffix: str, axis: int) -> None:
-        write(f"{self.spelled()} = reduce_lanes(({self.spelled(suffix)}), {axis}, {self.merge})")
+    def absorb(self, write: Writer, suffix: str, other: str) -> None:
+        both = ", ".join(name + side for side in (suffix, other) for name in self.names)
+        write(f"{self.spelled(suffix)} = {self.merge}({both})")
+
+    def reduce(self, write: Writer, suffix: str, axis: int, into: str = "") -> None:
+        write(f"{self.spelled(into)} = reduce_lanes(({self.spelled(suffix)}), {axis}, {self.merge})")
 
 
 def literal(number: float) -> str:

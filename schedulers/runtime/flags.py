@@ -1,8 +1,8 @@
-"""Who owns the flags that blocks count themselves in at.
+"""Who owns the flags in which blocks count arrivals or launches.
 
 A flag is zeroed once, and every launch leaves it ready for the next. So launches may share flags only if
 they never overlap: those on one stream, or those that one stream put into one CUDA graph. Each such
-sequence owns a slice of a zeroed arena. A graph's slice is never reused, since the graph may live on.
+sequence owns slices of a zeroed arena. A graph's slices are never reused, since the graph may live on.
 
 A launch that faults destroys the CUDA context, and the flags with it.
 """
@@ -13,6 +13,10 @@ from functools import cache
 
 import torch
 
+from heuristics.arithmetic import cdiv
+from heuristics.device import LINE_BYTES
+
+LINE_WORDS = LINE_BYTES // 4
 ARENA_WORDS = 1 << 20
 # A grid with more flags than this runs long enough to hide zeroing its own.
 MOST_SHARED_WORDS = 1 << 15
@@ -20,25 +24,27 @@ MOST_SHARED_WORDS = 1 << 15
 _lock = threading.Lock()
 _arenas: list[torch.Tensor] = []  # kept for good: graphs hold their addresses
 _unused: dict[int, torch.Tensor] = {}
-_slices: dict[tuple[int, int, bool], tuple[int | None, torch.Tensor]] = {}
+_slices: dict[tuple[int, int, bool, int], tuple[int | None, torch.Tensor]] = {}
 
 
-def flags_for(device: torch.device, stream: int, words: int, kind: int) -> torch.Tensor:
-    """At least `words` flags for a launch on `stream`, which is current."""
-    if words <= MOST_SHARED_WORDS:
-        capture = _capture_id(stream)
-        key = (device.index, stream, capture is not None, kind)
-        with _lock:
-            if capture is None:
-                _reserve(device)
-            owner, flags = _slices.get(key, (None, None))
-            if flags is None or owner != capture or flags.numel() < words:
-                flags = _take(device, words)
-            if flags is not None:
-                _slices[key] = (capture, flags)
-                return flags
-    # In a capture, this memory and its zeroing become part of the graph.
-    return torch.zeros(words, dtype=torch.int32, device=device)
+def flags_for(device: torch.device, stream: int, words: int, in_step: bool) -> torch.Tensor | None:
+    """At least `words` flags for a launch on `stream`, which is current. None if the arena has no room.
+
+    Flags that must stay `in_step` are shared only by launches that use exactly as many.
+    """
+    if words > MOST_SHARED_WORDS:
+        return None
+    capture = _capture_id(stream)
+    key = (device.index, stream, capture is not None, words if in_step else 0)
+    with _lock:
+        if capture is None:
+            _reserve(device)
+        owner, flags = _slices.get(key, (None, None))
+        if flags is None or owner != capture or flags.numel() < words:
+            flags = _take(device, words)
+        if flags is not None:
+            _slices[key] = (capture, flags)
+        return flags
 
 
 def _reserve(device: torch.device) -> None:
@@ -55,7 +61,8 @@ def _take(device: torch.device, words: int) -> torch.Tensor | None:
     unused = _unused.get(device.index)
     if unused is None or unused.numel() < words:
         return None
-    _unused[device.index] = unused[words:]
+    # Whole cache lines, so that one sequence's polling does not slow another's.
+    _unused[device.index] = unused[cdiv(words, LINE_WORDS) * LINE_WORDS :]
     return unused[:words]
 
 

@@ -16,8 +16,10 @@ from schedulers.runtime import flags
 from schedulers.runtime.compiler import compile_code, load_function
 from schedulers.runtime.probe import probe_device
 
+# Tags lie from here to twice this: far from zeros, small integers and other common contents of memory.
+LEAST_SALT = 1 << 61
 
-_salts = random.Random()
+_salts = random.Random()  # its own, so that a program's random.seed cannot make one repeat
 
 
 class TooManyBlocks(ValueError):
@@ -41,14 +43,14 @@ class Launcher:
     def __call__(self, tensors: Mapping[str, torch.Tensor], scalars: Mapping[str, float]) -> None:
         program = self.program
         pointers = [tensors[name] for name in program.tensors]
-        numbers = [_salts.getrandbits(62) | 1 << 62, *(float(scalars[name]) for name in program.scalars), *program.sizes]
+        salt = LEAST_SALT | _salts.getrandbits(61)
+        numbers = [salt, *(float(scalars[name]) for name in program.scalars), *program.sizes]
         if INTERPRETED:
             self._interpret(pointers, numbers)
             return
         with torch.cuda.device(self.device):
             stream = torch.cuda.current_stream().cuda_stream
-            workspace = self._workspace() if program.workspace_elements else 0
-            counters = flags.flags_for(self.device, stream, program.flag_words, program.flag_words * (program.workspace_dtype == "uint64")) if program.flag_words else 0
+            workspace, counters = self._scratch(stream)
             for runner, phases in zip(self._runners, self._launches, strict=True):
                 try:
                     runner(*pointers, workspace, counters, *numbers, *phases, stream=stream)
@@ -58,6 +60,20 @@ class Launcher:
                         raise TooManyBlocks(f"the driver refused a cooperative grid of {program.grid}") from error
                     raise
 
+    def _scratch(self, stream: int) -> tuple[torch.Tensor | int, torch.Tensor | int]:
+        """The workspace and the flags, or null for what the kernel does not use."""
+        program = self.program
+        if not program.flag_words:
+            return self._workspace() if program.workspace_elements else 0, 0
+        counters = flags.flags_for(self.device, stream, program.flag_words, in_step=program.tagged)
+        if counters is not None:
+            return self._workspace(), counters
+        # In a capture the zeroing becomes part of the graph. Every replay then has the same tag.
+        return self._workspace().zero_() if program.tagged else self._workspace(), self._fresh_flags()
+
+    def _fresh_flags(self) -> torch.Tensor:
+        return torch.zeros(self.program.flag_words, dtype=torch.int32, device=self.device)
+
     def _workspace(self) -> torch.Tensor:
         return torch.empty(self.program.workspace_elements, dtype=self._workspace_dtype, device=self.device)
 
@@ -66,8 +82,7 @@ class Launcher:
         function = load_function(program.code.name, program.code.source)
         # Fresh flags, since an exception can stop the interpreter in mid-launch. NaN exposes a read of a
         # partial that nobody wrote.
-        counters = torch.zeros(program.flag_words, dtype=torch.int32, device=self.device)
-        workspace = self._workspace().zero_()
+        counters, workspace = self._fresh_flags(), self._workspace().fill_(-1 if program.tagged else torch.nan)
         with np.errstate(all="ignore"):  # masked lanes and real infinities are both expected
             for phases in self._launches:
                 function[program.grid](*(p.detach() for p in pointers), workspace, counters, *numbers, *phases)

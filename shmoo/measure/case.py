@@ -7,8 +7,12 @@ import torch
 
 from heuristics import ReductionParams
 from schedulers import formulas
-from schedulers.ops.batch_norm import backward_tensors, forward_tensors, reduced_dims
-from schedulers.runtime.dispatch import launcher, layouts
+from schedulers.codegen.program import Program
+from schedulers.ops.batch_norm import backward_tensors, forward_tensors
+from schedulers.runtime.dispatch import INTERPRETED_DEVICE
+from schedulers.runtime.launch import Launcher
+from schedulers.runtime.probe import probe_device
+from schedulers.source import named_program
 from shmoo.measure import reference
 from shmoo.workload import Workload
 
@@ -35,7 +39,7 @@ class Case:
             # dy follows x, or the terms that the reductions add to dx would vanish.
             dy = self._random().add_(x, alpha=0.25)
             mean, var = reference.moments(x)
-            self.vectors |= {"mean": mean.float(), "rstd": (var + reference.EPS).rsqrt().float()}
+            self.vectors = {"mean": mean.float(), "rstd": (var + reference.EPS).rsqrt().float()} | self.vectors
             self._expected = reference.backward(x, dy, self.vectors)
             gradients = dict.fromkeys(("dweight", "dbias"), torch.float32)
             inputs = ((x.clone(), dy.clone()) if n else (x, dy) for n in range(sets))
@@ -50,11 +54,14 @@ class Case:
     def _vector(self, low: float, high: float) -> torch.Tensor:
         return torch.empty(self.workload.c, device=self.device).uniform_(low, high, generator=self._generator)
 
+    def program(self, params: ReductionParams) -> Program:
+        """The one that the compile processes built."""
+        card = INTERPRETED_DEVICE if self.device.type == "cpu" else probe_device(self.device)
+        return named_program(self.workload.problem(), card, params)
+
     def calls(self, params: ReductionParams) -> list[Call]:
         """One for each set."""
-        first = self.sets[0]
-        fusion = formulas.NAMED[self.workload.op]
-        launch = launcher(fusion, reduced_dims(first["x"]), layouts(first), self.device, params, None)
+        launch = Launcher(self.program(params), self.device)
         scalars = formulas.batch_norm_scalars(self.workload.rows, reference.MOMENTUM, reference.EPS)
         return [partial(launch, tensors, scalars) for tensors in self.sets]
 

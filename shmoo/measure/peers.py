@@ -28,11 +28,11 @@ def _traced_forward(x: Tensor, weight: Tensor, bias: Tensor, running_mean: Tenso
     return (torch.nn.functional.batch_norm(x, running_mean, running_var, weight, bias, True, MOMENTUM, EPS),)
 
 
-def _cudnn_backward(x: Tensor, dy: Tensor, weight: Tensor, mean: Tensor, rstd: Tensor, reserve: Tensor) -> Any:
+def _cudnn_backward(x: Tensor, dy: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor, reserve: Tensor) -> Any:
     return aten.cudnn_batch_norm_backward(x, dy, weight, None, None, mean, rstd, EPS, reserve)
 
 
-def _aten_backward(x: Tensor, dy: Tensor, weight: Tensor, mean: Tensor, rstd: Tensor) -> Any:
+def _aten_backward(x: Tensor, dy: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor) -> Any:
     # Compiled, this decomposes as the backward of a compiled model does.
     return aten.native_batch_norm_backward(dy, x, weight, None, None, mean, rstd, True, EPS, [True] * 3)
 

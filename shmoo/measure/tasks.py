@@ -17,7 +17,7 @@ from shmoo.measure import peers
 from shmoo.measure.case import Call, Case
 from shmoo.measure.footprint import input_sets
 from shmoo.measure.timing import summarize, timer_factory
-from shmoo.results.row import INTERPRETER, LIMIT
+from shmoo.results.row import INTERPRETER, LIMIT, Contender
 from shmoo.workload import Workload
 
 # Finalists take turns this often, so that a drift in clocks or temperature hits all alike.
@@ -28,7 +28,7 @@ MOST_IDLE_BYTES = 256 << 20
 Result = dict[str, Any]
 
 _cases: dict[tuple[Workload, str], Case] = {}
-_peer_calls: dict[str, list[Call]] = {}
+_contenders: dict[Contender, list[Call]] = {}
 
 
 def _keep_triton_settings() -> None:
@@ -57,7 +57,7 @@ def _case(workload: Sequence[Any], l2: str) -> Case:
     key = (Workload(*workload), l2)
     if key not in _cases:
         _cases.clear()
-        _peer_calls.clear()
+        _contenders.clear()
         if INTERPRETED:
             _cases[key] = Case(key[0], torch.device("cpu"), sets=1)
         else:
@@ -71,11 +71,10 @@ def _case(workload: Sequence[Any], l2: str) -> Case:
 
 def _calls(case: Case, contender: Any) -> list[Call]:
     """A contender is a peer's name, or params as a dict."""
-    if not isinstance(contender, str):
-        return case.calls(ReductionParams.from_dict(contender))
-    if contender not in _peer_calls:
-        _peer_calls[contender] = peers.calls(contender, case)
-    return _peer_calls[contender]
+    key = contender if isinstance(contender, str) else ReductionParams.from_dict(contender)
+    if key not in _contenders:
+        _contenders[key] = peers.calls(key, case) if isinstance(key, str) else case.calls(key)
+    return _contenders[key]
 
 
 def _fault(case: Case, contender: Any, call: Any) -> str | None:
