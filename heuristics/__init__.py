@@ -6,7 +6,7 @@ from heuristics.heuristic import inner_reduction_heuristic, outer_reduction_heur
 from heuristics.legality import check
 from heuristics.params import ReductionParams
 from heuristics.problem import Operand, Problem
-from heuristics.space import candidates
+from heuristics.space import candidates, neighbours
 
 __all__ = [
     "Device",
@@ -18,6 +18,7 @@ __all__ = [
     "check",
     "explain",
     "inner_reduction_heuristic",
+    "neighbours",
     "outer_reduction_heuristic",
     "schedule",
 ]

@@ -62,10 +62,12 @@ class ReductionParams:
     def from_dict(cls, record: Mapping[str, Any]) -> "ReductionParams":
         return cls(**record_fields(cls, record, FORMAT_VERSION))
 
+    def in_use(self) -> dict[str, int]:
+        """The fields, without those whose value turns their feature off."""
+        return {name: value for name, value in vars(self).items() if value != _UNUSED.get(name)}
+
     def __str__(self) -> str:
-        """The fields that are in use, as `name=value` words."""
-        shown = (name for name, value in vars(self).items() if value != _UNUSED.get(name))
-        return " ".join(f"{name}={getattr(self, name)}" for name in shown)
+        return " ".join(f"{name}={value}" for name, value in self.in_use().items())
 
 
 FIELD_TYPES = {field.name: field.type for field in fields(ReductionParams)}

@@ -11,7 +11,6 @@ from heuristics.named_ops import OPS
 from heuristics.operand import ITEMSIZE
 
 PIN_VALUES = {
-    "grid_splits": (1, 2, 3, 5),
     "exchange_hops": (0, 1, 2),
     "row_fold": (1, 2, 4, 8),
     "vectorize_factor": (1, 2, 4, 8),
@@ -72,10 +71,10 @@ def problems(draw, extents, most_elements):
     return Problem.of(op, shape, dtype, dims=dims, strides=strides, alignment=alignment)
 
 
-def random_params(random, problem, device):
+def random_params(random, problem, device, splits=(1, 2, 3, 5)):
     """Pins random values, one field after another, and keeps each pin that leaves a legal schedule."""
     pins = {}
-    for field, values in PIN_VALUES.items():
+    for field, values in {"grid_splits": splits, **PIN_VALUES}.items():
         with suppress(ValueError):
             tried = pins | {field: random.choice(values)}
             schedule(problem, device, **tried)

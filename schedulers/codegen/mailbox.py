@@ -110,15 +110,15 @@ class Mailbox(Exchange):
             rounds = f"tl.arange(0, {self.together})[:, None, None] * {self.lanes}"
             write(
                 f"part = {'first + ' * looped}{rounds} + tl.arange(0, {self.lanes})[None, None, :]",
-                f"slot = {keep}[None, :, None] * partials + part",
-                f"wanted = {in_range}[None, :, None] & (part < partials)",
+                f"slots = {keep}[None, :, None] * partials + part",
+                f"awaited = {in_range}[None, :, None] & (part < partials)",
             )
             self._count(write, state)
-            for plane, names in self._planes(state):
-                self._unpack(write, names, "_each", f"collect({plane}, wanted, tag, {self.together})")
+            for plane, names in self._planes(state, "slots"):
+                self._unpack(write, names, "_each", f"collect({plane}, awaited, tag, {self.together})")
             for name, identity in zip(state.names, state.identities, strict=True):
                 if identity:
-                    write(f"{name}_each = tl.where(wanted, {name}_each, {literal(identity)})")
+                    write(f"{name}_each = tl.where(awaited, {name}_each, {literal(identity)})")
             state.reduce(write, "_each", axis=0, into="_next" if looped else "_all")
             if looped:
                 state.absorb(write, "_all", "_next")
@@ -134,15 +134,15 @@ class Mailbox(Exchange):
         for counter in state.counters:
             write(
                 f"counted = full_steps * {height} + tl.minimum(tl.maximum({rest}, 0), {height})",
-                f"{counter}_each = tl.where(wanted, counted, 0).to({state.acc})",
+                f"{counter}_each = tl.where(awaited, counted, 0).to({state.acc})",
             )
 
-    def _planes(self, state: StageState) -> list[tuple[str, list[str]]]:
+    def _planes(self, state: StageState, slot: str = "slot") -> list[tuple[str, list[str]]]:
         """For each word, the address of `slot` and the parts of the state that it holds."""
         names = [name for name in state.names if name not in state.counters]
         first, count = sum(self.words[: state.index]), self.per_word
         return [
-            (f"workspace + {first + n} * plane + {SLOT_WORDS} * slot", names[n * count : (n + 1) * count])
+            (f"workspace + {first + n} * plane + {SLOT_WORDS} * {slot}", names[n * count : (n + 1) * count])
             for n in range(self.words[state.index])
         ]
 

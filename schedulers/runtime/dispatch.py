@@ -41,6 +41,8 @@ def run(
 ) -> None:
     """Reduce `dims`. The tensors, inputs and outputs, have one rank and broadcast to the first one's shape."""
     device = common_device(tensors)
+    if params is not None and not isinstance(params, ReductionParams):
+        raise TypeError(f"params must be a ReductionParams, not {type(params).__name__}")
     key = (fusion, dims, layouts(tensors), device)
     try:
         launcher(*key, params, tuned.current())(tensors, scalars)
@@ -100,8 +102,6 @@ def launcher(
     card = probe_device(device) if device.type == "cuda" else INTERPRETED_DEVICE
     if params is None:
         params = (winners and winners.find(problem, card)) or schedule(problem, card)
-    elif not isinstance(params, ReductionParams):
-        raise TypeError(f"params must be a ReductionParams, not {type(params).__name__}")
     else:
         # The interpreter launches phase by phase, so params for a card of any size will do.
         check(problem, replace(card, sm_count=2**20) if INTERPRETED else card, params)

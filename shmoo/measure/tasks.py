@@ -69,6 +69,10 @@ def _case(workload: Sequence[Any], l2: str) -> Case:
     return _cases[key]
 
 
+def prepare(workload: Sequence[Any], l2: str) -> None:
+    _case(workload, l2)
+
+
 def _calls(case: Case, contender: Any) -> list[Call]:
     """A contender is a peer's name, or params as a dict."""
     key = contender if isinstance(contender, str) else ReductionParams.from_dict(contender)
@@ -106,8 +110,10 @@ def measure(
 
 
 def final(workload: Sequence[Any], contenders: list[Any], timer: str, l2: str, timing_ms: float) -> list[Result]:
-    """Time contenders that have passed their check, interleaved."""
+    """Time contenders interleaved. Each is called once first, since a capture cannot compile."""
     case, make = _case(workload, l2), timer_factory(timer, l2)
+    for contender in contenders:
+        _calls(case, contender)[0]()
     torch.cuda.empty_cache()
     timers = [make(_calls(case, contender)) for contender in contenders]
     samples: list[list[float]] = [[] for _ in timers]

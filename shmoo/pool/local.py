@@ -36,17 +36,19 @@ def open_local_pool(
     devices: Sequence[str] | None = None,
     cpu_workers: int = 1,
     compile_processes: int | None = None,
+    launcher: Launcher | None = None,
 ) -> Pool:
     """Start a station for each GPU or, if there is none, `cpu_workers` interpreter stations.
 
     Each new worker calls `handshake` ("module:name"), whose result is its station's `info`.
     `devices` are CUDA_VISIBLE_DEVICES tokens; by default, those of every visible GPU.
+    Closing `launcher`, from any thread, ends the pool even while it is opening.
     """
     if cpu_workers < 1 or (compile_processes is not None and compile_processes < 1):
         raise ValueError("cpu_workers and compile_processes must be at least 1")
     if isinstance(devices, str) or not all(devices or ()):
         raise ValueError(f"devices must be a list of non-empty tokens, not {devices!r}")
-    launcher = Launcher()
+    launcher = launcher or Launcher()
     try:
         tokens = discover_devices(launcher) if devices is None else list(devices)
         seats: Sequence[str | None] = tokens or [None] * cpu_workers

@@ -41,14 +41,14 @@ class RayStation:
         return Outcome(**reply["outcome"])
 
 
-def open_ray_pool(address: str, handshake: str) -> Pool:
+def open_ray_pool(address: str, handshake: str, *, launcher: Launcher | None = None) -> Pool:
     """Start a station for each free GPU of a running cluster or, if it has none, each node with CPUs.
 
     `address` is the head's host:port, or "auto". A Ray connection of the caller's is not touched.
     """
     if address in ("", "local"):  # Ray would start a cluster of its own
         raise WorkerStartError(f'a running Ray cluster is needed: give host:port or "auto", not {address!r}')
-    launcher = Launcher()
+    launcher = launcher or Launcher()
     try:
         link = Link(launcher)
         opened = link.open(address, handshake)

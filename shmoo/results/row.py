@@ -10,8 +10,36 @@ INTERPRETER = "interpreter"  # the card of rows that ran with no GPU
 SCHEDULE = "schedule"  # the contender of rows that have params
 PEERS = ("cudnn", "aten", "torch.compile")
 LIMIT = "limit"
+INPUTS = "inputs"  # the contender of a row that says why a problem's tensors could not be made
 
 Contender = ReductionParams | str
+
+_ABBREVIATIONS = {
+    "vectorize_factor": "v",
+    "tile_width": "w",
+    "row_fold": "fold",
+    "num_warps": "warps",
+    "register_limit": "regs",
+    "grid_splits": "splits",
+    "cooperative": "coop",
+    "exchange_hops": "hops",
+    "flip_grid": "flip",
+    "unroll_factor": "unroll",
+    "cached_tiles": "cached",
+    "num_stages": "stages",
+}
+
+
+def abbreviation(field: str) -> str:
+    return _ABBREVIATIONS.get(field, field)
+
+
+def short_name(contender: Contender, separator: str = " ") -> str:
+    """Different for different params, and safe in a file name."""
+    if isinstance(contender, str):
+        return contender
+    words = ((abbreviation(name), value) for name, value in contender.in_use().items())
+    return separator.join(name if value is True else f"{name}{value}" for name, value in words)
 
 
 class Environment(NamedTuple):

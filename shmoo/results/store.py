@@ -2,6 +2,7 @@
 
 import lzma
 import sqlite3
+import stat
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -62,8 +63,16 @@ def _connect(address: str) -> sqlite3.Connection:
 @contextmanager
 def _snapshot(path: Path) -> Iterator[sqlite3.Connection]:
     """Read-only, and unmoved by sweeps that write meanwhile."""
-    with path.open("rb") as file:  # names a missing file or a folder better than SQLite does
-        packed = path.suffix == PACKED_SUFFIX and lzma.LZMAFile(file).read(MAX_UNPACKED_BYTES)
+    # Only SQLite may open a live database: closing any descriptor drops all of this process's locks on it.
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise sqlite3.DatabaseError("it is not a regular file")
+    packed = None
+    if path.suffix == PACKED_SUFFIX:
+        with lzma.open(path) as file:
+            packed = file.read(MAX_UNPACKED_BYTES)
+    elif status.st_size == 1:  # which SQLite takes for an empty file
+        raise sqlite3.DatabaseError("file is not a database")
     with closing(_connect(":memory:" if packed else f"{path.absolute().as_uri()}?mode=ro")) as connection:
         if packed:
             connection.deserialize(packed)

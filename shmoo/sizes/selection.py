@@ -22,7 +22,7 @@ def shapes(
     batch: int | None = None,
     image_size: int | None = None,
 ) -> list[Size]:
-    """The sizes of a suite, a file or a timm model; with none of them, of the sample suite."""
+    """The sizes of a suite, a file or a timm model; with none of them, all TIMM sizes."""
     if sum(source is not None for source in (suite, file, model)) > 1:
         raise ValueError("give only one of a suite, a shapes file and a model")
     if model is not None:
@@ -37,4 +37,4 @@ def shapes(
         return read_sizes(Path(file))
     if suite is not None and suite not in SUITES:
         raise ValueError(f"no suite named {suite!r}: choose one of {', '.join(SUITES)}")
-    return list(SUITES[suite or "sample"])
+    return list(SUITES[suite or "timm"])

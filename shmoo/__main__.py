@@ -1,0 +1,3 @@
+from shmoo.cli import main
+
+main()

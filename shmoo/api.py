@@ -1,0 +1,141 @@
+"""All that the command line does, as functions."""
+
+import csv
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from schedulers.tuned import Winners, problem_key
+from shmoo.results import store, table
+from shmoo.results.comparison import Comparison, comparisons
+from shmoo.results.locating import PathLike, default_database, locate
+from shmoo.results.row import Row
+from shmoo.settings import Settings
+from shmoo.sizes.labels import text_cell
+from shmoo.sizes.selection import shapes
+from shmoo.sizes.size import Size
+from shmoo.tuning.entrants import StoredBest
+from shmoo.tuning.outcome import SweepResult
+from shmoo.tuning.session import Session
+from shmoo.tuning.single import measure_again
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# With start-up and the comparison, the default sweep then ends within a minute on any machine.
+DEFAULT_SECONDS_WITH_NO_GPU = 45
+
+Sizes = Iterable[Size | Sequence[int]]
+
+
+def sweep(
+    sizes: Sizes | None = None, *, db: PathLike | None = None, progress: bool = True, **settings: Any
+) -> SweepResult:
+    """Tune batch norm at each size: a `Size` or (N, C, H, W). By default, the sample suite.
+
+    `settings` are the command's options: budget, search, timer, l2, timing_ms, timeout, direction, dtype,
+    peers, fresh, dump and ray. Rows that `db` already has are not measured again.
+    """
+    sample = shapes(suite="sample")
+    chosen = sample if sizes is None else _checked_sizes(sizes)
+    bound = DEFAULT_SECONDS_WITH_NO_GPU if chosen == sample else None
+    return Session(chosen, _database(db), _settings(settings), shown=progress, budget_with_no_gpu=bound).run()
+
+
+def bench(
+    sizes: Sizes | None = None, *, db: PathLike | None = None, progress: bool = True, **settings: Any
+) -> SweepResult:
+    """Time the heuristic's pick, the best stored schedule, the peers and the limit, all in this run.
+
+    By default, on all TIMM sizes. It takes the settings of `sweep`, and adds its rows to `db`.
+    """
+    chosen, path = shapes() if sizes is None else _checked_sizes(sizes), _database(db)
+    checked = _settings(settings | {"fresh": True})
+    return Session(chosen, path, checked, shown=progress, entrants=StoredBest(path)).run()
+
+
+def compare(db: PathLike | None = None) -> list[Comparison]:
+    """One comparison for each card, set of versions and timer in `db`, the latest first.
+
+    With no `db`, this and the functions below read the last local GPU sweep, or else the shipped recording.
+    """
+    return comparisons(*store.read(locate(db).path))
+
+
+def load(db: PathLike | None = None) -> "pd.DataFrame":
+    """A row for each measurement, with the columns of `export`."""
+    import pandas as pd
+
+    path = locate(db).path
+    return pd.DataFrame(table.records(store.read(path), path), columns=table.COLUMNS)
+
+
+def export(db: PathLike | None, output: TextIO) -> None:
+    """Write a row for each measurement as CSV."""
+    path = locate(db).path
+    contents, writer = store.read(path), csv.writer(output)
+    writer.writerow(table.COLUMNS)
+    for record in table.records(contents, path):
+        writer.writerow(text_cell(value) if isinstance(value, str) else value for value in record.values())
+
+
+def save_winners(db: PathLike | None, output: PathLike) -> int:
+    """Add each problem's best schedule to a file for `schedulers.load_winners`. Returns their number."""
+    winners = Winners(
+        ((comparison.environment.card, problem_key(result.workload.problem())), result.best)
+        for comparison in reversed(compare(db))
+        for result in comparison.problems
+    )
+    if not winners.entries:
+        raise ValueError(f"{locate(db).description} has no times from a GPU, and so no winners")
+    winners.save(Path(output))
+    return len(winners.entries)
+
+
+def rerun(
+    row_id: int,
+    db: PathLike | None = None,
+    *,
+    dump: PathLike | None = None,
+    timeout: float = Settings.timeout,
+    ray: str | None = None,
+) -> Row:
+    """Measure one row again. The new row is returned, and not stored."""
+    source = locate(db)
+    row = next((row for row in store.read(source.path).rows if row.id == row_id), None)
+    if row is None:
+        raise ValueError(f"{source.description} has no row with id {row_id}")
+    return measure_again(row, dump=None if dump is None else Path(dump), timeout=timeout, ray=ray)
+
+
+def pack(db: PathLike | None, output: PathLike) -> None:
+    """Write a compressed, read-only copy, which every function here can read. Its name must end in .xz."""
+    store.pack(locate(db).path, Path(output))
+
+
+def _database(db: PathLike | None) -> Path:
+    return default_database() if db is None else Path(db)
+
+
+def _settings(given: dict[str, Any]) -> Settings:
+    known = [field.name for field in fields(Settings)]
+    if unknown := [name for name in given if name not in known]:
+        raise TypeError(f"no setting named {unknown[0]!r}: choose from {', '.join(known)}")
+    return Settings(**given)
+
+
+def _checked_sizes(sizes: Sizes) -> list[Size]:
+    if isinstance(sizes, str | os.PathLike):
+        raise TypeError(f"sizes must be a list, such as shapes(suite=...) or shapes(file=...), not {sizes!r}")
+    checked = []
+    for size in sizes:
+        if not isinstance(size, Size):
+            if not isinstance(size, Sequence) or len(size) != 4:
+                raise ValueError(f"a size is (N, C, H, W), not {size!r}")
+            size = Size(size[0], size[1], size[2], size[3])
+        checked.append(size)
+    if not checked:
+        raise ValueError("there are no sizes to measure")
+    return checked

@@ -1,0 +1,101 @@
+"""Comparisons, as tables or JSON on standard output."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+
+from rich import box
+from rich.table import Table
+
+from shmoo.results.comparison import SIZE_CLASSES, Comparison, ProblemResult, summary
+from shmoo.results.row import INTERPRETER, abbreviation
+from shmoo.terminal import console
+from shmoo.tuning.outcome import SweepResult
+from shmoo.workload import OPS
+
+MOST_NAMED = 5
+
+
+def print_json(comparisons: Sequence[Comparison], source: str) -> None:
+    """The latest comparison at the top level. Cards and versions never mix, so the rest are listed apart."""
+    latest, *others = [comparison.to_dict() for comparison in comparisons] or [summary([])]
+    print(json.dumps({"source": source, **latest, "others": others}, indent=1))
+
+
+def print_sweep(result: SweepResult, by_size: bool = True) -> None:
+    print_comparisons(result.comparisons, by_size)
+    print(f"\nStored {result.new_rows} new rows in {result.db}, in {result.seconds:.0f} s.")
+    if result.skipped:
+        print(f"Skipped {_named(list(result.skipped))}.")
+    if result.unfinished:
+        print(f"Not finished: {_named(result.unfinished)}. A sweep resumes when it is run again.")
+
+
+def print_comparisons(comparisons: Sequence[Comparison], by_size: bool = True) -> None:
+    if not comparisons:
+        print("There are no measurements.")
+    for comparison in comparisons:
+        print(f"\n{comparison.environment}: {_counts(comparison.statuses)}")
+        if comparison.environment.card == INTERPRETER:
+            print("No GPU: these results were checked in Triton's interpreter, and nothing was timed.")
+        if not comparison.problems:
+            continue
+        if by_size:
+            headers = ("NxCxHxW", "heuristic", "best", "regret", "cuDNN", "ATen", "compile", "limit")
+            for direction in OPS:
+                if results := comparison.select(direction):
+                    last = "heuristic > best, where they differ"
+                    _table(f"{direction}, in microseconds", (*headers, last), map(_size_row, results), text=True)
+        headers = ("", "problems", "regret", "worst", "peer/heuristic", "peer/best", "best/limit")
+        _table("Geometric means. Regret is the heuristic's time over the best.", headers, _summary_rows(comparison))
+
+
+def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], text: bool = False) -> None:
+    """With `text`, the last column holds words."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=0)
+    for position, header in enumerate(headers):
+        words = position == 0 or (text and position == len(headers) - 1)
+        table.add_column(header, justify="left" if words else "right", no_wrap=not words, overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    output = console()
+    if not output.is_terminal:
+        output.width = 1000  # a file or a pipe gets one line a row
+    with output.capture() as captured:
+        output.print(table)
+    print(f"\n{title}", *(line.rstrip() for line in captured.get().splitlines()), sep="\n")
+
+
+def _size_row(result: ProblemResult) -> list[str]:
+    first, *others = result.sizes
+    label = "".join(c if c.isprintable() else repr(c)[1:-1] for c in first.label)
+    name = " ".join(filter(None, (str(first), label, others and f"+{len(others)}")))
+    peers = (result.peers_us.get(peer) for peer in ("cudnn", "aten", "torch.compile"))
+    figures = (result.heuristic_us, result.best_us, result.regret, *peers, result.limit_us)
+    changes = (f"{abbreviation(field)} {a:d}>{b:d}" for field, (a, b) in result.differences.items())
+    return [name, *map(_figure, figures), ", ".join(changes)]
+
+
+def _summary_rows(comparison: Comparison) -> Iterable[list[str]]:
+    groups = {}
+    for direction in OPS:
+        groups[direction] = comparison.select(direction)
+        groups |= {f"  {direction}, {name}": comparison.select(direction, name) for name, _ in SIZE_CLASSES}
+    names = ("heuristic_speedup", "best_speedup", "best_over_limit")
+    for title, results in (groups | {"overall": comparison.problems}).items():
+        if results:
+            means = summary(results)
+            figures = (means["geomean_regret"], means["max_regret"], *(means[f"geomean_{n}"] for n in names))
+            yield [title.rpartition(",")[2], str(len(results)), *map(_figure, figures)]
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.{2 if value < 100 else 0}f}"
+
+
+def _counts(statuses: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {status}" for status, count in statuses.items())
+
+
+def _named(names: Sequence[str]) -> str:
+    more = len(names) - MOST_NAMED
+    return ", ".join(names[:MOST_NAMED]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,49 @@
+"""The problems that one model of card has still to measure, shared by all its devices."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from heuristics.arithmetic import clamp
+from shmoo.results.row import Row
+from shmoo.workload import Workload
+
+# A device works on one problem while the kernels of these others compile.
+MOST_OPEN_JOBS = 8
+
+
+class Backlog:
+    def __init__(self, workloads: Sequence[Workload], devices: int) -> None:
+        self.rows: dict[Workload, list[Row]] = {}
+        self.skipped: dict[Workload, str] = {}
+        self.unfinished = set(workloads)
+        self.cut_short: set[Workload] = set()
+        self.devices = devices
+        self._queue = deque(workloads)
+        self._lock = threading.Lock()
+        self._started = time.monotonic()
+        self._total = len(workloads)
+
+    def take(self, open_jobs: int) -> Workload | None:
+        """The next problem, unless the device already has its share of those that are left."""
+        with self._lock:
+            share = clamp(len(self.unfinished) // self.devices, 1, MOST_OPEN_JOBS)
+            return self._queue.popleft() if self._queue and open_jobs < share else None
+
+    def finish(self, workload: Workload) -> None:
+        with self._lock:
+            self.unfinished.remove(workload)
+
+    def lose_device(self, workloads: Sequence[Workload]) -> bool:
+        """Queue its problems again. Returns whether a device is left to take them."""
+        with self._lock:
+            self.devices -= 1
+            self._queue.extendleft(reversed(workloads))
+            return self.devices > 0
+
+    def is_behind(self, deadline: float) -> bool:
+        """Whether the problems begun so far have had more than their share of the time."""
+        begun = 1 - len(self._queue) / self._total
+        # The last tenth is left for the finals.
+        return time.monotonic() - self._started > 0.9 * begun * (deadline - self._started)

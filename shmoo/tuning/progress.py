@@ -1,0 +1,80 @@
+"""What a sweep says on standard error while it runs."""
+
+import logging
+import statistics
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Self
+
+from rich import progress as bars
+
+from shmoo.results.row import Row, short_name
+from shmoo.terminal import console
+from shmoo.workload import Workload
+
+log = logging.getLogger("shmoo")
+
+
+def describe(rows: Sequence[Row]) -> str:
+    """The schedules among one problem's rows."""
+    latest = {row.params: row for row in rows if row.params}
+    times = {params: row.time for params, row in latest.items() if row.time}
+    counts = ", ".join(f"{n} {status}" for status, n in Counter(r.status for r in latest.values()).items())
+    if not times:
+        return f"{counts or 'nothing measured'}, not timed"
+    best, median, worst = (f(times.values()) for f in (min, statistics.median, max))
+    winner = short_name(min(times, key=times.__getitem__))
+    return f"{counts}; best {best:.2f} us, median {median:.2f}, worst {worst:.2f}; best is {winner}"
+
+
+class Progress:
+    """A line for each problem and, on a terminal, a bar."""
+
+    def __init__(self, shown: bool) -> None:
+        self.new_rows = self._finished = self._total = 0
+        self._lock = threading.Lock()
+        self._console = console(stderr=True, quiet=not shown)
+        text = bars.TextColumn("{task.description}", markup=False)
+        columns = (bars.BarColumn(20), bars.MofNCompleteColumn(), bars.TimeElapsedColumn(), text)
+        live = shown and self._console.is_terminal
+        self._bar = bars.Progress(*columns, console=self._console, transient=True, disable=not live)
+        self._task = self._bar.add_task("starting workers", total=None)
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._bar.disable:
+            with suppress(OSError):
+                self._bar.stop()
+
+    def say(self, text: str) -> None:
+        with suppress(OSError):  # a closed terminal or pipe must not end a night's sweep
+            self._console.print(text, soft_wrap=True)
+
+    def expect(self, problems: int) -> None:
+        self._total = problems
+        self._bar.update(self._task, total=problems, description="compiling")
+
+    def measured(self, rows: Sequence[Row], new: int) -> None:
+        with self._lock:
+            self.new_rows += new
+        if not self._bar.disable:
+            self._bar.update(self._task, description=f"{rows[-1].workload}: {describe(rows)}".partition("; best is")[0])
+
+    def finished(self, workload: Workload, rows: Sequence[Row]) -> None:
+        self.say(f"[{self._count()}/{self._total}] {workload}: {describe(rows)}")
+
+    def skipped(self, workload: Workload, reason: str) -> None:
+        self._count()
+        log.warning("Skipped %s: %s", workload, reason)
+
+    def _count(self) -> int:
+        self._bar.advance(self._task)
+        with self._lock:
+            self._finished += 1
+            return self._finished

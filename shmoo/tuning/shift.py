@@ -1,0 +1,71 @@
+"""One device's loop: keep several jobs open, and work on the oldest whose kernels are ready."""
+
+import logging
+import time
+from concurrent.futures import FIRST_COMPLETED, wait
+
+from shmoo.pool import StationLost, WorkerStartError
+from shmoo.tuning.backlog import Backlog
+from shmoo.tuning.job import Context, Job, Skipped
+from shmoo.tuning.runner import Runner
+from shmoo.workload import Workload
+
+POLL_SECONDS = 0.05
+
+log = logging.getLogger("shmoo")
+
+
+class Shift:
+    def __init__(self, context: Context, runner: Runner, backlog: Backlog) -> None:
+        self.context, self.runner, self.backlog = context, runner, backlog
+        self.jobs: dict[Workload, Job | None] = {}
+
+    def run(self) -> None:
+        """Stays until every problem is finished, since another device may be lost with some."""
+        try:
+            while self.backlog.unfinished and not self.context.stop.requested:
+                self._step()
+        except StationLost as loss:
+            if not self.backlog.lose_device(list(self.jobs)):
+                raise WorkerStartError(f"every {self.runner.environment.card} device is lost: {loss}") from None
+            log.warning("Device %s is lost, and its work is queued again: %s", self.runner.station.name, loss)
+
+    def _step(self) -> None:
+        # A new job comes first, so that its kernels compile while the others are measured.
+        if taken := self.backlog.take(len(self.jobs)):
+            self.jobs[taken] = None
+            self._advance(taken)
+            return
+        pending = []
+        for workload, job in self.jobs.items():
+            waiting = [future for future in job.waiting_for if not future.done()] if job else []
+            if not waiting:
+                self._advance(workload)
+                return
+            pending += waiting
+        if pending:
+            wait(pending, POLL_SECONDS, FIRST_COMPLETED)
+        else:
+            time.sleep(POLL_SECONDS)
+
+    def _advance(self, workload: Workload) -> None:
+        context, backlog = self.context, self.backlog
+        try:
+            job = self.jobs[workload] = self.jobs[workload] or self._open(workload)
+            job.advance(hurried=backlog.is_behind(context.stop.deadline))
+            if not job.done:
+                return
+            if job.cut_short:
+                backlog.cut_short.add(workload)
+            context.progress.finished(workload, job.rows)
+        except Skipped as reason:
+            backlog.skipped[workload] = str(reason)
+            context.progress.skipped(workload, str(reason))
+        del self.jobs[workload]
+        backlog.finish(workload)
+
+    def _open(self, workload: Workload) -> Job:
+        runner, rows = self.runner, self.backlog.rows
+        if workload not in rows:  # or a lost device began it
+            rows[workload] = [] if runner.settings.fresh else self.context.store.rows(runner.environment, workload)
+        return Job(self.context, runner, workload, rows[workload])

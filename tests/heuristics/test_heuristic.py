@@ -1,0 +1,172 @@
+from collections import Counter
+from dataclasses import replace
+from itertools import product
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import heuristics
+from heuristics import Device, Problem, candidates, check, explain, neighbours, schedule
+from heuristics.geometry import Geometry
+from heuristics.params import FIELD_TYPES
+from tests.strategies import devices, problems, random_params
+
+H100 = Device.named("h100")
+BATCH_NORM = Problem.of("batch_norm", (256, 72, 28, 28), "float16", layout="channels_last")
+INNER_SUM = Problem.of("sum", (4096, 160), "float32", dims=1)
+
+small = st.integers(1, 70)
+any_extent = small | st.integers(1, 5000) | st.sampled_from([65_535, 65_536, 65_537, 2**20, 10**8, 2**31 + 1])
+randoms = st.integers(0, 2**32).map(Random)
+
+
+def assert_within_hardware_limits(problem, device, params):
+    """Worked out apart from the legality rules."""
+    geometry = Geometry(problem, params)
+    x, y = geometry.grid
+    assert 1 <= x < 2**31
+    assert 1 <= y <= 65_535
+    assert params.vectorize_factor * max(operand.itemsize for operand in problem.full_size) <= 16
+    x_operand = problem.operands[0]
+    if x_operand.strides[-1]:
+        assert x_operand.alignment % (params.vectorize_factor * x_operand.itemsize) == 0
+    assert (params.grid_splits - 1) * geometry.reduce_tile * params.row_fold < problem.reduce_size
+    threads = 32 * params.num_warps * (-(-x * y // device.sm_count) if params.cooperative else 1)
+    assert threads <= device.max_threads_per_sm
+    assert threads * params.register_limit <= device.registers_per_sm
+    assert device.cooperative_launch or not params.cooperative
+
+
+@settings(max_examples=500)
+@given(problems(any_extent, 2**40), devices)
+def test_any_problem_on_any_device_gets_legal_params(problem, device):
+    params = schedule(problem, device)
+    check(problem, device, params)
+    assert_within_hardware_limits(problem, device, params)
+    assert params.fastest_dim == problem.fastest_dim
+
+
+@settings(max_examples=40)
+@given(problems(any_extent, 2**34), devices)
+def test_candidates_are_legal_and_distinct_and_start_with_the_pick(problem, device):
+    space = candidates(problem, device)
+    assert space[0] == schedule(problem, device)
+    assert len(set(space)) == len(space)
+    assert set(neighbours(problem, device, space[-1])) <= set(space) - {space[-1]}
+    for params in space:
+        check(problem, device, params)
+        assert_within_hardware_limits(problem, device, params)
+
+
+@settings(max_examples=60)
+@given(problems(small, 3000), devices, randoms)
+def test_tiles_cover_every_element_exactly_once(problem, device, random):
+    params = random_params(random, problem, device)
+    assert_within_hardware_limits(problem, device, params)
+    geometry, visits = Geometry(problem, params), Counter()
+    for x, y in product(*map(range, geometry.grid)):
+        split, group = (x, y) if params.flip_grid else (y, x)
+        steps = params.unroll_factor if params.persistent else geometry.streamed_steps + params.cached_tiles
+        for entrance, step in product(range(params.entrances), range(steps)):
+            first_column = (group + entrance * geometry.groups) * geometry.keep_tile
+            first_row = (step * params.grid_splits + split) * geometry.reduce_tile
+            columns = range(first_column, min(first_column + geometry.keep_tile, geometry.columns))
+            rows = range(first_row, min(first_row + geometry.reduce_tile, problem.reduce_size))
+            visits.update(row * geometry.columns + column for row, column in product(rows, columns))
+    size = problem.keep_size * problem.reduce_size
+    assert {offset: count for offset, count in visits.items() if offset < size} == dict.fromkeys(range(size), 1)
+
+
+@settings(max_examples=60)
+@given(problems(any_extent, 2**30), devices, randoms)
+def test_any_part_of_a_legal_schedule_can_be_pinned(problem, device, random):
+    legal = vars(random.choice(candidates(problem, device)))
+    pins = {field: legal[field] for field in random.sample(sorted(legal), random.randint(1, len(legal)))}
+    params = schedule(problem, device, **pins)
+    assert vars(params).items() >= pins.items()
+    check(problem, device, params)
+
+
+@pytest.mark.parametrize(
+    "pins", [{"flip_grid": True}, {"reentrant": True}, {"cooperative": False}, {"vectorize_factor": 2}], ids=str
+)
+def test_pins_hold_in_every_candidate(pins):
+    space = candidates(BATCH_NORM, H100, **pins)
+    assert len(space) > 1
+    assert all(vars(params).items() >= pins.items() for params in space)
+
+
+def test_candidates_try_flipping_re_entrancy_and_several_vector_widths():
+    space = candidates(BATCH_NORM, H100)
+    assert any(params.flip_grid for params in space)
+    assert any(params.entrances > 1 and params.grid_splits > 1 for params in space)
+    assert len({params.vectorize_factor for params in space}) > 1
+
+
+@pytest.mark.parametrize(
+    ("problem", "pins", "rule"),
+    [
+        (BATCH_NORM, {"vectorize_factor": 16}, "16-byte access"),
+        (BATCH_NORM, {"vectorize_factor": 3}, "powers of two"),
+        (BATCH_NORM, {"fastest_dim": True}, "reduction kind"),
+        (BATCH_NORM, {"grid_splits": 10**6}, "no idle splits"),
+        (BATCH_NORM, {"grid_splits": 50_000, "cooperative": True}, "resident blocks"),
+        (BATCH_NORM, {"grid_splits": 70_000, "flip_grid": False}, "grid limits"),
+        (BATCH_NORM, {"grid_splits": 2, "tile_width": 64, "persistent": True}, "registers"),
+        (BATCH_NORM, {"reentrant": False, "entrances": 2}, "re-entrancy"),
+        (BATCH_NORM, {"exchange_hops": 1, "cooperative": False}, "cooperative launch"),
+        (BATCH_NORM, {"exchange_hops": 3}, "field range"),
+        (INNER_SUM, {"persistent": True}, "persistence"),
+        (INNER_SUM, {"row_fold": 2}, "row folding"),
+        (Problem.of("sum", (64, 160), "float32", dims=0, alignment=8), {"vectorize_factor": 4}, "vector alignment"),
+    ],
+)
+def test_an_illegal_pin_names_its_rule(problem, pins, rule):
+    for function in (schedule, candidates, explain):
+        with pytest.raises(ValueError, match=f"rule: {rule}"):
+            function(problem, H100, **pins)
+
+
+@pytest.mark.parametrize(("pins", "cause"), [({"warps": 4}, "no field"), ({"flip_grid": "yes"}, "True or False")])
+def test_a_malformed_pin_names_its_cause(pins, cause):
+    with pytest.raises(ValueError, match=cause):
+        schedule(BATCH_NORM, H100, **pins)
+
+
+def test_each_heuristic_takes_its_own_kind_of_problem():
+    inner, outer = heuristics.inner_reduction_heuristic, heuristics.outer_reduction_heuristic
+    for own, other, problem in ((inner, outer, INNER_SUM), (outer, inner, BATCH_NORM)):
+        assert own(problem, H100) == schedule(problem, H100)
+        with pytest.raises(ValueError, match=f"use {own.__name__}"):
+            other(problem, H100)
+
+
+@pytest.mark.parametrize("tiles", [65_535, 65_536, 65_537])
+def test_a_flipped_grid_loops_over_the_tiles_that_grid_y_cannot_hold(tiles):
+    problem = Problem.of("sum", (tiles, 128), "float32", dims=1)
+    params = schedule(problem, H100, flip_grid=True, tile_width=128, vectorize_factor=4, num_warps=1)
+    assert params.reentrant == (tiles > 65_535)
+    assert_within_hardware_limits(problem, H100, params)
+
+
+def test_the_pick_follows_the_size_and_the_device():
+    def pick(n, h, device=H100):
+        return schedule(Problem.of("batch_norm", (n, 72, h, h), "float16", layout="channels_last"), device)
+
+    tiny, on_chip, streamed = pick(8, 7), pick(64, 28), pick(256, 56)
+    assert (tiny.grid_splits, tiny.persistent) == (1, True)
+    assert (on_chip.cooperative, on_chip.persistent) == (True, True)
+    assert (streamed.vectorize_factor, streamed.persistent) == (8, False)
+    assert not pick(64, 28, replace(H100, sm_count=8)).persistent
+    assert not pick(64, 28, replace(H100, cooperative_launch=False)).cooperative
+
+
+def test_explain_gives_a_reason_for_every_field():
+    explanation = explain(BATCH_NORM, H100, flip_grid=True)
+    assert explanation.params == schedule(BATCH_NORM, H100, flip_grid=True)
+    assert "pinned" in explanation.reasons["flip_grid"]
+    for field in FIELD_TYPES:
+        assert len(explanation.reasons[field].split()) > 2
+        assert f"{field} = {getattr(explanation.params, field)}" in str(explanation)

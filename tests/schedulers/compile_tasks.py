@@ -1,0 +1,52 @@
+"""Compiles for sm_90. These run in a process without TRITON_INTERPRET."""
+
+import re
+from contextlib import suppress
+from functools import partial
+
+import triton
+
+from heuristics import Device, Problem, ReductionParams
+from schedulers.runtime.compiler import compile_code, resource_use
+from schedulers.source import named_program
+
+H100 = Device.named("h100")
+
+
+def _compile_steps(problem, params):
+    program = named_program(Problem.of(**problem), H100, ReductionParams.from_dict(params))
+    return [partial(compile_code, program.code, p, (9, 0)) for p in program.launches(program.code.cooperative)]
+
+
+def _bytes(load):
+    lanes, bits = re.search(r"(?:\.v(\d))?\.[bfu](\d+)$", load).groups()
+    return int(lanes or 1) * int(bits) // 8
+
+
+def inspect(problem, params):
+    """`loads` are the widths of those that can only be of tiles: copies, and loads with an eviction policy."""
+    (kernel,) = (step() for step in _compile_steps(problem, params))
+    loads = re.findall(r"\bld\.global\S*", kernel.asm["ptx"])
+    copies = re.findall(r"cp\.async\.c[ag]\S* \[[^]]*], \[[^]]*], (0x\w+)", kernel.asm["ptx"])
+    tiles = {_bytes(load) for load in loads if "evict_first" in load} | {int(size, 16) for size in copies}
+    return {"loads": sorted(tiles), "widest_load": max(map(_bytes, loads), default=0), **resource_use(kernel)._asdict()}
+
+
+class _Parsed(Exception):
+    pass
+
+
+def type_check(problem, params):
+    """Only the front end, which is quick, and which refuses much that the interpreter runs."""
+
+    def stop(*arguments, **options):
+        raise _Parsed
+
+    backend = triton.backends.backends["nvidia"].compiler
+    whole, backend.make_ttgir = backend.make_ttgir, stop
+    try:
+        for step in _compile_steps(problem, params):
+            with suppress(_Parsed):
+                step()
+    finally:
+        backend.make_ttgir = whole

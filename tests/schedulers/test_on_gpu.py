@@ -1,0 +1,155 @@
+"""What the interpreter cannot show: blocks that really wait, graphs, streams and sizes of gigabytes."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from heuristics import Device, schedule
+from schedulers import functional, probe_device
+from schedulers.runtime import flags
+from schedulers.runtime.launch import Launcher, TooManyBlocks
+from schedulers.source import named_program
+from shmoo.measure.case import Case
+from shmoo.workload import Workload
+from tests.schedulers.support import CARD, assert_close, channels_last, check_batch_norm, problem_for, randn
+from tests.schedulers.test_batch_norm import pinned
+
+pytestmark = pytest.mark.gpu
+
+KINDS = ["split sum", "barrier", "one hop", "two hops"]
+
+
+def kernel(kind, x):
+    """A call whose blocks exchange partial results."""
+    if kind == "split sum":
+        params = schedule(problem_for("sum", x, 0), CARD, grid_splits=8)
+        return lambda: functional.sum(x, 0, params=params)
+    pins = {"grid_splits": 8, "tile_width": 32, "cooperative": True, "exchange_hops": KINDS.index(kind) - 1}
+    params = schedule(problem_for("batch_norm", x), CARD, **pins)
+    return lambda: functional.batch_norm(x, None, None, training=True, params=params)
+
+
+def captured(call, repeats=1):
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = [call() for _ in range(repeats)]
+    return graph, outputs
+
+
+def test_the_probe_agrees_with_torch_and_with_the_built_in_card():
+    card, reported = probe_device(), torch.cuda.get_device_properties(0)
+    assert (card.name, card.sm_count) == (reported.name, reported.multi_processor_count)
+    if card.compute_capability == (9, 0):
+        assert card == replace(Device.named("h100"), name=card.name, sm_count=card.sm_count, l2_bytes=card.l2_bytes)
+
+
+@pytest.mark.parametrize("hops", [0, 1, 2])
+@pytest.mark.parametrize("pins", [{}, {"entrances": 3, "tile_width": 32}, {"flip_grid": True}], ids=str)
+def test_a_full_cooperative_grid(hops, pins):
+    x = channels_last(64, 72, 28, 28) + 2
+    first, second = (check_batch_norm(x, **pinned(x, cooperative=True, exchange_hops=hops, **pins)) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.parametrize("op", ["batch_norm", "batch_norm_backward"])
+def test_the_largest_timm_size(op):
+    workload = Workload(op, "float16", 256, 368, 112, 112)
+    assert workload.tensor_bytes > 2**31
+    case = Case(workload, torch.device("cuda", 0), sets=1)
+    assert case.check_call(case.calls(schedule(workload.problem(), CARD))[0]) is None
+    del case
+    torch.cuda.empty_cache()
+
+
+def test_more_than_2_to_the_31_elements_with_a_marked_last_row():
+    x = torch.zeros(2**25 + 3, 72, dtype=torch.float16, device="cuda")
+    x[-1] = marks = torch.arange(1, 73, device="cuda")
+    assert functional.sum(x, 0).tolist() == marks.tolist()
+    assert functional.sum(x, 1)[-2:].tolist() == [0, 2628]
+    y, mean = functional.batch_norm(x, None, None, training=True), marks.double() / len(x)
+    expected = (marks - mean) / (mean * marks - mean**2 + 1e-5).sqrt()
+    torch.testing.assert_close(y[-1].double(), expected, rtol=2e-3, atol=0)
+    del x, y
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("tiles", [65_535, 65_536, 65_537])
+@pytest.mark.parametrize("flip_grid", [False, True])
+def test_grid_limits(tiles, flip_grid):
+    x = randn(tiles, 128)
+    pins = {"flip_grid": flip_grid, "tile_width": 64, "vectorize_factor": 2, "num_warps": 1, "grid_splits": 2}
+    assert_close(functional.sum(x, 1, params=schedule(problem_for("sum", x, 1), CARD, **pins)), x.double().sum(1))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("arena", ["has room", "is full"])
+def test_a_thousand_replays_follow_their_changing_input(kind, arena, monkeypatch):
+    inputs = [randn(4096, 96, seed=seed) + seed for seed in range(3)]
+    expected = [kernel(kind, x)() for x in inputs]
+    if arena == "is full":
+        monkeypatch.setattr(flags, "_take", lambda device, words: None)
+    x = torch.empty_like(inputs[0])
+    graph, (output,) = captured(kernel(kind, x))
+    wrong = torch.zeros((), dtype=torch.bool, device="cuda")
+    for replay in range(1000):
+        x.copy_(inputs[replay % 3])
+        graph.replay()
+        wrong |= (output != expected[replay % 3]).any()
+    assert not wrong
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("graphs", [False, True])
+def test_two_streams_at_once(kind, graphs):
+    calls = [kernel(kind, randn(4096, 96, seed=seed) + seed) for seed in range(2)]
+    expected = [call() for call in calls]
+    # Both are captured on one stream, and replayed on two.
+    replays = [captured(call, repeats=20) for call in calls] if graphs else []
+    outputs, streams = [[], []], [torch.cuda.Stream() for _ in calls]
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)  # lets the launches pile up, so that they overlap
+    for _ in range(30):
+        for side, stream in enumerate(streams):
+            with torch.cuda.stream(stream):
+                if graphs:
+                    replays[side][0].replay()
+                outputs[side].append(torch.stack(replays[side][1]) if graphs else calls[side]())
+    torch.cuda.synchronize()
+    assert all((output == expected[side]).all() for side in (0, 1) for output in outputs[side])
+
+
+def test_schedules_take_turns():
+    calls = [kernel(kind, randn(4096, width)) for kind in KINDS for width in (32, 96)]
+    expected = [call() for call in calls]
+    for _ in range(50):
+        assert all(torch.equal(call(), output) for call, output in zip(calls, expected, strict=True))
+
+
+def test_a_grid_that_cannot_be_resident_is_refused_before_launch():
+    x = randn(400_000, 32)
+    problem, giant = problem_for("batch_norm", x), replace(CARD, sm_count=100_000)
+    params = schedule(problem, giant, grid_splits=20_000, cooperative=True)
+    with pytest.raises(ValueError, match="resident blocks"):
+        functional.batch_norm(x, None, None, training=True, params=params)
+    with pytest.raises(TooManyBlocks):
+        Launcher(named_program(problem, giant, params), x.device)
+
+
+def test_autocast_gives_torchs_types():
+    x, weight = channels_last(8, 24, 7, 7, dtype=torch.bfloat16), randn(24)
+    with torch.autocast("cuda", torch.bfloat16):
+        assert functional.sum(x).dtype == torch.sum(x).dtype
+        assert functional.var_mean(x)[0].dtype == torch.var_mean(x)[0].dtype
+        assert functional.batch_norm(x, None, None, weight, training=True).dtype == x.dtype
+
+
+def test_a_tensor_on_another_card_runs_there():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    x = randn(4096, 96).to("cuda:1")
+    assert_close(functional.sum(x, 0), x.double().sum(0))
+    assert torch.cuda.current_device() == 0

@@ -1,0 +1,78 @@
+"""What the generator makes of params, with nothing compiled or run."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from heuristics import Device, Problem, ReductionParams, schedule
+from heuristics.params import FIELD_TYPES
+from schedulers import functional
+from schedulers.runtime import dispatch
+from schedulers.source import named_program
+from tests.conftest import DEVICE
+from tests.schedulers.support import CARD, channels_last, check_batch_norm, problem_for
+
+H100 = Device.named("h100")
+PROBLEM = Problem.of("batch_norm", (8, 128, 8, 8), "float16", layout="channels_last")
+BASE = ReductionParams(fastest_dim=False, vectorize_factor=4, grid_splits=8, cooperative=True, unroll_factor=4)
+CHANGES = {
+    "vectorize_factor": 8,
+    "tile_width": 64,
+    "row_fold": 2,
+    "num_warps": 8,
+    "register_limit": 96,
+    "grid_splits": 4,
+    "cooperative": False,
+    "exchange_hops": 1,
+    "reentrant": True,
+    "entrances": 2,
+    "flip_grid": True,
+    "persistent": True,
+    "unroll_factor": 2,
+    "cached_tiles": 1,
+    "num_stages": 2,
+}
+
+
+@pytest.mark.parametrize("field", FIELD_TYPES)
+def test_every_field_changes_the_kernel_or_its_launch(field):
+    base = replace(BASE, reentrant=field == "entrances")
+    before = named_program(PROBLEM, H100, base)
+    if field == "fastest_dim":  # only one value is legal for a problem
+        after = named_program(Problem.of("batch_norm", (8, 128, 8, 8), "float16"), H100, replace(base, fastest_dim=True))
+    else:
+        after = named_program(PROBLEM, H100, replace(base, **{field: CHANGES[field]}))
+    assert (after.code, after.grid) != (before.code, before.grid)
+
+
+def test_changing_sizes_need_few_kernels():
+    problems = (Problem.of("batch_norm", (rows, 72), "float16") for rows in range(2000, 202_000, 1000))
+    assert len({named_program(problem, H100).code for problem in problems}) <= 30
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "index_type"),
+    [((2**20, 1024), None, "i32"), ((2**21 + 1, 1024), None, "i64"), ((3, 8), (2**30, 1), "i64")],
+)
+def test_offsets_widen_only_when_they_must(shape, strides, index_type):
+    code = named_program(Problem.of("sum", shape, "float16", dims=0, strides=strides), H100).code
+    assert {argument.type for argument in code.arguments if argument.name == "end"} == {index_type}
+
+
+def test_offsets_beyond_32_bits_reach_the_right_rows():
+    storage = torch.empty(2**31 + 8, dtype=torch.float16, device=DEVICE)  # only three of its pages are touched
+    x = storage.as_strided((3, 8), (2**30, 1))
+    x.copy_(torch.tensor([[1], [20], [300]]))
+    assert functional.sum(x, 0).tolist() == [321] * 8
+    assert functional.sum(x, 1).tolist() == [8, 160, 2400]
+
+
+def test_the_op_runs_the_kernels_that_a_sweep_measures(monkeypatch):
+    programs, launcher = [], dispatch.Launcher
+    monkeypatch.setattr(dispatch, "Launcher", lambda p, device: programs.append(p) or launcher(p, device))
+    dispatch.launcher.cache_clear()
+    x = channels_last(2, 8, 5, 3)
+    check_batch_norm(x)
+    problems = [problem_for(op, x) for op in ("batch_norm", "batch_norm_backward")]
+    assert programs == [named_program(problem, CARD, schedule(problem, CARD)) for problem in problems]

@@ -1,0 +1,44 @@
+import pytest
+
+from shmoo.results.comparison import comparisons
+from tests.shmoo.results.support import CARD, OTHER, PICK, WORKLOAD, row
+
+
+def only(rows):
+    (comparison,) = comparisons(rows, [])
+    return comparison
+
+
+def test_regret_peers_limit_and_the_fields_that_differ():
+    (result,) = only([row(PICK, 6), row(OTHER, 4), row("cudnn", 12), row("aten", 20), row("limit", 2)]).problems
+    assert (result.best, result.best_peer) == (OTHER, "cudnn")
+    assert result.differences == {"num_warps": (4, 8), "flip_grid": (False, True)}
+    assert result.ratios() == {
+        "regret": 1.5,
+        "heuristic_speedup": 2,
+        "best_speedup": 3,
+        "heuristic_over_limit": 3,
+        "best_over_limit": 2,
+        "peer_over_limit": 6,
+    }
+
+
+def test_the_overall_regret_is_a_geometric_mean():
+    other = WORKLOAD._replace(c=40)
+    rows = [row(PICK, 4), row(OTHER, 1), row(PICK, 1, workload=other), row(OTHER, 9, workload=other)]
+    assert only(rows).to_dict()["geomean_regret"] == pytest.approx(2)
+
+
+def test_the_latest_final_outranks_the_search_and_earlier_finals():
+    finals = [row(PICK, 9, final=3), row(OTHER, 3, final=3), row(PICK, 5, final=5), row(OTHER, 4, final=5)]
+    assert only([row(PICK, 5), row(OTHER, 1), *finals]).geomean_regret == pytest.approx(1.25)
+
+
+def test_a_schedule_that_was_ever_last_seen_wrong_never_wins():
+    assert only([row(PICK, 5), row(OTHER, 1, status="wrong")]).problems[0].best == PICK
+    assert only([row(PICK, 5), row(OTHER, 1), row(OTHER, None, status="wrong")]).problems[0].best == PICK
+
+
+def test_cards_are_never_compared_with_each_other():
+    found = comparisons([row(PICK, 5), row(OTHER, 1, environment=CARD._replace(card="Faster"))], [])
+    assert [(c.environment.card, c.geomean_regret) for c in found] == [("Faster", None), (CARD.card, 1)]

@@ -1,0 +1,18 @@
+"""The H100 recording that ships in the package."""
+
+import shmoo
+from shmoo.results.locating import RECORDING
+from shmoo.results.row import PEERS
+
+
+def test_it_covers_every_timm_size_both_ways_with_no_failure():
+    (comparison,) = shmoo.compare(RECORDING)
+    assert "H100" in comparison.environment.card
+    assert all(comparison.environment)
+    assert set(comparison.statuses) == {"ok"}
+    for direction in ("forward", "backward"):
+        results = comparison.select(direction)
+        assert len(results) == 132
+        assert {size for result in results for size in result.sizes} == set(shmoo.shapes(suite="timm"))
+        assert all(r.interleaved and r.regret and r.limit_us and set(r.peers_us) == set(PEERS) for r in results)
+    assert RECORDING.stat().st_size < 1 << 20
