@@ -60,7 +60,9 @@ def decide(advisor: Advisor) -> Decision:
     if params := complete({"fastest_dim": problem.fastest_dim, **pins}, 0):
         return Decision(params, reasons)
     wanted = ", ".join(f"{name}={value}" for name, value in pins.items())
-    raise ValueError(f"cannot schedule {problem} on {device.name}{wanted and ' with '}{wanted}: {obstacle[1]}")
+    raise ValueError(
+        f"cannot schedule {problem} on {device.name}{wanted and ' with '}{wanted}: {obstacle[1]}"
+    )
 
 
 @cache

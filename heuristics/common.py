@@ -7,20 +7,26 @@ from heuristics.arithmetic import cdiv, clamp, powers_of_two
 from heuristics.backtracking import Options
 from heuristics.device import KIB, MAX_GRID_Y, MAX_REGISTERS_PER_THREAD, MAX_WARPS_PER_BLOCK, Device
 from heuristics.geometry import Geometry
-from heuristics.legality import MAX_TILES_IN_REGISTERS
 from heuristics.problem import Problem
-from heuristics.resources import REGISTER_BYTES, resident_blocks, tile_registers, tile_room
+from heuristics.resources import REGISTER_BYTES, can_pipeline, resident_blocks, tile_registers, tile_room
 
-# Half of a thread's 128 registers can hold data; the rest is state and addresses.
 USUAL_REGISTER_LIMIT = 128
-ON_CHIP_SHARE = 0.5
-# An SM reads this much in about the 1.5 µs that an exchange between blocks costs.
+# Up to this share of the register file, holding data matters more than having threads to stream the rest.
+ON_CHIP_SHARE = 0.7
+# An SM reads this much in about the 1.5 µs that an exchange through a flag costs.
 EXCHANGE_BYTES = 48 * KIB
+# A thread polls for four partials at once. More than two rounds of that take longer than a relay.
+MOST_POLLED_SLOTS = 8
+# A slot carries 8 bytes of state, and a count needs none. More takes a second round of polling.
+MOST_POLLED_STATE_BYTES = 12
 # What an SM must have in flight to cover DRAM latency at its share of the bandwidth.
-IN_FLIGHT_BYTES = 32 * KIB
-# Held tiles come in these counts, so that few kernels serve every size.
-HELD_TILE_COUNTS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, MAX_TILES_IN_REGISTERS)
+IN_FLIGHT_BYTES = 64 * KIB
+# Held tiles come in these counts, so that few kernels serve every size. More take too long to compile.
+HELD_TILE_COUNTS = (1, 2, 4, 6, 8, 12, 16, 20, 24, 32)
+# A pipeline through shared memory gains only once most reads miss the L2.
+PIPELINED_L2S = 2
 PIPELINE_STAGES = 4
+PIPELINED_UNROLL = 2
 
 FORCED = "the nearest value that the other fields leave legal"
 
@@ -36,8 +42,8 @@ class Heuristic:
     def __init__(self, problem: Problem, device: Device, pins: Mapping[str, Any]) -> None:
         self.problem, self.device, self.pins = problem, device, pins
         register_file = device.sm_count * device.registers_per_sm * REGISTER_BYTES
-        self.fits_on_chip = problem.input_bytes <= ON_CHIP_SHARE * register_file
-        self.bytes_per_sm = cdiv(problem.input_bytes, device.sm_count)
+        self.on_chip_bytes = ON_CHIP_SHARE * register_file
+        self.mostly_on_chip = problem.passes > 1 and problem.input_bytes <= self.on_chip_bytes
 
     def options(self, field: str, draft: Geometry) -> Options:
         options: Options = getattr(self, field)(draft)
@@ -69,12 +75,17 @@ class Heuristic:
         if p.row_fold == 1 and draft.max_splits * tile_bytes <= EXCHANGE_BYTES and not p.reentrant:
             yield 1, "one block reads a whole reduction sooner than several could exchange their results"
         if most == 1:
-            yield 1, f"{groups} output tiles are enough blocks" if draft.max_splits > 1 else "one tile holds it"
+            yield (
+                1,
+                f"{groups} output tiles are enough blocks" if draft.max_splits > 1 else "one tile holds it",
+            )
         one_each = clamp(device.sm_count // groups, 1, draft.max_splits)
         if one_each > 1 and cdiv(draft.max_splits, one_each) * tile_bytes <= EXCHANGE_BYTES:
             yield one_each, f"one block for each of {one_each * groups} SMs; more would only add partials"
         yield most, f"{most * groups} blocks share the work, of the {resident} that can be resident"
-        holding = cdiv(draft.max_splits, p.unroll_factor if "unroll_factor" in self.pins else self._room(draft))
+        holding = cdiv(
+            draft.max_splits, p.unroll_factor if "unroll_factor" in self.pins else self._room(draft)
+        )
         yield from ((splits, FORCED) for splits in (holding, 2, 1))
 
     def cooperative(self, draft: Geometry) -> Options:
@@ -83,11 +94,22 @@ class Heuristic:
         elif draft.partials == 1:
             yield False, "no block needs another's result"
         else:
-            yield True, "a grid barrier is cheaper than a second launch, and keeps data on chip"
+            yield True, "waiting for the other blocks is cheaper than a second launch, and keeps data on chip"
             yield False, "the blocks cannot all be resident under a cooperative launch"
 
     def exchange_hops(self, draft: Geometry) -> Options:
-        yield int(draft.params.cooperative), "x"
+        problem = self.problem
+        if not draft.params.cooperative:
+            yield 0, "no block waits for another"
+        elif max(problem.accumulators) * problem.accumulator_itemsize > MOST_POLLED_STATE_BYTES:
+            yield 0, "the state is too large to poll for, so blocks meet at a grid barrier"
+        elif draft.partials * draft.keep_tile <= MOST_POLLED_SLOTS * draft.threads and self.mostly_on_chip:
+            yield (
+                1,
+                f"a block polls for its tile's {draft.partials} partials itself, which takes one trip to L2",
+            )
+        else:
+            yield 2, f"one block merges each result's {draft.partials} partials, and relays it to the rest"
 
     def _fewest_entrances(self, draft: Geometry) -> int:
         p = draft.params
@@ -134,24 +156,48 @@ class Heuristic:
             yield count, f"holds the block's {draft.steps} tiles"
             yield draft.steps, FORCED
             return
-        threads = draft.threads * cdiv(min(draft.blocks, resident_blocks(self.device, p)), self.device.sm_count)
+        if self._pipelined(draft):
+            yield PIPELINED_UNROLL, "the pipeline keeps the other loads in flight"
+        threads = draft.threads * cdiv(
+            min(draft.blocks, resident_blocks(self.device, p)), self.device.sm_count
+        )
         wanted = cdiv(IN_FLIGHT_BYTES, threads * tile_registers(self.problem, p) * REGISTER_BYTES)
+        streamed = draft.steps - (self._cached(draft) if self.mostly_on_chip else 0)
         counts = powers_of_two(1, 8)
-        count = next((count for count in counts if count >= min(wanted, draft.steps)), counts[-1])
+        count = next((count for count in counts if count >= min(wanted, streamed)), counts[-1])
         yield count, "enough loads in flight to cover memory latency"
         yield from ((fewer, FORCED) for fewer in reversed(counts) if fewer < count)
+
+    def _pipelined(self, draft: Geometry) -> bool:
+        if "num_stages" in self.pins:
+            return bool(self.pins["num_stages"] > 1)
+        long = draft.steps >= 2 * PIPELINE_STAGES * PIPELINED_UNROLL
+        far = self.problem.input_bytes > PIPELINED_L2S * self.device.l2_bytes
+        return long and far and can_pipeline(self.problem, self.device, draft.params)
+
+    def _cached(self, draft: Geometry) -> int:
+        return max((n for n in HELD_TILE_COUNTS if n <= self._room(draft) and n < draft.steps), default=0)
 
     def cached_tiles(self, draft: Geometry) -> Options:
         p = draft.params
         if p.persistent or self.problem.passes == 1 or draft.exchange == "launches":
-            yield 0, "nothing is read twice" if draft.exchange != "launches" else "each pass is its own launch"
+            yield (
+                0,
+                "each pass is its own launch" if draft.exchange == "launches" else "nothing is read twice",
+            )
             return
-        count = max((n for n in HELD_TILE_COUNTS if n <= self._room(draft) and n < draft.steps), default=0)
+        count = self._cached(draft)
         yield count, f"{count} of a block's {draft.steps} tiles stay in registers and are read once"
         yield 0, FORCED
 
     def num_stages(self, draft: Geometry) -> Options:
-        if draft.streamed_steps >= PIPELINE_STAGES * draft.params.unroll_factor:
-            yield PIPELINE_STAGES, "a long loop: copies through shared memory keep loads in flight throughout"
-            yield 1, "a pipeline needs asynchronous copies and shared memory that this schedule lacks"
-        yield 1, "the loop is too short to fill a pipeline" if draft.streamed_steps else "there is no loop"
+        if draft.streamed_steps and self._pipelined(draft):
+            yield (
+                PIPELINE_STAGES,
+                "a long stream from DRAM: copies through shared memory keep loads in flight",
+            )
+            yield 1, "a pipeline needs more shared memory than this schedule has"
+        yield (
+            1,
+            "a pipeline pays only on a long stream from DRAM" if draft.streamed_steps else "there is no loop",
+        )

@@ -16,14 +16,19 @@ from heuristics.device import (
 from heuristics.geometry import Geometry
 from heuristics.params import ReductionParams
 from heuristics.problem import Problem
-from heuristics.resources import REGISTER_BYTES, blocks_per_sm, resident_blocks, shared_bytes, tile_room
+from heuristics.resources import (
+    REGISTER_BYTES,
+    blocks_per_sm,
+    can_pipeline,
+    resident_blocks,
+    shared_bytes,
+    tile_room,
+)
 
 MIN_REGISTER_LIMIT = 32  # no SM holds more threads than this allows, so less gains nothing
 MAX_ROW_FOLD = 1024  # makes even a one-element row as long as the widest useful tile
 MAX_TILES_IN_REGISTERS = 64  # tiles are unrolled, and compile time grows faster than their number
 MAX_STAGES = 8
-MIN_ASYNC_COPY_BYTES = 4  # cp.async moves 4, 8 or 16 bytes
-ASYNC_COPY_CAPABILITY = (8, 0)
 
 Test = Callable[[Problem, Device, ReductionParams, Geometry], str | None]
 
@@ -281,10 +286,8 @@ def _registers(problem: Problem, device: Device, p: ReductionParams, g: Geometry
 
 @rule("pipelining", "vectorize_factor num_stages")
 def _pipelining(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    size = p.vectorize_factor * problem.operands[0].itemsize
-    copies = size >= MIN_ASYNC_COPY_BYTES and device.compute_capability >= ASYNC_COPY_CAPABILITY
     return _unless(
-        p.num_stages == 1 or copies,
+        p.num_stages == 1 or can_pipeline(problem, device, p),
         f"num_stages={p.num_stages} needs asynchronous copies: accesses of 4 bytes or more, on sm_80 or later",
     )
 

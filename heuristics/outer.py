@@ -1,58 +1,130 @@
 """The tile of an outer reduction: columns are results, and rows are reduced."""
 
+from collections.abc import Iterator
+from functools import cached_property
 from math import gcd
+from typing import NamedTuple
 
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp, is_pow2, powers_of_two
 from heuristics.backtracking import Options
-from heuristics.common import EXCHANGE_BYTES, Heuristic, nearest_first
-from heuristics.device import KIB, LINE_BYTES, MAX_ACCESS_BYTES, SECTOR_BYTES
+from heuristics.common import MOST_POLLED_SLOTS, Heuristic, nearest_first
+from heuristics.device import LINE_BYTES, MAX_ACCESS_BYTES, MAX_REGISTERS_PER_THREAD, SECTOR_BYTES, WARP_SIZE
 from heuristics.geometry import Geometry
+from heuristics.named_ops import WELFORD_STATE
 
 WIDEST_TILE = 1024
 # Masked lanes below this share of a row cost less than the extra partials of folding.
 TOLERATED_WASTE = 1 / 16
-# Below this an SM's time is latency, not bandwidth, and fewer warps combine their results sooner.
-LATENCY_BOUND_BYTES = 16 * KIB
+# One block reads a narrow strip of this many rows in the 0.5 µs that polling for partials costs.
+# Counting arrivals at a flag, as a plain reduction does, costs twice that.
+SHORT_ROWS = 512
+# A thread's loads all fly at once, and it adds them up by itself. Lanes, warps and blocks merge through
+# shuffles, shared memory and L2. So an input that stays on chip gets no more of those than keeps a thread
+# at about this many loads.
+LOADS_PER_THREAD = 14
+# With 255 registers each, these fill an SM's register file, and spend the least of it on state.
+WARPS_PER_SM = 8
+# Whole splits must fill this share of the SMs, or smaller blocks share out the work better.
+LEAST_FILL = 0.8
+# Beyond this many times the L2 nearly every read goes to DRAM, which favours long bursts.
+DRAM_BOUND_L2S = 4
+
+
+class Rung(NamedTuple):
+    """A step on the ladder of grids, each of which has twice the lanes of the one before."""
+
+    vector: int
+    warps: int
+    sms: int
 
 
 class OuterHeuristic(Heuristic):
-    @property
+    @cached_property
     def _short(self) -> bool:
-        """Whether one block can read a sector-wide strip of all rows in the time of an exchange."""
-        problem = self.problem
-        return problem.reduce_size * MAX_ACCESS_BYTES * len(problem.loaded_itemsizes) <= EXCHANGE_BYTES
+        """Whether to leave the reduction in one block."""
+        if self.pins.get("cooperative") or self.pins.get("grid_splits", 1) > 1:
+            return False
+        return self.problem.reduce_size <= SHORT_ROWS * (2 if self.problem.passes == 1 else 1)
 
-    def vectorize_factor(self, draft: Geometry) -> Options:
+    @cached_property
+    def _widest(self) -> tuple[int, str]:
         problem = self.problem
         plain = problem.max_vectorize_factor()
         folded = problem.max_vectorize_factor(self.pins.get("row_fold", MAX_ACCESS_BYTES))
-        fold_fits = problem.keep_size * (folded // plain) * problem.itemsize <= self.device.sm_count * LINE_BYTES
-        if folded > plain and ("row_fold" in self.pins or (fold_fits and not self._short)):
-            return self.vectors(folded, "the widest access that alignment allows once rows are folded")
-        return self.vectors(plain, "the widest access that types, alignment, strides and the row length allow")
+        fits = problem.keep_size * (folded // plain) * problem.itemsize <= self.device.sm_count * LINE_BYTES
+        if folded > plain and ("row_fold" in self.pins or (fits and not self._short)):
+            return folded, "the widest access that alignment allows once rows are folded"
+        return plain, "the widest access that types, alignment, strides and the row length allow"
+
+    def _ladder(self) -> Iterator[Rung]:
+        all_sms, widest = self.device.sm_count, self._widest[0]
+        half, pair = cdiv(all_sms, 2), min(2, widest)
+        if (
+            max(self.problem.accumulators) < WELFORD_STATE
+        ):  # merging lanes of a variance costs too much for this
+            yield Rung(1, WARPS_PER_SM // 2, half)
+        yield from (Rung(pair, WARPS_PER_SM // 2, half), Rung(pair, WARPS_PER_SM, half))
+        yield from (Rung(vector, WARPS_PER_SM, all_sms) for vector in powers_of_two(pair, widest))
+
+    @cached_property
+    def _rung(self) -> Rung | None:
+        """For a normalization that stays mostly on chip, the smallest grid that has lanes enough."""
+        if not self.mostly_on_chip:
+            return None
+        for rung in self._ladder():
+            lanes = rung.vector * rung.warps * WARP_SIZE * rung.sms
+            if self.problem.reduce_size * self.problem.keep_size <= lanes * LOADS_PER_THREAD:
+                break
+        return rung
+
+    @cached_property
+    def _short_width(self) -> int:
+        """Spreads the columns over half of the SMs."""
+        problem = self.problem
+        size = ceil_pow2(cdiv(2 * problem.keep_size * problem.itemsize, self.device.sm_count))
+        return clamp(size, MAX_ACCESS_BYTES // 2, LINE_BYTES) // problem.itemsize
+
+    def vectorize_factor(self, draft: Geometry) -> Options:
+        widest, reason = self._widest
+        wanted = self._rung.vector if self._rung else widest
+        if self._rung and self._short:
+            loads = cdiv(self.problem.reduce_size * self._short_width, WARPS_PER_SM * WARP_SIZE)
+            wanted = min(widest, max(ceil_pow2(cdiv(loads, LOADS_PER_THREAD)), wanted // 2))
+        if wanted < widest:
+            reason = (
+                f"a small input: {widest} would be legal, but each element of a vector adds state to merge"
+            )
+        return self.vectors(wanted, reason)
+
+    def _tile_bytes(self, vector: int) -> tuple[int, str]:
+        problem, rung = self.problem, self._rung
+        if problem.keep_size * problem.itemsize >= self.device.sm_count * LINE_BYTES:
+            # Few rows leave a narrow tile's lanes idle.
+            lanes = 4 * WARP_SIZE // ceil_pow2(problem.reduce_size)
+            return max(
+                LINE_BYTES, lanes * vector * problem.itemsize
+            ), "whole cache lines, and a tile for every SM"
+        if self._short:
+            return self._short_width * problem.itemsize, "few rows: narrow tiles spread out with no exchange"
+        if rung and rung.warps < WARPS_PER_SM:
+            return SECTOR_BYTES // 2, "a tiny input: the narrower the tile, the fewer partials a block reads"
+        if rung and rung.vector * problem.itemsize < MAX_ACCESS_BYTES:
+            return SECTOR_BYTES, "a small input: one sector wide, since a block reads its tile's partials"
+        if problem.input_bytes <= self.on_chip_bytes:
+            return 2 * SECTOR_BYTES, "two sectors wide: a balance of DRAM bursts and partials to read"
+        if problem.input_bytes <= DRAM_BOUND_L2S * self.device.l2_bytes:
+            return LINE_BYTES, "a large input: whole cache lines"
+        return 2 * LINE_BYTES, "far larger than L2: two cache lines wide, for long DRAM bursts"
 
     def tile_width(self, draft: Geometry) -> Options:
         problem, vector = self.problem, draft.params.vectorize_factor
-        row_bytes = problem.keep_size * problem.itemsize
-        if row_bytes >= self.device.sm_count * LINE_BYTES:
-            # Few rows leave a narrow tile's lanes idle.
-            size = max(LINE_BYTES, 128 * vector * problem.itemsize // ceil_pow2(problem.reduce_size))
-            reason = "whole cache lines, and still a tile for every SM"
-        elif self._short:
-            size = clamp(ceil_pow2(cdiv(row_bytes, self.device.sm_count)), MAX_ACCESS_BYTES, LINE_BYTES)
-            reason = "few rows: narrow tiles spread the columns over SMs with no exchange"
-        elif self.bytes_per_sm <= LATENCY_BOUND_BYTES:
-            size, reason = SECTOR_BYTES, "a small input: one sector wide, since a block reads its tile's partials"
-        elif self.fits_on_chip:
-            size, reason = 2 * SECTOR_BYTES, "two sectors wide: a balance of DRAM bursts and partials to read"
-        else:
-            size, reason = LINE_BYTES, "a large input: whole cache lines"
-        whole_row = ceil_pow2(problem.keep_size)
-        if problem.foldable and not is_pow2(problem.keep_size):
-            whole_row = max(2 * whole_row, 2 * SECTOR_BYTES // problem.itemsize)
-        if whole_row < size // problem.itemsize:
-            reason = "short rows: a wider tile would only repeat or mask columns"
-        wanted = max(vector, min(size // problem.itemsize, whole_row))
+        size, reason = self._tile_bytes(vector)
+        wanted = size // problem.itemsize
+        if (self._short or not problem.foldable) and ceil_pow2(problem.keep_size) < wanted:
+            wanted, reason = ceil_pow2(problem.keep_size), "short rows: a wider tile would only mask columns"
+        elif is_pow2(problem.keep_size) and problem.keep_size < wanted:
+            wanted, reason = problem.keep_size, "a tile of whole rows is one run of memory"
+        wanted = max(vector, wanted)
         yield wanted, reason
         yield from nearest_first(wanted, powers_of_two(vector, WIDEST_TILE))
 
@@ -63,21 +135,48 @@ class OuterHeuristic(Heuristic):
             yield 1, "rows do not follow each other in memory"
             return
         exact = p.tile_width // gcd(row, p.tile_width)
-        waste = 1 - row / (draft.tiles * p.tile_width)
-        ragged = waste > TOLERATED_WASTE or row * problem.itemsize % SECTOR_BYTES
+        waste = 1 - row / (cdiv(row, p.tile_width) * p.tile_width)
+        ragged = waste > TOLERATED_WASTE or row * problem.itemsize % min(
+            LINE_BYTES, p.tile_width * problem.itemsize
+        )
         if exact == 1:
             yield 1, "tiles divide a row exactly"
-        elif self._short or p.grid_splits == self.pins.get("grid_splits") == 1:
+        elif self._short or self.pins.get("grid_splits") == 1:
             yield 1, "folding would need an exchange between blocks"
-        elif ragged and row * exact // p.tile_width <= self.device.sm_count:
+        elif ragged and row * exact // p.tile_width <= self.device.sm_count // 2:
             yield exact, f"{exact} rows make a whole number of tiles: no masked lanes, and whole sectors"
         yield 1, "folding would save too few masked lanes, or make too many tiles"
         yield p.vectorize_factor // gcd(row, p.vectorize_factor), "the fewest rows that hold whole vectors"
 
     def num_warps(self, draft: Geometry) -> Options:
+        p, rung, sms = draft.params, self._rung, self.device.sm_count
         if self._short:
-            vectors = self.problem.reduce_size * draft.params.tile_width // draft.params.vectorize_factor
-            return self.warps(clamp(ceil_pow2(cdiv(vectors, 32 * 4)), 1, 16), "about four loads a thread")
-        if self.bytes_per_sm <= LATENCY_BOUND_BYTES:
-            return self.warps(4, "a small input: few warps combine their results sooner")
-        return self.warps(8, "two blocks an SM, so that one loads while the other computes")
+            vectors = self.problem.reduce_size * p.tile_width // p.vectorize_factor
+            warps = clamp(ceil_pow2(cdiv(vectors, 4 * WARP_SIZE)), 1, WARPS_PER_SM)
+            return self.warps(warps, "few rows: at least four loads a thread")
+        if rung is None:
+            return self.warps(WARPS_PER_SM, "two blocks an SM, so that one loads while the other computes")
+        if rung.warps < WARPS_PER_SM:
+            return self.warps(rung.warps, "a tiny input: few warps merge their results sooner")
+        splits = rung.sms // draft.tiles
+        relayed = splits * p.row_fold * p.tile_width > MOST_POLLED_SLOTS * rung.warps * WARP_SIZE
+        if rung.sms == sms and (relayed or splits * draft.tiles < LEAST_FILL * sms):
+            return self.warps(
+                rung.warps // 2, "two small blocks an SM: they share out tiles and merging more evenly"
+            )
+        return self.warps(rung.warps, "one block an SM, which leaves the fewest partials")
+
+    def register_limit(self, draft: Geometry) -> Options:
+        if self._rung and draft.params.num_warps <= WARPS_PER_SM:
+            yield MAX_REGISTERS_PER_THREAD, "few threads with many registers keep the most data on chip"
+        yield from super().register_limit(draft)
+
+    def grid_splits(self, draft: Geometry) -> Options:
+        p, rung = draft.params, self._rung
+        if self._short and p.row_fold == 1 and not p.reentrant:
+            yield 1, "one block reads so few rows sooner than several could exchange their results"
+        if rung and "reentrant" not in self.pins and "entrances" not in self.pins:
+            blocks = rung.sms * cdiv(rung.warps, p.num_warps)
+            splits = clamp(blocks // draft.tiles, 1, draft.max_splits)
+            yield splits, f"{splits * draft.tiles} blocks have lanes enough; more would only add partials"
+        yield from super().grid_splits(draft)

@@ -11,6 +11,8 @@ REGISTER_GRANULE = 8  # a thread's registers are allocated in eights
 REGISTER_BANKS = 4  # an SM's register file is four quarters, and a warp lives in one
 BASE_REGISTERS = 28  # pointers, indices and temporaries, as read from kernels compiled for sm_90
 RESERVED_SHARED_BYTES = KIB  # the driver's share of each block
+MIN_ASYNC_COPY_BYTES = 4  # cp.async moves 4, 8 or 16 bytes
+ASYNC_COPY_CAPABILITY = (8, 0)
 
 
 def tile_registers(problem: Problem, params: ReductionParams) -> int:
@@ -30,6 +32,11 @@ def tile_room(problem: Problem, params: ReductionParams) -> int:
     return (params.register_limit - fixed_registers(problem, params)) // (tile_registers(problem, params) + 1)
 
 
+def can_pipeline(problem: Problem, device: Device, params: ReductionParams) -> bool:
+    size = params.vectorize_factor * problem.operands[0].itemsize
+    return size >= MIN_ASYNC_COPY_BYTES and device.compute_capability >= ASYNC_COPY_CAPABILITY
+
+
 def shared_bytes(geometry: Geometry) -> int:
     """A bound on a block's shared memory: the pipeline's buffers, and scratch for reductions."""
     problem, params = geometry.problem, geometry.params
@@ -37,7 +44,9 @@ def shared_bytes(geometry: Geometry) -> int:
     buffers = (params.num_stages - 1) * params.unroll_factor * tile_bytes
     lanes = min(geometry.tile_elements, geometry.keep_tile * params.num_warps)
     scratch = max(problem.accumulators) * lanes * problem.accumulator_itemsize
-    return max(buffers, scratch, geometry.tile_elements * problem.accumulator_itemsize) + RESERVED_SHARED_BYTES
+    return (
+        max(buffers, scratch, geometry.tile_elements * problem.accumulator_itemsize) + RESERVED_SHARED_BYTES
+    )
 
 
 def blocks_per_sm(device: Device, num_warps: int, registers: int, shared: int = RESERVED_SHARED_BYTES) -> int:

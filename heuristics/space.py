@@ -2,65 +2,125 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import lru_cache
 from itertools import product
-from math import gcd
-from typing import Any
+from typing import Any, NamedTuple
 
-from heuristics.arithmetic import cdiv, clamp, powers_of_two
-from heuristics.device import Device
+from heuristics.arithmetic import cdiv, ceil_pow2, clamp
+from heuristics.common import PIPELINE_STAGES, PIPELINED_UNROLL, USUAL_REGISTER_LIMIT
+from heuristics.device import MAX_REGISTERS_PER_THREAD, Device
 from heuristics.geometry import Geometry
 from heuristics.heuristic import schedule
 from heuristics.params import ReductionParams
 from heuristics.problem import Problem
 
 Pins = Mapping[str, Any]
-Point = tuple[int, ...]
-"""Doublings from the pick, in vector, tile width, warps and blocks."""
 
-STEPS = (-1, 0, 1)
+TILE_FIELDS = ("vectorize_factor", "tile_width", "num_warps")
+# With under half of the pick's lanes, loads queue up behind each other.
+MOST_STEPS_OVER_PICK = 2.5
+FEW_STEPS = 16
+
+
+class Point(NamedTuple):
+    """Doublings from the pick."""
+
+    vector: int = 0
+    width: int = 0
+    warps: int = 0
+    blocks: int = 0
+
+
+# One thing doubles; or two change so that a thread keeps its number of loads, or a tile its height.
+_MOVES = (
+    *(Point(vector=1), Point(width=1), Point(warps=1), Point(blocks=1)),
+    *(
+        Point(vector=1, warps=-1),
+        Point(vector=1, blocks=-1),
+        Point(warps=1, blocks=-1),
+        Point(vector=1, width=1),
+    ),
+)
 
 
 def candidates(problem: Problem, device: Device, **pins: Any) -> list[ReductionParams]:
     """Distinct legal schedules that have the pinned values. The first is the heuristic's pick."""
-    schedule(problem, device, **pins)  # names a pin that is illegal, or cannot be hashed
-    space = _space(problem, device, tuple(pins.items()))
+    space = _Space(problem, device, pins) if pins else _unpinned(problem, device)
     return list(dict.fromkeys([space.pick, *space.variations, *space.grid.values()]))
 
 
 def neighbours(problem: Problem, device: Device, params: ReductionParams) -> list[ReductionParams]:
-    """The candidates that are one step from `params`, which is a candidate itself."""
-    space = _space(problem, device, ())
-    places = [point for point, there in space.grid.items() if there == params]
-    near = [there for point, there in space.grid.items() if any(_distance(point, p) == 1 for p in places)]
-    return [n for n in dict.fromkeys(space.variations * (params == space.pick) + near) if n != params]
-
-
-def _distance(a: Point, b: Point) -> int:
-    return sum(abs(x - y) for x, y in zip(a, b, strict=True))
+    """The candidates that are one move from `params`, which is a candidate itself."""
+    space = _unpinned(problem, device)
+    reached = {
+        Point(*(here + sign * step for here, step in zip(point, move, strict=True)))
+        for point, there in space.grid.items()
+        if there == params
+        for move, sign in product(_MOVES, (1, -1))
+    }
+    variations = space.variations if params == space.pick else []
+    near = [*variations, *(there for point, there in space.grid.items() if point in reached)]
+    return [other for other in dict.fromkeys(near) if other != params]
 
 
 class _Space:
     def __init__(self, problem: Problem, device: Device, pins: Pins) -> None:
         self.problem, self.device, self.pins = problem, device, pins
         self.pick = schedule(problem, device, **pins)
-        points = sorted(product(STEPS, repeat=3), key=lambda point: sum(map(abs, point)))
+        self.geometry = Geometry(problem, self.pick)
+        points = map(Point._make, sorted(product((-1, 0, 1), repeat=4), key=lambda p: sum(map(abs, p))))
         self.grid = {point: params for point in points if (params := self._at(point))}
         self.variations = [params for change in self._changes() if (params := self._pinned(change))]
 
     def _pinned(self, pins: Pins) -> ReductionParams | None:
         with suppress(ValueError):
-            return schedule(self.problem, self.device, **{**pins, **self.pins})
+            params = schedule(self.problem, self.device, **{**pins, **self.pins})
+            most_steps = max(FEW_STEPS, MOST_STEPS_OVER_PICK * self.geometry.steps)
+            starved = params.register_limit < min(USUAL_REGISTER_LIMIT, self.pick.register_limit)
+            if not starved and Geometry(self.problem, params).steps <= most_steps:
+                return params
         return None
 
     def _at(self, point: Point) -> ReductionParams | None:
-        fields = ("vectorize_factor", "tile_width", "num_warps")
-        return self._pinned({f: int(getattr(self.pick, f) * 2**n) for f, n in zip(fields, point, strict=True)})
+        if not any(point):
+            return self.pick
+        tile = {
+            field: int(getattr(self.pick, field) * 2**n) for field, n in zip(TILE_FIELDS, point, strict=False)
+        }
+        if self.geometry.partials == 1:
+            return self._pinned(tile | {"grid_splits": 2 if point.blocks > 0 else 1})
+        try:
+            shaped = Geometry(self.problem, schedule(self.problem, self.device, **{**tile, **self.pins}))
+        except ValueError:
+            return None
+        # The pick's blocks, before they were rounded down to whole splits.
+        quarter = cdiv(self.device.sm_count, 4)
+        blocks = self.device.sm_count * ceil_pow2(cdiv(self.geometry.blocks, quarter)) * 2**point.blocks // 4
+        splits = clamp(int(blocks) // shaped.groups, 1, shaped.max_splits)
+        kept = {"row_fold": shaped.params.row_fold, "reentrant": shaped.params.reentrant}
+        params = self._pinned(tile | kept | {"grid_splits": splits})
+        return params if params and (params.cooperative or not self.pick.cooperative or splits == 1) else None
 
     def _changes(self) -> Iterator[Pins]:
-        yield {"flip_grid": True}
-        yield {"reentrant": True}
+        pick = self.pick
+        tile = {field: getattr(pick, field) for field in TILE_FIELDS}
+        grid = tile | {"row_fold": pick.row_fold, "grid_splits": pick.grid_splits}
+        yield grid | {"flip_grid": not pick.flip_grid}
+        yield tile | {"reentrant": True}
+        yield tile | {"row_fold": 1}
+        yield {"cooperative": not pick.cooperative}
+        yield {"grid_splits": 1}
+        yield from (grid | {"exchange_hops": hops} for hops in (0, 1, 2))
+        yield tile | {"register_limit": USUAL_REGISTER_LIMIT}
+        if not pick.persistent:
+            yield tile | {"register_limit": MAX_REGISTERS_PER_THREAD}
+            yield grid | {"cached_tiles": pick.cached_tiles // 2}
+            yield grid | {"unroll_factor": cdiv(pick.unroll_factor, 2)}
+            yield grid | {"num_stages": 1}
+            for stages in (PIPELINE_STAGES - 1, PIPELINE_STAGES):
+                yield grid | {"num_stages": stages, "unroll_factor": PIPELINED_UNROLL}
 
 
-_space = lru_cache(64)(lambda problem, device, pins: _Space(problem, device, dict(pins)))
+@lru_cache(64)
+def _unpinned(problem: Problem, device: Device) -> _Space:
+    return _Space(problem, device, {})

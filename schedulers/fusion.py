@@ -74,7 +74,9 @@ def scalar(name: str) -> Value:
 
 
 def _pointwise(op: str, *args: Value | float) -> Value:
-    return Value(op, tuple(arg if isinstance(arg, Value) else Value("constant", (), float(arg)) for arg in args))
+    return Value(
+        op, tuple(arg if isinstance(arg, Value) else Value("constant", (), float(arg)) for arg in args)
+    )
 
 
 def walk(roots: Iterable[Value], through_reductions: bool = True) -> Iterator[Value]:

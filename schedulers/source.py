@@ -30,7 +30,11 @@ def generated_source(problem: Problem, device: Device, params: ReductionParams |
 def generator_fingerprint() -> str:
     """Changes with any code that shapes a kernel, and not with its comments or layout."""
     package = Path(__file__).parent
-    files = [*sorted(package.glob("codegen/*.py")), *(package / name for name in _SHAPING), Path(geometry.__file__)]
+    files = [
+        *sorted(package.glob("codegen/*.py")),
+        *(package / name for name in _SHAPING),
+        Path(geometry.__file__),
+    ]
     code = "".join(ast.unparse(ast.parse(file.read_bytes())) for file in files)
     # Python versions differ in which quotes they write back.
     return hashlib.sha256(re.sub(r"""[\\'"]""", "", code).encode()).hexdigest()[:12]

@@ -42,7 +42,9 @@ class Winners:
         """Adds to the winners that `path` already holds."""
         entries = (Winners.read(path).entries if path.exists() else {}) | self.entries
         listed = [{"card": card, "problem": key, "params": p.to_dict()} for (card, key), p in entries.items()]
-        write_atomically(path, json.dumps({"format": FORMAT, "version": FORMAT_VERSION, "winners": listed}, indent=1))
+        write_atomically(
+            path, json.dumps({"format": FORMAT, "version": FORMAT_VERSION, "winners": listed}, indent=1)
+        )
 
     @staticmethod
     def read(path: Path) -> "Winners":
@@ -59,7 +61,11 @@ class Winners:
 
 
 def _entries(saved: Any) -> Iterable[tuple[Key, ReductionParams]]:
-    if not isinstance(saved, dict) or saved.get("format") != FORMAT or not isinstance(saved.get("winners"), list):
+    if (
+        not isinstance(saved, dict)
+        or saved.get("format") != FORMAT
+        or not isinstance(saved.get("winners"), list)
+    ):
         raise ValueError("it is not a file that `shmoo winners` wrote")
     if saved.get("version") != FORMAT_VERSION:
         raise ValueError(

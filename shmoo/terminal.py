@@ -11,4 +11,6 @@ class _Console(Console):
 
 def console(stderr: bool = False, quiet: bool = False) -> Console:
     """With no markup, so that a label such as `[red]` stays text."""
-    return _Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, force_jupyter=False)
+    return _Console(
+        stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, force_jupyter=False
+    )

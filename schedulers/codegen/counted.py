@@ -41,11 +41,15 @@ class CountedExchange(Exchange):
         if geometry.exchange != "none":
             self.workspace_elements = pitch * problem.keep_size * sum(problem.accumulators)
         if geometry.exchange in ("last_arriver", "barrier"):
-            self.flag_words = (1 if self.folded else geometry.tiles) * len(problem.accumulators) * FLAG_SPACING
+            self.flag_words = (
+                (1 if self.folded else geometry.tiles) * len(problem.accumulators) * FLAG_SPACING
+            )
 
     def _planes(self, state: StageState) -> list[str]:
         first = sum(self.problem.accumulators[: state.index])
-        return [f"workspace + {n} * plane" if n else "workspace" for n in range(first, first + len(state.names))]
+        return [
+            f"workspace + {n} * plane" if n else "workspace" for n in range(first, first + len(state.names))
+        ]
 
     def publish(self, write: Writer, state: StageState) -> None:
         write(f"slot = keep * pitch + {self._part}")

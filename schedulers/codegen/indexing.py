@@ -65,7 +65,9 @@ class Indexing:
         steps = geometry.steps + self.params.unroll_factor + self.params.held_tiles
         columns = (geometry.tiles + geometry.groups) * geometry.keep_tile
         positions = steps * self.span * (geometry.columns if self.folded else 1) + columns
-        reach = (sum(s * n for s, n in zip(strides, problem.extents, strict=True)) for strides in self.layouts)
+        reach = (
+            sum(s * n for s, n in zip(strides, problem.extents, strict=True)) for strides in self.layouts
+        )
         return max(positions, *reach)
 
     def per_result(self, vector: str) -> str:

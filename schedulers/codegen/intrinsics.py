@@ -22,8 +22,12 @@ if INTERPRETED:
 
     def loop(start: Any, stop: Any, step: Any, num_stages: int = 1) -> Iterator[tl.tensor]:
         # Triton 3.6 cannot turn a run-time bound into an int under numpy 2.4.
-        first, last, stride = (n.handle.data.item() if tl.tensor is type(n) else n for n in (start, stop, step))
-        return (tl.full((), index, tl.int32 if last < 2**31 else tl.int64) for index in range(first, last, stride))
+        first, last, stride = (
+            n.handle.data.item() if tl.tensor is type(n) else n for n in (start, stop, step)
+        )
+        return (
+            tl.full((), index, tl.int32 if last < 2**31 else tl.int64) for index in range(first, last, stride)
+        )
 
     def reduce_lanes(state: tuple[tl.tensor, ...], axis: int, merge: Callable[..., Any]) -> Any:
         # A tree of whole-tensor merges: the interpreter's own reduce merges one element at a time.
@@ -67,7 +71,9 @@ else:
     def ratio(a: tl.tensor, b: tl.tensor) -> tl.tensor:
         """a / b for counts, which need none of the range checks of a full fp32 division."""
         if b.dtype == tl.float32:
-            quotient = a * tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [b], b.dtype, True, 1)
+            quotient = a * tl.inline_asm_elementwise(
+                "rcp.approx.ftz.f32 $0, $1;", "=r,r", [b], b.dtype, True, 1
+            )
         else:
             quotient = a / b
         return quotient

@@ -44,7 +44,9 @@ class KernelWriter:
     def source(self, argument_groups: list[list[str]]) -> str:
         write = self.write
         kind = "inner" if self.indexing.inner else "outer"
-        write(f'"""Generated: {self.fusion.name} as an {kind} reduction, in tiles of {self.indexing.shape}."""')
+        write(
+            f'"""Generated: {self.fusion.name} as an {kind} reduction, in tiles of {self.indexing.shape}."""'
+        )
         write("", _IMPORTS)
         for state in self.expressions.states:
             state.define_merge(write)
@@ -161,4 +163,6 @@ class KernelWriter:
         for name, value in self.result_outputs.items():
             operand = self.expressions.operands[name]
             narrowed = f"narrow({self.expressions.name(value)}, tl.{operand.dtype})"
-            self.write(f"tl.store({name}_ptr + ({self.indexing.result_offset(operand)}), {narrowed}, {owner})")
+            self.write(
+                f"tl.store({name}_ptr + ({self.indexing.result_offset(operand)}), {narrowed}, {owner})"
+            )

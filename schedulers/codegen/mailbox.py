@@ -76,7 +76,10 @@ class Mailbox(Exchange):
         if self.indexing.folded:
             first, end = f"(split * tiles + tile) * {self.merged}", "keep_size"
         else:
-            first, end = f"tile * {tile} + split * {self.merged}", f"tl.minimum(keep_size, (tile + 1) * {tile})"
+            first, end = (
+                f"tile * {tile} + split * {self.merged}",
+                f"tl.minimum(keep_size, (tile + 1) * {tile})",
+            )
         with write.block(f"if FIRST <= {phase} and {phase} <= LAST"):
             write(f"own = {first} + tl.arange(0, {self.merged})", f"owned = own < {end}")
             self._merge(write, state, "own", "owned")
@@ -148,7 +151,11 @@ class Mailbox(Exchange):
 
     def _post(self, write: Writer, state: StageState, spread: str) -> None:
         for plane, names in self._planes(state):
-            word = f"pack({names[0]}, {names[-1]})" if self.per_word == 2 else f"{names[0]}.to(tl.uint64, bitcast=True)"
+            word = (
+                f"pack({names[0]}, {names[-1]})"
+                if self.per_word == 2
+                else f"{names[0]}.to(tl.uint64, bitcast=True)"
+            )
             write(f"post({plane}, {word}{spread}, wanted, tag)")
 
     def _unpack(self, write: Writer, names: list[str], suffix: str, word: str) -> None:

@@ -61,7 +61,9 @@ class Passes:
 
     @property
     def _loop(self) -> str:
-        return f"for step in loop(0, streamed, {self.params.unroll_factor}, num_stages={self.params.num_stages})"
+        return (
+            f"for step in loop(0, streamed, {self.params.unroll_factor}, num_stages={self.params.num_stages})"
+        )
 
     def _update(self, state: StageState, step: str) -> None:
         # Steps are taken in order and only the last can be masked, so the step is the count so far.
@@ -69,7 +71,12 @@ class Passes:
             state.update(self.write, node, self.expressions.in_tile(node.args[0]), seen=step)
 
     def _stream(
-        self, roots: list[Value], step: str, consume: Callable[[str], None], stored: list[Operand], policy: str
+        self,
+        roots: list[Value],
+        step: str,
+        consume: Callable[[str], None],
+        stored: list[Operand],
+        policy: str,
     ) -> None:
         count = self.params.unroll_factor
         self._load(self.expressions.tiled_inputs(roots), "tiles", count, step, "streamed_end", policy)

@@ -65,7 +65,9 @@ def generate(fusion: Fusion, problem: Problem, params: ReductionParams) -> Progr
     def pointer(operand: Operand) -> Argument:
         # The compiler takes the widest access that it can prove, so it is told of no more than a vector.
         vector = params.vectorize_factor * operand.itemsize if operand in problem.tiled else operand.itemsize
-        return Argument(f"{operand.name}_ptr", f"*{_TRITON_TYPES[operand.dtype]}", min(operand.alignment, vector))
+        return Argument(
+            f"{operand.name}_ptr", f"*{_TRITON_TYPES[operand.dtype]}", min(operand.alignment, vector)
+        )
 
     groups = [
         [pointer(operand) for operand in problem.operands],
@@ -82,7 +84,12 @@ def generate(fusion: Fusion, problem: Problem, params: ReductionParams) -> Progr
     arguments = tuple(argument for group in groups for argument in group)
     return Program(
         code=Code(
-            f"{fusion.name}_kernel", source, arguments, params.num_warps, params.register_limit, params.cooperative
+            f"{fusion.name}_kernel",
+            source,
+            arguments,
+            params.num_warps,
+            params.register_limit,
+            params.cooperative,
         ),
         grid=geometry.grid,
         tensors=tuple(operand.name for operand in problem.operands),

@@ -8,11 +8,14 @@ class StageState:
     def __init__(self, index: int, reductions: list[Value], numbers: dict[Value, int], acc: str) -> None:
         self.index, self.reductions, self.acc = index, reductions, acc
         self.parts = {
-            node: {part: f"{part}{numbers[node]}" for part in node.detail.reducer.state} for node in reductions
+            node: {part: f"{part}{numbers[node]}" for part in node.detail.reducer.state}
+            for node in reductions
         }
         self.names = [name for parts in self.parts.values() for name in parts.values()]
         self.identities = [identity for node in reductions for identity in node.detail.reducer.identity]
-        self.counters = [self.parts[n][n.detail.reducer.counter] for n in reductions if n.detail.reducer.counter]
+        self.counters = [
+            self.parts[n][n.detail.reducer.counter] for n in reductions if n.detail.reducer.counter
+        ]
         self.merge = f"merge{index}"
 
     def spelled(self, suffix: str = "") -> str:
@@ -34,7 +37,12 @@ class StageState:
 
     def update(self, write: Writer, node: Value, value: str, seen: str) -> None:
         parts = {part: f"{name}_lanes" for part, name in self.parts[node].items()}
-        write(*(line.format(**parts, value=value, seen=seen, acc=self.acc) for line in node.detail.reducer.update))
+        write(
+            *(
+                line.format(**parts, value=value, seen=seen, acc=self.acc)
+                for line in node.detail.reducer.update
+            )
+        )
 
     def absorb(self, write: Writer, suffix: str, other: str) -> None:
         both = ", ".join(name + side for side in (suffix, other) for name in self.names)

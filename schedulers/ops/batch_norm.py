@@ -114,7 +114,9 @@ class _BatchNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight, mean, rstd = ctx.saved_tensors
         saved = {"mean": mean, "rstd": rstd} | ({} if weight is None else {"weight": weight})
-        tensors = backward_tensors(x, dy.resolve_neg(), saved, {n: dtype for n, (dtype, _) in ctx.gradients.items()})
+        tensors = backward_tensors(
+            x, dy.resolve_neg(), saved, {n: dtype for n, (dtype, _) in ctx.gradients.items()}
+        )
         gradients = {name: tensors[name].view(shape) for name, (_, shape) in ctx.gradients.items()}
         if x.numel():
             fusion = formulas.batch_norm_backward("dweight" in gradients, "dbias" in gradients)

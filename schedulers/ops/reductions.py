@@ -59,7 +59,8 @@ def var_mean(
     count = math.prod(x.shape[axis] for axis in dims)
     if count <= correction:
         warnings.warn(
-            f"var_mean(): degrees of freedom is <= 0: {count} values with correction {correction}", stacklevel=2
+            f"var_mean(): degrees of freedom is <= 0: {count} values with correction {correction}",
+            stacklevel=2,
         )
     shares = {
         "per_degree": 1 / (count - correction) if count > correction else math.inf,
@@ -110,7 +111,11 @@ class _Sum(torch.autograd.Function):
 class _VarMean(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, dims: tuple[int, ...], shares: dict[str, float], params: ReductionParams | None
+        ctx: Any,
+        x: torch.Tensor,
+        dims: tuple[int, ...],
+        shares: dict[str, float],
+        params: ReductionParams | None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         ctx.save_for_backward(x)
         ctx.set_materialize_grads(False)
@@ -122,7 +127,9 @@ class _VarMean(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dvar: torch.Tensor | None, dmean: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    def backward(
+        ctx: Any, dvar: torch.Tensor | None, dmean: torch.Tensor | None
+    ) -> tuple[torch.Tensor | None, ...]:
         (x,) = ctx.saved_tensors
         if dvar is None:  # an unused variance must not leak its NaN into the mean's gradient
             dx = None if dmean is None else (dmean * ctx.shares["per_element"]).expand(x.shape)

@@ -64,7 +64,9 @@ def common_device(tensors: Mapping[str, torch.Tensor]) -> torch.device:
     (first, device), *others = ((name, tensor.device) for name, tensor in tensors.items())
     for name, other in others:
         if other != device:
-            raise RuntimeError(f"expected all tensors on one device, but {first} is on {device}, {name} on {other}")
+            raise RuntimeError(
+                f"expected all tensors on one device, but {first} is on {device}, {name} on {other}"
+            )
     if device.type == "cpu" and not INTERPRETED:
         raise RuntimeError(
             "these ops need CUDA tensors. To run CPU tensors in Triton's interpreter (slow, for checking "

@@ -57,7 +57,9 @@ class Launcher:
                 except RuntimeError as error:
                     # Under MPS or in a green context, a process has fewer SMs than the card reports.
                     if "too many blocks in cooperative launch" in str(error):
-                        raise TooManyBlocks(f"the driver refused a cooperative grid of {program.grid}") from error
+                        raise TooManyBlocks(
+                            f"the driver refused a cooperative grid of {program.grid}"
+                        ) from error
                     raise
 
     def _scratch(self, stream: int) -> tuple[torch.Tensor | int, torch.Tensor | int]:
@@ -82,10 +84,15 @@ class Launcher:
         function = load_function(program.code.name, program.code.source)
         # Fresh flags, since an exception can stop the interpreter in mid-launch. NaN exposes a read of a
         # partial that nobody wrote.
-        counters, workspace = self._fresh_flags(), self._workspace().fill_(-1 if program.tagged else torch.nan)
+        counters, workspace = (
+            self._fresh_flags(),
+            self._workspace().fill_(-1 if program.tagged else torch.nan),
+        )
         with np.errstate(all="ignore"):  # masked lanes and real infinities are both expected
             for phases in self._launches:
-                function[program.grid](*(p.detach() for p in pointers), workspace, counters, *numbers, *phases)
+                function[program.grid](
+                    *(p.detach() for p in pointers), workspace, counters, *numbers, *phases
+                )
 
 
 @cache

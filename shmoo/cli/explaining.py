@@ -20,7 +20,9 @@ def explain(
     strides: Annotated[str | None, Option(help="In elements, instead of a layout.")] = None,
     alignment: Annotated[int, Option(help="Of the input's address, in bytes.")] = MAX_ACCESS_BYTES,
     device: Annotated[str, Option(help=f"{', '.join(BUILT_IN)}, or live for this machine's GPU.")] = "h100",
-    pin: Annotated[list[str] | None, Option(metavar="FIELD=VALUE", help="Fix a field. May be repeated.")] = None,
+    pin: Annotated[
+        list[str] | None, Option(metavar="FIELD=VALUE", help="Fix a field. May be repeated.")
+    ] = None,
     source: Annotated[bool, Option("--source", help="Also print the generated Triton.")] = False,
 ) -> None:
     """Show what the heuristic picks for a problem, and why."""

@@ -31,7 +31,9 @@ def sweep(
     direction: options.Direction = Settings.direction,
     dtype: options.Dtype = Settings.dtype,
     peers: Annotated[bool, typer.Option(help="Also time cuDNN, ATen, torch.compile and the limit.")] = True,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Ignore stored rows, without deleting them.")] = False,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Ignore stored rows, without deleting them.")
+    ] = False,
     dump: options.Dump = None,
     ray: options.Ray = None,
 ) -> None:
@@ -40,10 +42,14 @@ def sweep(
     sizes = shmoo.shapes(suite=suite, file=file, model=model, batch=batch, image_size=image_size)
     what = {"search": search, "direction": direction, "dtype": dtype, "peers": peers, "fresh": fresh}
     how = {"timer": timer, "l2": l2, "timing_ms": timing_ms, "timeout": timeout, "budget": budget}
-    result = _until_interrupted(lambda: shmoo.sweep(sizes, db=db, progress=True, dump=dump, ray=ray, **what, **how))
+    result = _until_interrupted(
+        lambda: shmoo.sweep(sizes, db=db, progress=True, dump=dump, ray=ray, **what, **how)
+    )
     tables.print_sweep(result)
     if not result.timed:
-        print("\nFor comparison, the H100 recording that ships in the package (`shmoo compare` lists each size):")
+        print(
+            "\nFor comparison, the H100 recording that ships in the package (`shmoo compare` lists each size):"
+        )
         tables.print_comparisons(shmoo.compare(RECORDING), by_size=False)
         print("\nNothing was timed on a GPU in this run.")
 
@@ -85,7 +91,9 @@ def rerun(
     """Measure one stored row again, and store nothing. Exits with 1 if it fails."""
     result = shmoo.rerun(row, db, dump=dump, timeout=timeout, ray=ray)
     time = f"{result.time_us:.2f} us, spread {result.spread_us:.2f}" if result.time else "not timed"
-    print(f"{result.workload}, {short_name(result.contender)} on {result.environment}: {result.status}, {time}")
+    print(
+        f"{result.workload}, {short_name(result.contender)} on {result.environment}: {result.status}, {time}"
+    )
     if result.status != "ok":
         print(result.message)
         sys.exit(1)

@@ -14,7 +14,9 @@ def _choice(name: str, help: str) -> Any:
 
 
 Suite = Annotated[str | None, Option(metavar="|".join(SUITES), help="A built-in list of sizes.")]
-ShapesFile = Annotated[Path | None, Option("--shapes", metavar="FILE", help="CSV, TSV or JSON with N, C, H, W.")]
+ShapesFile = Annotated[
+    Path | None, Option("--shapes", metavar="FILE", help="CSV, TSV or JSON with N, C, H, W.")
+]
 Model = Annotated[str | None, Option(metavar="NAME", help="The batch norms of a timm model.")]
 Batch = Annotated[int | None, Option(help="The model's batch size; 128 by default.")]
 ImageSize = Annotated[int | None, Option(help="The model's image size; by default its own.")]
@@ -23,7 +25,9 @@ Source = Annotated[
     Path | None,
     Argument(metavar="[DB]", help="By default the last local GPU sweep, or else the shipped H100 recording."),
 ]
-Database = Annotated[Path | None, Option(metavar="FILE", help="The results database; by default one in your home.")]
+Database = Annotated[
+    Path | None, Option(metavar="FILE", help="The results database; by default one in your home.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
 
 Budget = Annotated[float | None, Option(metavar="SECONDS", help="A bound on the whole run.")]
@@ -34,5 +38,7 @@ TimingMs = Annotated[float, Option(help="Milliseconds of warm-up and repeats for
 Timeout = Annotated[float, Option(metavar="SECONDS", help="After this long a candidate counts as hung.")]
 Direction = Annotated[str, _choice("direction", "Which kernels to measure.")]
 Dtype = Annotated[str, _choice("dtype", "The input's type.")]
-Dump = Annotated[Path | None, Option(metavar="DIR", help="Write each candidate's params, source and PTX here.")]
+Dump = Annotated[
+    Path | None, Option(metavar="DIR", help="Write each candidate's params, source and PTX here.")
+]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run on a Ray cluster: host:port, or auto.")]

@@ -44,9 +44,15 @@ def print_comparisons(comparisons: Sequence[Comparison], by_size: bool = True) -
             for direction in OPS:
                 if results := comparison.select(direction):
                     last = "heuristic > best, where they differ"
-                    _table(f"{direction}, in microseconds", (*headers, last), map(_size_row, results), text=True)
+                    _table(
+                        f"{direction}, in microseconds", (*headers, last), map(_size_row, results), text=True
+                    )
         headers = ("", "problems", "regret", "worst", "peer/heuristic", "peer/best", "best/limit")
-        _table("Geometric means. Regret is the heuristic's time over the best.", headers, _summary_rows(comparison))
+        _table(
+            "Geometric means. Regret is the heuristic's time over the best.",
+            headers,
+            _summary_rows(comparison),
+        )
 
 
 def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], text: bool = False) -> None:

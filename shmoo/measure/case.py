@@ -39,7 +39,10 @@ class Case:
             # dy follows x, or the terms that the reductions add to dx would vanish.
             dy = self._random().add_(x, alpha=0.25)
             mean, var = reference.moments(x)
-            self.vectors = {"mean": mean.float(), "rstd": (var + reference.EPS).rsqrt().float()} | self.vectors
+            self.vectors = {
+                "mean": mean.float(),
+                "rstd": (var + reference.EPS).rsqrt().float(),
+            } | self.vectors
             self._expected = reference.backward(x, dy, self.vectors)
             gradients = dict.fromkeys(("dweight", "dbias"), torch.float32)
             inputs = ((x.clone(), dy.clone()) if n else (x, dy) for n in range(sets))
@@ -48,7 +51,9 @@ class Case:
 
     def _random(self) -> torch.Tensor:
         dtype = getattr(torch, self.workload.dtype)
-        x = torch.empty(self.workload.shape, dtype=dtype, device=self.device, memory_format=torch.channels_last)
+        x = torch.empty(
+            self.workload.shape, dtype=dtype, device=self.device, memory_format=torch.channels_last
+        )
         return x.normal_(generator=self._generator)
 
     def _vector(self, low: float, high: float) -> torch.Tensor:

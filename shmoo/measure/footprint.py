@@ -21,4 +21,6 @@ def needed_bytes(workload: Workload, l2_bytes: int, l2: str) -> int:
     """Inputs, our outputs and the peers' for each set; the reference and a difference from it."""
     inputs = 2 if workload.direction == "backward" else 1
     tensors = input_sets(workload, l2_bytes, l2) * (inputs + 2) + 2
-    return tensors * workload.tensor_bytes + _PIECES_ALIVE * 8 * min(PIECE_ELEMENTS, workload.rows * workload.c)
+    return tensors * workload.tensor_bytes + _PIECES_ALIVE * 8 * min(
+        PIECE_ELEMENTS, workload.rows * workload.c
+    )

@@ -24,11 +24,15 @@ def _aten_forward(x: Tensor, weight: Tensor, bias: Tensor, running_mean: Tensor,
     return aten.native_batch_norm(x, weight, bias, running_mean, running_var, True, MOMENTUM, EPS)
 
 
-def _traced_forward(x: Tensor, weight: Tensor, bias: Tensor, running_mean: Tensor, running_var: Tensor) -> Any:
+def _traced_forward(
+    x: Tensor, weight: Tensor, bias: Tensor, running_mean: Tensor, running_var: Tensor
+) -> Any:
     return (torch.nn.functional.batch_norm(x, running_mean, running_var, weight, bias, True, MOMENTUM, EPS),)
 
 
-def _cudnn_backward(x: Tensor, dy: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor, reserve: Tensor) -> Any:
+def _cudnn_backward(
+    x: Tensor, dy: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor, reserve: Tensor
+) -> Any:
     return aten.cudnn_batch_norm_backward(x, dy, weight, None, None, mean, rstd, EPS, reserve)
 
 
@@ -60,7 +64,9 @@ def calls(name: str, case: Case) -> list[Call]:
         scratch = (case.vectors["weight"].clone() for _ in range(4))
         peer = partial(_cudnn_backward, reserve=_cudnn_forward(case.sets[0]["x"], *scratch)[3])
     full = ("x",) if case.forward else ("x", "dy")
-    return [partial(peer, *(s[n] for n in full), *(v.clone() for v in case.vectors.values())) for s in case.sets]
+    return [
+        partial(peer, *(s[n] for n in full), *(v.clone() for v in case.vectors.values())) for s in case.sets
+    ]
 
 
 class _Compiled(BaseException):

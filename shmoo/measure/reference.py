@@ -47,7 +47,9 @@ def forward(x: torch.Tensor, vectors: Mapping[str, torch.Tensor]) -> dict[str, t
     }
 
 
-def backward(x: torch.Tensor, dy: torch.Tensor, vectors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def backward(
+    x: torch.Tensor, dy: torch.Tensor, vectors: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
     count = x.numel() // x.shape[1]
     mean, rstd, weight = (vectors[name].double() for name in ("mean", "rstd", "weight"))
     pairs = list(zip(pieces(x), pieces(dy), strict=True))
@@ -55,7 +57,9 @@ def backward(x: torch.Tensor, dy: torch.Tensor, vectors: Mapping[str, torch.Tens
     dweight = _total([(piece - mean).mul_(g).sum(0) for piece, g in pairs]) * rstd
     dx = torch.empty_like(x)
     for (piece, g), out in zip(pairs, pieces(dx), strict=True):
-        out.copy_((piece - mean).mul_(-rstd * dweight / count).add_(g).sub_(dbias / count).mul_(rstd * weight))
+        out.copy_(
+            (piece - mean).mul_(-rstd * dweight / count).add_(g).sub_(dbias / count).mul_(rstd * weight)
+        )
     return {"dx": dx, "dweight": dweight, "dbias": dbias}
 
 

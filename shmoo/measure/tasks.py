@@ -109,7 +109,9 @@ def measure(
     return result | summarize(samples)._asdict()
 
 
-def final(workload: Sequence[Any], contenders: list[Any], timer: str, l2: str, timing_ms: float) -> list[Result]:
+def final(
+    workload: Sequence[Any], contenders: list[Any], timer: str, l2: str, timing_ms: float
+) -> list[Result]:
     """Time contenders interleaved. Each is called once first, since a capture cannot compile."""
     case, make = _case(workload, l2), timer_factory(timer, l2)
     for contender in contenders:

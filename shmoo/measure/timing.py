@@ -111,7 +111,9 @@ class GraphTimer(Timer):
     def rounds(self, count: int) -> list[float]:
         graphs = [self._graph, self._flushes] if self._flushes else [self._graph]
         # The first replay finds the GPU idle, so its time includes the host's launch.
-        times = _between_events([self._graph.replay, *(graph.replay for _ in range(count) for graph in graphs)])[1:]
+        times = _between_events(
+            [self._graph.replay, *(graph.replay for _ in range(count) for graph in graphs)]
+        )[1:]
         if self._flushes:
             times = [both - flushes for both, flushes in zip(times[::2], times[1::2], strict=True)]
         return [total / len(self.calls) for total in times]
@@ -146,7 +148,9 @@ class ProfilerTimer(Timer):
         durations = self._durations(lambda: [len(self._round()) for _ in range(count)])
         each, uneven = divmod(len(durations), count)
         if uneven or each <= self._per_flush:
-            raise RuntimeError(f"the profiler saw {len(durations)} kernels in {count} rounds: try another timer")
+            raise RuntimeError(
+                f"the profiler saw {len(durations)} kernels in {count} rounds: try another timer"
+            )
         starts = range(0, len(durations), each)
         return [sum(durations[start + self._per_flush : start + each]) / len(self.calls) for start in starts]
 

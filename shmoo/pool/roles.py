@@ -13,7 +13,11 @@ _ONE_CORE = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 def station_worker(launcher: Launcher, handshake: str, device: str | None) -> Worker:
     """A worker that sees one GPU or, with no device, uses Triton's interpreter."""
-    variables = {"CUDA_VISIBLE_DEVICES": device or "", "TRITON_INTERPRET": None if device else "1", **_ONE_CORE}
+    variables = {
+        "CUDA_VISIBLE_DEVICES": device or "",
+        "TRITON_INTERPRET": None if device else "1",
+        **_ONE_CORE,
+    }
     return Worker(launcher, variables, handshake)
 
 

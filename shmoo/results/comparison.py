@@ -13,7 +13,12 @@ from shmoo.workload import OPS, Workload
 
 MB = 10**6
 # Bounded by latency, by L2, by what stays on chip, and by DRAM.
-SIZE_CLASSES = (("under 2 MB", 2 * MB), ("2-17 MB", 17 * MB), ("17-60 MB", 60 * MB), ("over 60 MB", float("inf")))
+SIZE_CLASSES = (
+    ("under 2 MB", 2 * MB),
+    ("2-17 MB", 17 * MB),
+    ("17-60 MB", 60 * MB),
+    ("over 60 MB", float("inf")),
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,9 @@ class ProblemResult:
     def differences(self) -> dict[str, tuple[Any, Any]]:
         """Fields, with the heuristic's value and the best schedule's."""
         pick = vars(self.pick) if self.pick else {}
-        return {name: (value, best) for name, value in pick.items() if value != (best := getattr(self.best, name))}
+        return {
+            name: (value, best) for name, value in pick.items() if value != (best := getattr(self.best, name))
+        }
 
     def ratios(self) -> dict[str, float | None]:
         peer_us = min(self.peers_us.values(), default=None)
@@ -59,7 +66,9 @@ class ProblemResult:
         return {
             "problem": self.workload.key,
             "direction": self.workload.direction,
-            "sizes": [dict(zip("NCHW", size.shape, strict=True)) | {"label": size.label} for size in self.sizes],
+            "sizes": [
+                dict(zip("NCHW", size.shape, strict=True)) | {"label": size.label} for size in self.sizes
+            ],
             **{name: getattr(self, name) for name in ("heuristic_us", "best_us", "peers_us", "limit_us")},
             "best_peer": self.best_peer,
             **self.ratios(),
@@ -144,7 +153,9 @@ def sizes_by_problem(sizes: Iterable[Size]) -> dict[tuple[int, int], list[Size]]
 def _result(rows: list[Row], named: dict[tuple[int, int], list[Size]]) -> ProblemResult | None:
     """From the latest final if there is one: the minimum of a whole search is partly luck."""
     # A contender whose latest row is a failure cannot win with an earlier time.
-    failed = {contender for contender, row in {row.contender: row for row in rows}.items() if row.status != "ok"}
+    failed = {
+        contender for contender, row in {row.contender: row for row in rows}.items() if row.status != "ok"
+    }
     timed = [row for row in rows if row.time and row.contender not in failed]
     final = max((row.final for row in timed if row.final and row.params), default=None)
     counted = [row for row in timed if row.final == final]

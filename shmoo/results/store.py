@@ -55,7 +55,9 @@ def _execute(connection: sqlite3.Connection, statement: str) -> sqlite3.Cursor:
 
 
 def _connect(address: str) -> sqlite3.Connection:
-    connection = sqlite3.connect(address, _POLL_SECONDS, uri=True, isolation_level=None, check_same_thread=False)
+    connection = sqlite3.connect(
+        address, _POLL_SECONDS, uri=True, isolation_level=None, check_same_thread=False
+    )
     connection.row_factory = sqlite3.Row
     return connection
 
@@ -146,14 +148,18 @@ class Store:
             ]
             for record in map(schema.encode, stored):
                 places = ", ".join(f":{name}" for name in record)
-                connection.execute(f"INSERT INTO measurements ({', '.join(record)}) VALUES ({places})", record)
+                connection.execute(
+                    f"INSERT INTO measurements ({', '.join(record)}) VALUES ({places})", record
+                )
         return stored
 
     def rows(self, environment: Environment, workload: Workload) -> list[Row]:
         with self._lock, _explained(self.path), self._connection as connection:
             connection.execute("BEGIN")
             _execute(connection, "SELECT count(*) FROM sqlite_master")
-            records = connection.execute("SELECT * FROM measurements WHERE problem = ? ORDER BY id", [workload.key])
+            records = connection.execute(
+                "SELECT * FROM measurements WHERE problem = ? ORDER BY id", [workload.key]
+            )
             return [row for row in map(schema.decode, records) if row.environment == environment]
 
     def close(self) -> None:

@@ -42,7 +42,9 @@ class Dump:
         for number, launch in enumerate(launches, 1):
             files[f"kernel.{number}.ptx" if len(launches) > 1 else "kernel.ptx"] = launch["ptx"]
         if launches:
-            files["resources.json"] = _json([{k: v for k, v in use.items() if k != "ptx"} for use in launches])
+            files["resources.json"] = _json(
+                [{k: v for k, v in use.items() if k != "ptx"} for use in launches]
+            )
         if row.status != "ok":
             files[f"{last_stage}_error.txt"] = row.message + "\n"
         try:

@@ -19,7 +19,9 @@ class StoredBest:
         self._own, self._shipped = _best(db), {key: params for (_, key), params in _best(RECORDING).items()}
 
     def __call__(self, runner: Runner, workload: Workload) -> Iterator[ReductionParams]:
-        if params := self._own.get((runner.environment.card, workload.key)) or self._shipped.get(workload.key):
+        if params := self._own.get((runner.environment.card, workload.key)) or self._shipped.get(
+            workload.key
+        ):
             with suppress(ValueError):
                 check(workload.problem(), runner.device, params)
                 yield params
@@ -27,4 +29,8 @@ class StoredBest:
 
 def _best(path: Path) -> dict[tuple[str, str], ReductionParams]:
     found = comparisons(*read(path)) if path.exists() else []
-    return {(c.environment.card, result.workload.key): result.best for c in reversed(found) for result in c.problems}
+    return {
+        (c.environment.card, result.workload.key): result.best
+        for c in reversed(found)
+        for result in c.problems
+    }

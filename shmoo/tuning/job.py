@@ -51,9 +51,14 @@ class Job:
         settings, problem = runner.settings, workload.problem()
         self.search: Exhaustive
         if runner.timed:
-            needed, free = needed_bytes(workload, runner.device.l2_bytes, settings.l2), runner.station.info["free_bytes"]
+            needed, free = (
+                needed_bytes(workload, runner.device.l2_bytes, settings.l2),
+                runner.station.info["free_bytes"],
+            )
             if needed > free:
-                raise Skipped(f"it needs {needed / 2**30:.1f} GiB, and the card has {free / 2**30:.1f} GiB free")
+                raise Skipped(
+                    f"it needs {needed / 2**30:.1f} GiB, and the card has {free / 2**30:.1f} GiB free"
+                )
             self.search = (Walk if settings.search == "walk" else Exhaustive)(problem, runner.device)
         else:
             self.search = Interpreted(problem, runner.device, exhaustive=settings.search == "exhaustive")
@@ -106,12 +111,16 @@ class Job:
         pick, entrants = self.search.pick, self.context.entrants
         best = entrants(self.runner, self.workload) if entrants else ranked(self._times())[:FINALISTS]
         latest = {row.contender: row.status for row in self.rows}
-        wanted: list[Contender] = [c for c in dict.fromkeys((pick, *best, *self._peers)) if latest.get(c, "ok") == "ok"]
+        wanted: list[Contender] = [
+            c for c in dict.fromkeys((pick, *best, *self._peers)) if latest.get(c, "ok") == "ok"
+        ]
         finals = defaultdict(set)
         for row in self.rows:
             if row.final is not None:
                 finals[row.final].add((row.contender, row.is_pick))
-        held = any(final >= {(contender, contender == pick) for contender in wanted} for final in finals.values())
+        held = any(
+            final >= {(contender, contender == pick) for contender in wanted} for final in finals.values()
+        )
         return wanted if self.runner.timed and not held and set(wanted) - set(self._peers) else []
 
     def _final(self) -> None:

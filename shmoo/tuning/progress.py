@@ -64,7 +64,9 @@ class Progress:
         with self._lock:
             self.new_rows += new
         if not self._bar.disable:
-            self._bar.update(self._task, description=f"{rows[-1].workload}: {describe(rows)}".partition("; best is")[0])
+            self._bar.update(
+                self._task, description=f"{rows[-1].workload}: {describe(rows)}".partition("; best is")[0]
+            )
 
     def finished(self, workload: Workload, rows: Sequence[Row]) -> None:
         self.say(f"[{self._count()}/{self._total}] {workload}: {describe(rows)}")

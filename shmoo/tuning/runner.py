@@ -29,7 +29,9 @@ class Runner:
         self.device = Device.from_dict(info["device"])
         self.timed = info["card"] != INTERPRETER
         timing = (settings.timer, settings.l2) if self.timed else ("", "")
-        self.environment = Environment(info["card"], info["torch"], info["triton"], info["generator"], *timing)
+        self.environment = Environment(
+            info["card"], info["torch"], info["triton"], info["generator"], *timing
+        )
         self._builds: dict[Code, Future[Outcome]] = {}
         self._prepared: Workload | None = None
 
@@ -65,7 +67,11 @@ class Runner:
         return None
 
     def measure(
-        self, workload: Workload, contender: Contender, built: Outcome | None, hopeless_us: float | None = None
+        self,
+        workload: Workload,
+        contender: Contender,
+        built: Outcome | None,
+        hopeless_us: float | None = None,
     ) -> Row:
         """`built` is the outcome of `build`, for a schedule."""
         if built is not None and built.status != "ok":
@@ -81,7 +87,9 @@ class Runner:
 
     def check(self, workload: Workload, contender: Contender) -> Row:
         slow = isinstance(contender, str)
-        return self._row(workload, contender, self._run("check", workload, slow, contender=_encode(contender)))
+        return self._row(
+            workload, contender, self._run("check", workload, slow, contender=_encode(contender))
+        )
 
     def final(self, workload: Workload, contenders: Sequence[Contender]) -> list[Row] | Outcome:
         """Rows that were timed interleaved, or the failure, for which no single contender is to blame."""
@@ -96,7 +104,9 @@ class Runner:
         return Task(f"{TASKS}:{name}", arguments, self.settings.timeout * (SLOW_STEP_TIMEOUTS if slow else 1))
 
     def _run(self, name: str, workload: Workload, slow: bool, **arguments: Any) -> Outcome:
-        outcome = self.station.run(self._task(name, slow, workload=workload, l2=self.settings.l2, **arguments))
+        outcome = self.station.run(
+            self._task(name, slow, workload=workload, l2=self.settings.l2, **arguments)
+        )
         if outcome.status != "ok":
             self._prepared = None  # the worker may be a new one
         return outcome

@@ -65,7 +65,11 @@ class Interpreted(Exhaustive):
         self.exhaustive = exhaustive
 
     def wanted(self, times: Times) -> Iterator[ReductionParams]:
-        work = {params: _work(self.problem, params) for params in self.space if interpretable(self.problem, params)}
+        work = {
+            params: _work(self.problem, params)
+            for params in self.space
+            if interpretable(self.problem, params)
+        }
         spent = 0
         for params in sorted(work, key=lambda params: (params != self.pick, work[params])):
             if self.exhaustive or not spent or spent + work[params] <= USUAL_WORK:

@@ -105,7 +105,9 @@ class Session:
         if any(devices[0].timed for devices in models.values()):
             remember_gpu_sweep(self.db)
         elif self._entrants:
-            raise ValueError("a benchmark needs a GPU, and none is visible. `shmoo compare` shows a recorded one")
+            raise ValueError(
+                "a benchmark needs a GPU, and none is visible. `shmoo compare` shows a recorded one"
+            )
         elif self._budget_with_no_gpu and self.settings.budget is None:
             self.stop.deadline = self.stop.started + self._budget_with_no_gpu
         self._backlogs = {model: Backlog(self.workloads, len(devices)) for model, devices in models.items()}

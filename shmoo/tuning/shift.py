@@ -27,7 +27,9 @@ class Shift:
                 self._step()
         except StationLost as loss:
             if not self.backlog.lose_device(list(self.jobs)):
-                raise WorkerStartError(f"every {self.runner.environment.card} device is lost: {loss}") from None
+                raise WorkerStartError(
+                    f"every {self.runner.environment.card} device is lost: {loss}"
+                ) from None
             log.warning("Device %s is lost, and its work is queued again: %s", self.runner.station.name, loss)
 
     def _step(self) -> None:
@@ -67,5 +69,7 @@ class Shift:
     def _open(self, workload: Workload) -> Job:
         runner, rows = self.runner, self.backlog.rows
         if workload not in rows:  # or a lost device began it
-            rows[workload] = [] if runner.settings.fresh else self.context.store.rows(runner.environment, workload)
+            rows[workload] = (
+                [] if runner.settings.fresh else self.context.store.rows(runner.environment, workload)
+            )
         return Job(self.context, runner, workload, rows[workload])

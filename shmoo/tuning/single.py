@@ -24,7 +24,11 @@ def measure_again(row: Row, *, dump: Path | None, timeout: float, ray: str | Non
         runner = Runner(min(pool.stations, key=lambda station: station.info["card"] != stored.card), settings)
         if row.params:
             check(workload.problem(), runner.device, row.params)
-        if not runner.timed and row.contender != INPUTS and not (row.params and interpretable(workload.problem(), row.params)):
+        if (
+            not runner.timed
+            and row.contender != INPUTS
+            and not (row.params and interpretable(workload.problem(), row.params))
+        ):
             raise ValueError(f"row {row.id} needs a GPU, and none is visible")
         if failure := runner.prepare(workload):
             return failure

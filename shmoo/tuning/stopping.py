@@ -40,7 +40,9 @@ class Stop:
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGINT, signal.SIGTERM):
                     if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                        previous[number] = signal.signal(number, lambda number, _: self.signals.append(number))
+                        previous[number] = signal.signal(
+                            number, lambda number, _: self.signals.append(number)
+                        )
             yield
         finally:
             for caught, handler in previous.items():

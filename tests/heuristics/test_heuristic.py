@@ -76,7 +76,9 @@ def test_tiles_cover_every_element_exactly_once(problem, device, random):
             rows = range(first_row, min(first_row + geometry.reduce_tile, problem.reduce_size))
             visits.update(row * geometry.columns + column for row, column in product(rows, columns))
     size = problem.keep_size * problem.reduce_size
-    assert {offset: count for offset, count in visits.items() if offset < size} == dict.fromkeys(range(size), 1)
+    assert {offset: count for offset, count in visits.items() if offset < size} == dict.fromkeys(
+        range(size), 1
+    )
 
 
 @settings(max_examples=60)
@@ -90,7 +92,9 @@ def test_any_part_of_a_legal_schedule_can_be_pinned(problem, device, random):
 
 
 @pytest.mark.parametrize(
-    "pins", [{"flip_grid": True}, {"reentrant": True}, {"cooperative": False}, {"vectorize_factor": 2}], ids=str
+    "pins",
+    [{"flip_grid": True}, {"reentrant": True}, {"cooperative": False}, {"vectorize_factor": 2}],
+    ids=str,
 )
 def test_pins_hold_in_every_candidate(pins):
     space = candidates(BATCH_NORM, H100, **pins)
@@ -120,7 +124,11 @@ def test_candidates_try_flipping_re_entrancy_and_several_vector_widths():
         (BATCH_NORM, {"exchange_hops": 3}, "field range"),
         (INNER_SUM, {"persistent": True}, "persistence"),
         (INNER_SUM, {"row_fold": 2}, "row folding"),
-        (Problem.of("sum", (64, 160), "float32", dims=0, alignment=8), {"vectorize_factor": 4}, "vector alignment"),
+        (
+            Problem.of("sum", (64, 160), "float32", dims=0, alignment=8),
+            {"vectorize_factor": 4},
+            "vector alignment",
+        ),
     ],
 )
 def test_an_illegal_pin_names_its_rule(problem, pins, rule):
@@ -129,7 +137,9 @@ def test_an_illegal_pin_names_its_rule(problem, pins, rule):
             function(problem, H100, **pins)
 
 
-@pytest.mark.parametrize(("pins", "cause"), [({"warps": 4}, "no field"), ({"flip_grid": "yes"}, "True or False")])
+@pytest.mark.parametrize(
+    ("pins", "cause"), [({"warps": 4}, "no field"), ({"flip_grid": "yes"}, "True or False")]
+)
 def test_a_malformed_pin_names_its_cause(pins, cause):
     with pytest.raises(ValueError, match=cause):
         schedule(BATCH_NORM, H100, **pins)

@@ -4,7 +4,10 @@ from heuristics import Operand, Problem
 
 
 def axes(problem):
-    return [("reduce" if reduced else "keep", n) for reduced, n in zip(problem.reduced, problem.extents, strict=True)]
+    return [
+        ("reduce" if reduced else "keep", n)
+        for reduced, n in zip(problem.reduced, problem.extents, strict=True)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -27,7 +30,10 @@ def test_axes_are_sorted_by_stride_and_merged(op, shape, options, expected):
 
 
 def test_sizes_with_the_same_rows_and_channels_are_one_problem():
-    a, b = (Problem.of("batch_norm", s, "float16", layout="channels_last") for s in ((32, 8, 7, 7), (8, 8, 14, 14)))
+    a, b = (
+        Problem.of("batch_norm", s, "float16", layout="channels_last")
+        for s in ((32, 8, 7, 7), (8, 8, 14, 14))
+    )
     assert a == b
     assert hash(a) == hash(b)
 
@@ -71,7 +77,10 @@ def test_folding_rows_widens_the_access():
     ],
 )
 def test_only_full_size_operands_narrow_the_access(other, factor):
-    assert Problem.fused((64, 160), (1,), [Operand("x", "float16", (160, 1)), other]).max_vectorize_factor() == factor
+    assert (
+        Problem.fused((64, 160), (1,), [Operand("x", "float16", (160, 1)), other]).max_vectorize_factor()
+        == factor
+    )
 
 
 @pytest.mark.parametrize(

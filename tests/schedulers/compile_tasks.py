@@ -15,7 +15,9 @@ H100 = Device.named("h100")
 
 def _compile_steps(problem, params):
     program = named_program(Problem.of(**problem), H100, ReductionParams.from_dict(params))
-    return [partial(compile_code, program.code, p, (9, 0)) for p in program.launches(program.code.cooperative)]
+    return [
+        partial(compile_code, program.code, p, (9, 0)) for p in program.launches(program.code.cooperative)
+    ]
 
 
 def _bytes(load):
@@ -29,7 +31,11 @@ def inspect(problem, params):
     loads = re.findall(r"\bld\.global\S*", kernel.asm["ptx"])
     copies = re.findall(r"cp\.async\.c[ag]\S* \[[^]]*], \[[^]]*], (0x\w+)", kernel.asm["ptx"])
     tiles = {_bytes(load) for load in loads if "evict_first" in load} | {int(size, 16) for size in copies}
-    return {"loads": sorted(tiles), "widest_load": max(map(_bytes, loads), default=0), **resource_use(kernel)._asdict()}
+    return {
+        "loads": sorted(tiles),
+        "widest_load": max(map(_bytes, loads), default=0),
+        **resource_use(kernel)._asdict(),
+    }
 
 
 class _Parsed(Exception):

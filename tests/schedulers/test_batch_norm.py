@@ -6,7 +6,16 @@ import torch
 from heuristics import schedule
 from schedulers import functional
 from tests.conftest import DEVICE
-from tests.schedulers.support import CARD, assert_close, batch_norm_results, channel_vectors, channels_last, check_batch_norm, problem_for, randn
+from tests.schedulers.support import (
+    CARD,
+    assert_close,
+    batch_norm_results,
+    channel_vectors,
+    channels_last,
+    check_batch_norm,
+    problem_for,
+    randn,
+)
 
 SPLIT = {"grid_splits": 3, "num_warps": 1, "vectorize_factor": 4, "tile_width": 16}
 SCHEDULES = {
@@ -52,11 +61,15 @@ def test_constant_channels_give_the_bias(pins):
 @pytest.mark.parametrize("channels", [1, 3, 58, 67])
 def test_odd_channel_counts_with_many_rows(channels):
     x = channels_last(8, channels, 16, 16) + randn(channels, 1, 1, dtype=torch.float16)
-    check_batch_norm(x, **(pinned(x, num_warps=16, vectorize_factor=8, grid_splits=1) if DEVICE == "cpu" else {}))
+    check_batch_norm(
+        x, **(pinned(x, num_warps=16, vectorize_factor=8, grid_splits=1) if DEVICE == "cpu" else {})
+    )
 
 
 def test_half_backward_does_not_overflow():
-    x, dy = (torch.rand(800_000, 1, generator=torch.Generator().manual_seed(n)).to(DEVICE).half() for n in (0, 1))
+    x, dy = (
+        torch.rand(800_000, 1, generator=torch.Generator().manual_seed(n)).to(DEVICE).half() for n in (0, 1)
+    )
     params, vectors = pinned(x, num_warps=16, tile_width=4096, grid_splits=2), channel_vectors(x)
     *_, dx, dweight, dbias = batch_norm_results(functional.batch_norm, x, dy, vectors, **params)
     wide = [vector.double() for vector in vectors]
@@ -123,4 +136,6 @@ def test_empty_and_single_value_inputs_leave_the_running_statistics_alone():
 )
 def test_bad_input_names_its_cause(options, error, cause):
     with pytest.raises(error, match=cause):
-        functional.batch_norm(randn(8, 4), **{"running_mean": None, "running_var": None, "training": True} | options)
+        functional.batch_norm(
+            randn(8, 4), **{"running_mean": None, "running_var": None, "training": True} | options
+        )

@@ -60,7 +60,9 @@ def test_a_normalization_loads_whole_vectors(compiler, op, channels, pins, vecto
 @pytest.mark.parametrize("vector", [1, 2, 4])
 def test_a_plain_reduction_loads_whole_vectors(compiler, dtype, dims, vector):
     problem = {"op": "sum", "shape": (1000, 24), "dtype": dtype, "dims": dims}
-    params = schedule(Problem.of(**problem), H100, vectorize_factor=vector, grid_splits=1, row_fold=1, num_stages=1)
+    params = schedule(
+        Problem.of(**problem), H100, vectorize_factor=vector, grid_splits=1, row_fold=1, num_stages=1
+    )
     assert compiler("inspect", problem, params)["widest_load"] == ITEMSIZE[dtype] * vector
 
 
@@ -72,7 +74,11 @@ SAMPLE = [(8, 24, 7), (16, 184, 7), (32, 56, 14), (128, 40, 14), (256, 368, 7), 
     [
         *(batch_norm(op, *size) for size in [*SAMPLE, (2048, 152, 56)] for op in OPS[2:]),
         *(batch_norm(op, 64, 58, 28, dtype) for dtype in ("bfloat16", "float32") for op in OPS[2:]),
-        *({"op": op, "shape": (4096, 8192), "dtype": "bfloat16", "dims": d} for op in OPS[:2] for d in (0, 1)),
+        *(
+            {"op": op, "shape": (4096, 8192), "dtype": "bfloat16", "dims": d}
+            for op in OPS[:2]
+            for d in (0, 1)
+        ),
     ],
     ids=lambda problem: str(Problem.of(**problem)),
 )
@@ -95,7 +101,9 @@ def test_picks_do_not_spill_and_load_what_they_say(compiler, problem):
 def test_random_params_pass_the_compilers_front_end(compiler, op, shape, dtype, random):
     dims = None if op.startswith("batch_norm") else random.randrange(len(shape))
     problem = {"op": op, "shape": shape, "dtype": dtype, "dims": dims}
-    compiler("type_check", problem, random_params(random, Problem.of(**problem), H100, splits=(1, 2, 40, 130)))
+    compiler(
+        "type_check", problem, random_params(random, Problem.of(**problem), H100, splits=(1, 2, 40, 130))
+    )
 
 
 def test_a_cpu_tensor_needs_the_interpreter_and_the_error_says_so():

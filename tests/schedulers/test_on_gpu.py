@@ -42,14 +42,18 @@ def test_the_probe_agrees_with_torch_and_with_the_built_in_card():
     card, reported = probe_device(), torch.cuda.get_device_properties(0)
     assert (card.name, card.sm_count) == (reported.name, reported.multi_processor_count)
     if card.compute_capability == (9, 0):
-        assert card == replace(Device.named("h100"), name=card.name, sm_count=card.sm_count, l2_bytes=card.l2_bytes)
+        assert card == replace(
+            Device.named("h100"), name=card.name, sm_count=card.sm_count, l2_bytes=card.l2_bytes
+        )
 
 
 @pytest.mark.parametrize("hops", [0, 1, 2])
 @pytest.mark.parametrize("pins", [{}, {"entrances": 3, "tile_width": 32}, {"flip_grid": True}], ids=str)
 def test_a_full_cooperative_grid(hops, pins):
     x = channels_last(64, 72, 28, 28) + 2
-    first, second = (check_batch_norm(x, **pinned(x, cooperative=True, exchange_hops=hops, **pins)) for _ in range(2))
+    first, second = (
+        check_batch_norm(x, **pinned(x, cooperative=True, exchange_hops=hops, **pins)) for _ in range(2)
+    )
     assert all(map(torch.equal, first, second))
 
 
@@ -80,7 +84,9 @@ def test_more_than_2_to_the_31_elements_with_a_marked_last_row():
 def test_grid_limits(tiles, flip_grid):
     x = randn(tiles, 128)
     pins = {"flip_grid": flip_grid, "tile_width": 64, "vectorize_factor": 2, "num_warps": 1, "grid_splits": 2}
-    assert_close(functional.sum(x, 1, params=schedule(problem_for("sum", x, 1), CARD, **pins)), x.double().sum(1))
+    assert_close(
+        functional.sum(x, 1, params=schedule(problem_for("sum", x, 1), CARD, **pins)), x.double().sum(1)
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)

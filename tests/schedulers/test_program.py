@@ -15,7 +15,9 @@ from tests.schedulers.support import CARD, channels_last, check_batch_norm, prob
 
 H100 = Device.named("h100")
 PROBLEM = Problem.of("batch_norm", (8, 128, 8, 8), "float16", layout="channels_last")
-BASE = ReductionParams(fastest_dim=False, vectorize_factor=4, grid_splits=8, cooperative=True, unroll_factor=4)
+BASE = ReductionParams(
+    fastest_dim=False, vectorize_factor=4, grid_splits=8, cooperative=True, unroll_factor=4
+)
 CHANGES = {
     "vectorize_factor": 8,
     "tile_width": 64,
@@ -40,7 +42,9 @@ def test_every_field_changes_the_kernel_or_its_launch(field):
     base = replace(BASE, reentrant=field == "entrances")
     before = named_program(PROBLEM, H100, base)
     if field == "fastest_dim":  # only one value is legal for a problem
-        after = named_program(Problem.of("batch_norm", (8, 128, 8, 8), "float16"), H100, replace(base, fastest_dim=True))
+        after = named_program(
+            Problem.of("batch_norm", (8, 128, 8, 8), "float16"), H100, replace(base, fastest_dim=True)
+        )
     else:
         after = named_program(PROBLEM, H100, replace(base, **{field: CHANGES[field]}))
     assert (after.code, after.grid) != (before.code, before.grid)
@@ -61,7 +65,9 @@ def test_offsets_widen_only_when_they_must(shape, strides, index_type):
 
 
 def test_offsets_beyond_32_bits_reach_the_right_rows():
-    storage = torch.empty(2**31 + 8, dtype=torch.float16, device=DEVICE)  # only three of its pages are touched
+    storage = torch.empty(
+        2**31 + 8, dtype=torch.float16, device=DEVICE
+    )  # only three of its pages are touched
     x = storage.as_strided((3, 8), (2**30, 1))
     x.copy_(torch.tensor([[1], [20], [300]]))
     assert functional.sum(x, 0).tolist() == [321] * 8

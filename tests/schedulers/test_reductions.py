@@ -20,7 +20,9 @@ def params_for(op, x, dims, **pins):
 def test_shapes_and_values_match_torch(dim, keepdim):
     x = randn(3, 5, 8)
     torch.testing.assert_close(functional.sum(x, dim, keepdim), torch.sum(x, dim, keepdim))
-    torch.testing.assert_close(functional.var_mean(x, dim, keepdim=keepdim), torch.var_mean(x, dim, keepdim=keepdim))
+    torch.testing.assert_close(
+        functional.var_mean(x, dim, keepdim=keepdim), torch.var_mean(x, dim, keepdim=keepdim)
+    )
 
 
 @pytest.mark.parametrize("dim", [0, 1])
@@ -63,7 +65,9 @@ def test_nan_and_infinity_stay_in_their_own_results():
 
 
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
-@pytest.mark.parametrize(("shape", "dim"), [((0,), None), ((0, 5), 0), ((0, 5), 1), ((), None), ((), 0), ((1, 5), 0)])
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((0,), None), ((0, 5), 0), ((0, 5), 1), ((), None), ((), 0), ((1, 5), 0)]
+)
 def test_empty_and_size_one_inputs_give_what_torch_gives(shape, dim):
     x = randn(*shape)
     torch.testing.assert_close(functional.sum(x, dim), torch.sum(x, dim))

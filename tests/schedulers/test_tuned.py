@@ -19,7 +19,9 @@ TUNED = schedule(PROBLEM, CARD, flip_grid=True)
 def used(monkeypatch):
     """The params of a batch norm on X."""
     seen, generate = [], dispatch.generate
-    monkeypatch.setattr(dispatch, "generate", lambda *arguments: seen.append(arguments[2]) or generate(*arguments))
+    monkeypatch.setattr(
+        dispatch, "generate", lambda *arguments: seen.append(arguments[2]) or generate(*arguments)
+    )
     dispatch.launcher.cache_clear()
     yield lambda: (functional.batch_norm(X, None, None, training=True), seen[-1])[1]
     schedulers.load_winners(None)
@@ -27,7 +29,11 @@ def used(monkeypatch):
 
 @pytest.mark.parametrize(
     ("card", "params", "wins"),
-    [(CARD.name, TUNED, True), ("Another card", TUNED, False), (CARD.name, replace(TUNED, grid_splits=999), False)],
+    [
+        (CARD.name, TUNED, True),
+        ("Another card", TUNED, False),
+        (CARD.name, replace(TUNED, grid_splits=999), False),
+    ],
 )
 def test_a_winner_overrides_the_heuristic_only_on_its_card(tmp_path, used, card, params, wins):
     Winners([((card, problem_key(PROBLEM)), params)]).save(tmp_path / "winners.json")
@@ -44,7 +50,11 @@ def test_saving_adds_to_a_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"version": 2}, "version 2"), ({"format": "x"}, "not a file that"), ({"winners": [{}]}, "winner 1 lacks")],
+    [
+        ({"version": 2}, "version 2"),
+        ({"format": "x"}, "not a file that"),
+        ({"winners": [{}]}, "winner 1 lacks"),
+    ],
 )
 def test_a_newer_or_foreign_file_is_refused_and_left_untouched(tmp_path, change, cause):
     path = tmp_path / "winners.json"

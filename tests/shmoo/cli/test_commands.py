@@ -62,7 +62,10 @@ def test_with_no_database_named_commands_read_the_last_gpu_sweep_or_else_the_rec
 
 def test_compare_shows_each_size_and_the_whole(fake):
     fake.sweep([Size(*SIZE, label="[red]é\x1b")])
-    lines = [line.split() for line in run("compare", fake.db, LC_ALL="C", PYTHONIOENCODING="ascii").stdout.splitlines()]
+    lines = [
+        line.split()
+        for line in run("compare", fake.db, LC_ALL="C", PYTHONIOENCODING="ascii").stdout.splitlines()
+    ]
     (size,) = (line for line in lines if "64x72x14x14" in line)
     assert size[1:9] == [r"[red]\xe9\x1b", "12.00", "10.00", "1.20", "40.00", "50.00", "30.00", "5.00"]
     assert "warps" in size
@@ -90,7 +93,10 @@ def test_winners_and_pack(fake):
     run("pack", fake.db, "--output", fake.folder / "packed.xz")
     run("winners", fake.folder / "packed.xz", "--output", fake.folder / "winners.json")
     (winner,) = json.loads((fake.folder / "winners.json").read_text())["winners"]
-    assert (winner["card"], winner["params"]) == ("Made-up card", shmoo.compare(fake.db)[0].problems[0].best.to_dict())
+    assert (winner["card"], winner["params"]) == (
+        "Made-up card",
+        shmoo.compare(fake.db)[0].problems[0].best.to_dict(),
+    )
     assert schedulers.load_winners(fake.folder / "winners.json") == 1
     schedulers.load_winners(None)
 
@@ -126,7 +132,12 @@ def test_bad_input_gets_one_line_with_its_cause(arguments, cause):
 
 @pytest.mark.parametrize(
     ("sizes", "settings", "cause"),
-    [("timm", {}, "must be a list"), ([(8, 8)], {}, "N, C, H, W"), ([], {}, "no sizes"), (None, {"x": 1}, "named 'x'")],
+    [
+        ("timm", {}, "must be a list"),
+        ([(8, 8)], {}, "N, C, H, W"),
+        ([], {}, "no sizes"),
+        (None, {"x": 1}, "named 'x'"),
+    ],
 )
 def test_the_python_api_names_the_cause_too(sizes, settings, cause):
     with pytest.raises((TypeError, ValueError), match=cause):

@@ -40,7 +40,10 @@ def test_an_outlier_moves_neither_the_time_nor_the_spread():
 def test_every_timer_gives_a_time_and_a_spread(timer, l2):
     workload = Workload("batch_norm", "float16", 64, 72, 28, 28)
     pick = schedule(workload.problem(), CARD).to_dict()
-    results = [tasks.measure(workload, pick, timer, l2, 1, None), *tasks.final(workload, [pick, LIMIT], timer, l2, 1)]
+    results = [
+        tasks.measure(workload, pick, timer, l2, 1, None),
+        *tasks.final(workload, [pick, LIMIT], timer, l2, 1),
+    ]
     assert all(r["status"] == "ok" and r["time_us"] > 0 and r["spread_us"] >= 0 for r in results)
 
 

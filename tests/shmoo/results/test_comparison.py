@@ -10,7 +10,9 @@ def only(rows):
 
 
 def test_regret_peers_limit_and_the_fields_that_differ():
-    (result,) = only([row(PICK, 6), row(OTHER, 4), row("cudnn", 12), row("aten", 20), row("limit", 2)]).problems
+    (result,) = only(
+        [row(PICK, 6), row(OTHER, 4), row("cudnn", 12), row("aten", 20), row("limit", 2)]
+    ).problems
     assert (result.best, result.best_peer) == (OTHER, "cudnn")
     assert result.differences == {"num_warps": (4, 8), "flip_grid": (False, True)}
     assert result.ratios() == {

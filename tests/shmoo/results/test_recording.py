@@ -14,5 +14,7 @@ def test_it_covers_every_timm_size_both_ways_with_no_failure():
         results = comparison.select(direction)
         assert len(results) == 132
         assert {size for result in results for size in result.sizes} == set(shmoo.shapes(suite="timm"))
-        assert all(r.interleaved and r.regret and r.limit_us and set(r.peers_us) == set(PEERS) for r in results)
+        assert all(
+            r.interleaved and r.regret and r.limit_us and set(r.peers_us) == set(PEERS) for r in results
+        )
     assert RECORDING.stat().st_size < 1 << 20

@@ -30,7 +30,9 @@ def test_rows_come_back_whole_from_a_single_file(db):
     assert [path.name for path in db.parent.iterdir()] == [db.name]
     assert sizes == [Size(8, 24, 7, 7, "007")]
     assert [r.id for r in rows] == list(range(1, 203))
-    assert rows[1] == row(OTHER, None, status="crashed", message="SIGSEGV\nµ", id=2, measured_at=rows[1].measured_at)
+    assert rows[1] == row(
+        OTHER, None, status="crashed", message="SIGSEGV\nµ", id=2, measured_at=rows[1].measured_at
+    )
     assert [r.final for r in rows[-3:]] == [None, 201, 201]
     with closing(Store(db)) as store:
         assert store.rows(CARD, WORKLOAD) == rows[:-1]

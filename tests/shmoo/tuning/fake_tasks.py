@@ -42,7 +42,9 @@ def _strike(stage, workload, contender):
     """Faults are keyed by stage, and then by a peer's name, a position among the candidates, or "any"."""
     faults = _script().get(stage, {})
     if isinstance(contender, dict) and faults:
-        contender = candidates(Workload(*workload).problem(), DEVICE).index(ReductionParams.from_dict(contender))
+        contender = candidates(Workload(*workload).problem(), DEVICE).index(
+            ReductionParams.from_dict(contender)
+        )
     fault = faults.get(str(contender), faults.get("any"))
     if fault == "hang":
         ctypes.PyDLL(None).sleep(600)

@@ -16,7 +16,10 @@ __all__ = ["build", "check", "final", "handshake", "measure", "prepare"]
 ENDLESS, ILLEGAL, ABORT, UNWRITTEN = 1, 2, 3, 4
 START = "    split, splits = "
 EDITS = {
-    ENDLESS: (START, f"    while tl.load(weight_ptr, volatile=True) > 0:\n        tl.debug_barrier()\n{START}"),
+    ENDLESS: (
+        START,
+        f"    while tl.load(weight_ptr, volatile=True) > 0:\n        tl.debug_barrier()\n{START}",
+    ),
     ILLEGAL: (START, f"    tl.store(mean_ptr + (1 << 44), 0.0)\n{START}"),
     UNWRITTEN: ("tl.float16), mask", "tl.float16), mask & (position > 0)"),
 }
@@ -37,6 +40,8 @@ Case.program = _planted_program
 
 
 def build(workload, params, device, inspect):
-    if candidates(Workload(*workload).problem(), Device.from_dict(device))[ABORT] == ReductionParams.from_dict(params):
+    if candidates(Workload(*workload).problem(), Device.from_dict(device))[
+        ABORT
+    ] == ReductionParams.from_dict(params):
         os.abort()
     return building.build(workload, params, device, inspect)

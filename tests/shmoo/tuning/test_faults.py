@@ -95,14 +95,19 @@ def test_several_workers_share_the_problems_and_survive_crashes(fake):
     fake.script(devices=["2", "GPU-8d2f", "MIG-a1/2"], seconds=0.02, run={"3": "abort"})
     result = fake.sweep(MANY)
     assert {entry["device"] for entry in fake.log("measure")} == {"2", "GPU-8d2f", "MIG-a1/2"}
-    assert sorted(entry["problem"] for entry in fake.log("final")) == sorted({r.workload.key for r in fake.rows()})
+    assert sorted(entry["problem"] for entry in fake.log("final")) == sorted(
+        {r.workload.key for r in fake.rows()}
+    )
     assert len(result.comparisons[0].problems) == result.statuses["crashed"] == len(MANY)
 
 
 def test_each_model_of_card_measures_every_problem_apart(fake):
     fake.script(devices=["0", "1", "2"], cards={"1": "Another card"})
     comparisons = fake.sweep(MANY[:2]).comparisons
-    assert {c.environment.card: len(c.problems) for c in comparisons} == {"Made-up card": 2, "Another card": 2}
+    assert {c.environment.card: len(c.problems) for c in comparisons} == {
+        "Made-up card": 2,
+        "Another card": 2,
+    }
     assert {row.station for row in fake.rows() if row.environment.card == "Another card"} == {"1"}
 
 

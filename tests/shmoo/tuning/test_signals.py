@@ -114,7 +114,9 @@ def test_a_closed_standard_error_does_not_end_the_sweep(fake):
 def test_four_sweeps_share_one_file_while_one_is_killed_and_another_process_exports(fake):
     fake.script(seconds=0.02)
     with ExitStack() as stack:
-        sweeps = [stack.enter_context(fake.command("--search", "exhaustive", sizes=[size])) for size in MANY[:4]]
+        sweeps = [
+            stack.enter_context(fake.command("--search", "exhaustive", sizes=[size])) for size in MANY[:4]
+        ]
         assert eventually(lambda: sum("x24" in entry["problem"] for entry in fake.log("measure")) > 3)
         with python("-m", "shmoo", "export", fake.db) as export:
             sweeps[0].kill()
