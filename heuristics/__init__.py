@@ -4,8 +4,9 @@ from heuristics.device import Device
 from heuristics.explanation import Explanation, explain
 from heuristics.heuristic import inner_reduction_heuristic, outer_reduction_heuristic, schedule
 from heuristics.legality import check
+from heuristics.operand import Operand
 from heuristics.params import ReductionParams
-from heuristics.problem import Operand, Problem
+from heuristics.problem import Problem
 from heuristics.space import candidates, neighbours
 
 __all__ = [

@@ -51,7 +51,8 @@ def decide(advisor: Advisor) -> Decision:
         if depth == len(free):
             return draft.params
         field, tried = free[depth], set()
-        for value, reasons[field] in advisor.options(field, draft):
+        for value, reason in advisor.options(field, draft):
+            reasons[field] = reason
             if value not in tried and (params := complete(values | {field: value}, depth + 1)):
                 return params
             tried.add(value)

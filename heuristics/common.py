@@ -27,6 +27,9 @@ HELD_TILE_COUNTS = (1, 2, 4, 6, 8, 12, 16, 20, 24, 32)
 PIPELINED_L2S = 2
 PIPELINE_STAGES = 4
 PIPELINED_UNROLL = 2
+# A pipeline, and polling for several partials at once, take this many tiles' registers. Caching more spills.
+PIPELINE_TILES = 5
+POLLING_TILES = 2
 
 FORCED = "the nearest value that the other fields leave legal"
 
@@ -176,7 +179,12 @@ class Heuristic:
         return long and far and can_pipeline(self.problem, self.device, draft.params)
 
     def _cached(self, draft: Geometry) -> int:
-        return max((n for n in HELD_TILE_COUNTS if n <= self._room(draft) and n < draft.steps), default=0)
+        room = tile_room(self.problem, draft.params)
+        if self._pipelined(draft):
+            room -= PIPELINE_TILES
+        elif draft.partials * draft.merged_results > draft.threads and not self.mostly_on_chip:
+            room -= POLLING_TILES
+        return max((n for n in HELD_TILE_COUNTS if n <= room and n < draft.steps), default=0)
 
     def cached_tiles(self, draft: Geometry) -> Options:
         p = draft.params

@@ -37,7 +37,8 @@ class Explanation:
                 f"{self.problem} on {self.device.name}",
                 *(f"  {choice:<{width}}  {why}" for choice, why in choices),
                 f"Grid {geometry.grid[0]} × {geometry.grid[1]} of {geometry.threads} threads; tiles of "
-                f"{geometry.keep_tile} kept × {geometry.reduce_tile} reduced; {_EXCHANGES[geometry.exchange]}.",
+                f"{geometry.keep_tile} kept × {geometry.reduce_tile} reduced.",
+                f"It takes {_EXCHANGES[geometry.exchange]}.",
             ]
         )
 

@@ -288,7 +288,7 @@ def _registers(problem: Problem, device: Device, p: ReductionParams, g: Geometry
 def _pipelining(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     return _unless(
         p.num_stages == 1 or can_pipeline(problem, device, p),
-        f"num_stages={p.num_stages} needs asynchronous copies: accesses of 4 bytes or more, on sm_80 or later",
+        f"num_stages={p.num_stages} needs asynchronous copies: accesses of 4 bytes or more, and sm_80",
     )
 
 

@@ -28,8 +28,9 @@ def fixed_registers(problem: Problem, params: ReductionParams) -> int:
 
 
 def tile_room(problem: Problem, params: ReductionParams) -> int:
-    """Tiles that fit in a thread's registers at once. Each also takes one for its offset."""
-    return (params.register_limit - fixed_registers(problem, params)) // (tile_registers(problem, params) + 1)
+    """Tiles that fit in a thread's registers at once. Each also takes one for each input's address."""
+    each = tile_registers(problem, params) + len(problem.loaded_itemsizes)
+    return (params.register_limit - fixed_registers(problem, params)) // each
 
 
 def can_pipeline(problem: Problem, device: Device, params: ReductionParams) -> bool:

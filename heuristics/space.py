@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp
-from heuristics.common import PIPELINE_STAGES, PIPELINED_UNROLL, USUAL_REGISTER_LIMIT
+from heuristics.common import PIPELINE_STAGES, PIPELINE_TILES, PIPELINED_UNROLL, USUAL_REGISTER_LIMIT
 from heuristics.device import MAX_REGISTERS_PER_THREAD, Device
 from heuristics.geometry import Geometry
 from heuristics.heuristic import schedule
@@ -77,7 +77,10 @@ class _Space:
             params = schedule(self.problem, self.device, **{**pins, **self.pins})
             most_steps = max(FEW_STEPS, MOST_STEPS_OVER_PICK * self.geometry.steps)
             starved = params.register_limit < min(USUAL_REGISTER_LIMIT, self.pick.register_limit)
-            if not starved and Geometry(self.problem, params).steps <= most_steps:
+            # Many narrow tiles compile slowly, and gain nothing over half as many wide ones.
+            widest = self.problem.max_vectorize_factor(params.row_fold)
+            wasteful = params.held_tiles > FEW_STEPS and params.vectorize_factor < widest
+            if not starved and not wasteful and Geometry(self.problem, params).steps <= most_steps:
                 return params
         return None
 
@@ -114,7 +117,8 @@ class _Space:
         yield tile | {"register_limit": USUAL_REGISTER_LIMIT}
         if not pick.persistent:
             yield tile | {"register_limit": MAX_REGISTERS_PER_THREAD}
-            yield grid | {"cached_tiles": pick.cached_tiles // 2}
+            for tiles in (pick.cached_tiles // 2, pick.cached_tiles + PIPELINE_TILES - 1):
+                yield grid | {"cached_tiles": tiles}
             yield grid | {"unroll_factor": cdiv(pick.unroll_factor, 2)}
             yield grid | {"num_stages": 1}
             for stages in (PIPELINE_STAGES - 1, PIPELINE_STAGES):

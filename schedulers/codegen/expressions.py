@@ -38,7 +38,7 @@ class Expressions:
         return list(dict.fromkeys(v.detail for v in needed if v in self.tiled and v.op == "input"))
 
     def write_per_result(self, roots: Iterable[Value], stage: int) -> None:
-        """Everything that `roots` need, that is known after `stage` stages and constant along the reduction."""
+        """What `roots` need that is known after `stage` stages, and constant along the reduction."""
         for value in walk(roots, through_reductions=False):
             if value.stage <= stage and value.op != "state" and value not in self.tiled | self._written:
                 self._written.add(value)

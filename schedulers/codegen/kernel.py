@@ -13,7 +13,9 @@ _IMPORTS = """\
 import triton
 import triton.language as tl
 
-from schedulers.codegen.intrinsics import device_function, loop, narrow, opaque, ratio, reciprocal, reduce_lanes
+from schedulers.codegen.intrinsics import (
+    device_function, loop, narrow, opaque, ratio, reciprocal, reduce_lanes,
+)
 from schedulers.codegen.synchronization import arrives_last, collect, grid_barrier, pack, post, unpack"""
 
 

@@ -95,8 +95,8 @@ else:
             test += f"setp.ne.and.b64 wait{n}, tag, ${3 * count + n}, wait{n}; or.pred any, any, wait{n};\n"
             results += f"mov.b64 ${n}, word{n};\n"
         return (
-            f"{{ .reg .pred wait<{count}>, any; .reg .b128 slot<{count}>; .reg .b64 word<{count}>, tag, zero;\n"
-            f"mov.b64 zero, 0;\n{clear}POLL:\n{load}mov.pred any, 0;\n{test}"
+            f"{{ .reg .pred wait<{count}>, any; .reg .b128 slot<{count}>;\n"
+            f".reg .b64 word<{count}>, tag, zero; mov.b64 zero, 0;\n{clear}POLL:\n{load}mov.pred any, 0;\n{test}"
             f"vote.sync.any.pred any, any, 0xffffffff; @any bra.uni POLL;\n{results}}}"
         )
 

@@ -62,7 +62,7 @@ def _channel_vector(name: str, tensor: torch.Tensor, x: torch.Tensor) -> torch.T
 
 
 def forward_tensors(x: torch.Tensor, vectors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The forward kernel's operands, with new outputs. `vectors` are the weight, bias and running statistics."""
+    """The forward kernel's operands, with new outputs. `vectors` are weight, bias and running stats."""
     statistics = x.new_empty((2, x.shape[1]), dtype=torch.promote_types(x.dtype, torch.float32))
     outputs = {"mean": statistics[0], "rstd": statistics[1]}
     return {"x": x, "y": empty_in_order_of(x)} | _along_channels(x, {**vectors, **outputs})

@@ -39,7 +39,7 @@ def run(
     scalars: Mapping[str, float],
     params: ReductionParams | None = None,
 ) -> None:
-    """Reduce `dims`. The tensors, inputs and outputs, have one rank and broadcast to the first one's shape."""
+    """Reduce `dims`. Inputs and outputs have one rank, and broadcast to the first one's shape."""
     device = common_device(tensors)
     if params is not None and not isinstance(params, ReductionParams):
         raise TypeError(f"params must be a ReductionParams, not {type(params).__name__}")

@@ -1,6 +1,7 @@
 """The live card as a `Device`."""
 
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -22,7 +23,7 @@ def probe_device(device: torch.device | str | int | None = None) -> Device:
 
 @cache
 def _probe(index: int) -> Device:
-    card = torch.cuda.get_device_properties(index)
+    card: Any = torch.cuda.get_device_properties(index)
     capability = (card.major, card.minor)
     return Device(
         name=card.name,

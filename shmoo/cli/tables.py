@@ -40,12 +40,12 @@ def print_comparisons(comparisons: Sequence[Comparison], by_size: bool = True) -
         if not comparison.problems:
             continue
         if by_size:
-            headers = ("NxCxHxW", "heuristic", "best", "regret", "cuDNN", "ATen", "compile", "limit")
+            columns = ("NxCxHxW", "heuristic", "best", "regret", "cuDNN", "ATen", "compile", "limit")
             for direction in OPS:
                 if results := comparison.select(direction):
                     last = "heuristic > best, where they differ"
                     _table(
-                        f"{direction}, in microseconds", (*headers, last), map(_size_row, results), text=True
+                        f"{direction}, in microseconds", (*columns, last), map(_size_row, results), text=True
                     )
         headers = ("", "problems", "regret", "worst", "peer/heuristic", "peer/best", "best/limit")
         _table(
@@ -74,7 +74,7 @@ def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], te
 def _size_row(result: ProblemResult) -> list[str]:
     first, *others = result.sizes
     label = "".join(c if c.isprintable() else repr(c)[1:-1] for c in first.label)
-    name = " ".join(filter(None, (str(first), label, others and f"+{len(others)}")))
+    name = " ".join(filter(None, (str(first), label, f"+{len(others)}" if others else "")))
     peers = (result.peers_us.get(peer) for peer in ("cudnn", "aten", "torch.compile"))
     figures = (result.heuristic_us, result.best_us, result.regret, *peers, result.limit_us)
     changes = (f"{abbreviation(field)} {a:d}>{b:d}" for field, (a, b) in result.differences.items())

@@ -55,7 +55,7 @@ class Timer:
         return outputs
 
     def sample(self, budget_ms: float, hopeless_us: float | None = None) -> list[float]:
-        """Warm up and repeat within the budget. Stops after the warm-up if that is slower than `hopeless_us`."""
+        """Warm up and repeat within the budget. Stops after a warm-up that is slower than `hopeless_us`."""
         affordable = budget_ms / 1e3 / self.round_seconds()
         warm_up = self.rounds(clamp(int(affordable * WARM_UP_SHARE), 2, MOST_ROUNDS))
         if hopeless_us is not None and min(warm_up) > hopeless_us:

@@ -110,7 +110,7 @@ class Comparison:
 
 def summary(results: Sequence[ProblemResult]) -> dict[str, float | None]:
     """Geometric means and extremes, each over the problems that have the figure."""
-    columns = defaultdict(list)
+    columns: dict[str, list[float]] = defaultdict(list)
     for result in results:
         for name, ratio in result.ratios().items():
             columns[name] += [] if ratio is None else [ratio]
@@ -171,7 +171,7 @@ def _result(rows: list[Row], named: dict[tuple[int, int], list[Size]]) -> Proble
         sizes=named.get((workload.rows, workload.c), [Size(*workload.shape)]),
         pick=pick,
         best=best,
-        heuristic_us=pick and schedules[pick],
+        heuristic_us=schedules[pick] if pick else None,
         best_us=schedules[best],
         peers_us={name: times[name] for name in PEERS if name in times},
         limit_us=times.get(LIMIT),

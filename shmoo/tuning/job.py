@@ -34,7 +34,7 @@ class Skipped(Exception):
 
 @dataclass(frozen=True)
 class Context:
-    """What all the jobs of a sweep share. With `entrants` there is no search: they go straight to the final."""
+    """What the jobs of a sweep share. With `entrants` there is no search: they go straight to the final."""
 
     store: Store
     stop: Stop
@@ -72,7 +72,7 @@ class Job:
         self.done = self.cut_short = False
 
     def advance(self, hurried: bool) -> None:
-        """Measure what was compiled, and start compiling what comes next. In a hurry the search ends early."""
+        """Measure what was compiled, and start compiling what comes next. A hurried search ends early."""
         if self._finalists:
             self._final()
             self.done = not self.context.stop.requested

@@ -112,8 +112,8 @@ class Runner:
         return outcome
 
     def _row(self, workload: Workload, contender: Contender, outcome: Outcome) -> Row:
-        result = outcome.value or {"status": outcome.status, "message": outcome.message}
-        where = {"environment": self.environment, "station": self.station.name}
+        result: dict[str, Any] = outcome.value or {"status": outcome.status, "message": outcome.message}
+        where: dict[str, Any] = {"environment": self.environment, "station": self.station.name}
         return Row(workload=workload, contender=contender, **where | result)
 
 

@@ -34,5 +34,5 @@ def measure_again(row: Row, *, dump: Path | None, timeout: float, ray: str | Non
             return failure
         if row.contender == INPUTS:
             return Row(environment=runner.environment, workload=workload, contender=INPUTS, status="ok")
-        built = row.params and runner.build(workload, row.params).result()
+        built = runner.build(workload, row.params).result() if row.params else None
         return replace(runner.measure(workload, row.contender, built), is_pick=row.is_pick)

@@ -26,7 +26,7 @@ def _bytes(load):
 
 
 def inspect(problem, params):
-    """`loads` are the widths of those that can only be of tiles: copies, and loads with an eviction policy."""
+    """`loads` are the widths of those surely of tiles: copies, and loads with an eviction policy."""
     (kernel,) = (step() for step in _compile_steps(problem, params))
     loads = re.findall(r"\bld\.global\S*", kernel.asm["ptx"])
     copies = re.findall(r"cp\.async\.c[ag]\S* \[[^]]*], \[[^]]*], (0x\w+)", kernel.asm["ptx"])

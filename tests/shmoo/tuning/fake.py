@@ -1,4 +1,4 @@
-"""Sweeps on made-up cards, with the real pool, driver and store. Run as a module, it is the `shmoo` command."""
+"""Sweeps on made-up cards, with the real pool, driver and store. As a module, it is the `shmoo` command."""
 
 import json
 import os

@@ -1,0 +1,28 @@
+"""The three timers side by side, on a kernel of about 2 µs and one of about 200 µs. Needs a GPU."""
+
+from heuristics import schedule
+from shmoo.pool import Launcher
+from shmoo.settings import CHOICES, Settings
+from shmoo.tuning.runner import Runner
+from shmoo.tuning.session import open_pool
+from shmoo.workload import Workload
+
+SHAPES = ((8, 24, 7, 7), (256, 152, 56, 56))
+
+
+def main() -> None:
+    with open_pool(Settings(), Launcher(), problems=1) as pool:
+        for shape in SHAPES:
+            workload = Workload("batch_norm", "float16", *shape)
+            for timer in CHOICES["timer"]:
+                runner = Runner(pool.stations[0], Settings(timer=timer))
+                if not runner.timed:
+                    raise SystemExit("this benchmark needs a GPU")
+                pick = schedule(workload.problem(), runner.device)
+                row = runner.measure(workload, pick, runner.build(workload, pick).result())
+                figure = f"{row.time_us:.2f} us, spread {row.spread_us:.2f}" if row.time else row.message
+                print(f"{runner.environment.card}, {workload}, {timer}: {figure}")
+
+
+if __name__ == "__main__":
+    main()
