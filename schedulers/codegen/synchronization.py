@@ -96,7 +96,8 @@ else:
             results += f"mov.b64 ${n}, word{n};\n"
         return (
             f"{{ .reg .pred wait<{count}>, any; .reg .b128 slot<{count}>;\n"
-            f".reg .b64 word<{count}>, tag, zero; mov.b64 zero, 0;\n{clear}POLL:\n{load}mov.pred any, 0;\n{test}"
+            f".reg .b64 word<{count}>, tag, zero; mov.b64 zero, 0;\n"
+            f"{clear}POLL:\n{load}mov.pred any, 0;\n{test}"
             f"vote.sync.any.pred any, any, 0xffffffff; @any bra.uni POLL;\n{results}}}"
         )
 

@@ -17,23 +17,31 @@ class Backlog:
     def __init__(self, workloads: Sequence[Workload], devices: int) -> None:
         self.rows: dict[Workload, list[Row]] = {}
         self.skipped: dict[Workload, str] = {}
-        self.unfinished = set(workloads)
-        self.cut_short: set[Workload] = set()
         self.devices = devices
-        self._queue = deque(workloads)
         self._lock = threading.Lock()
-        self._started = time.monotonic()
-        self._total = len(workloads)
+        self._begin(workloads)
+
+    def _begin(self, workloads: Sequence[Workload]) -> None:
+        self._queue, self._total, self._started = deque(workloads), len(workloads), time.monotonic()
+        self.unfinished = set(workloads)
+        self._cut_short: list[Workload] = []
 
     def take(self, open_jobs: int) -> Workload | None:
         """The next problem, unless the device already has its share of those that are left."""
         with self._lock:
-            share = clamp(len(self.unfinished) // self.devices, 1, MOST_OPEN_JOBS)
+            left = len(self.unfinished) - len(self._cut_short)
+            share = clamp(left // self.devices, 1, MOST_OPEN_JOBS)
             return self._queue.popleft() if self._queue and open_jobs < share else None
 
-    def finish(self, workload: Workload) -> None:
+    def finish(self, workload: Workload, cut_short: bool = False) -> None:
+        """Searches that the budget cut short go on, once every problem has had its turn."""
         with self._lock:
-            self.unfinished.remove(workload)
+            if cut_short:
+                self._cut_short.append(workload)
+            else:
+                self.unfinished.remove(workload)
+            if self._cut_short and len(self._cut_short) == len(self.unfinished):
+                self._begin(self._cut_short)
 
     def lose_device(self, workloads: Sequence[Workload]) -> bool:
         """Queue its problems again. Returns whether a device is left to take them."""

@@ -68,8 +68,9 @@ class Progress:
                 self._task, description=f"{rows[-1].workload}: {describe(rows)}".partition("; best is")[0]
             )
 
-    def finished(self, workload: Workload, rows: Sequence[Row]) -> None:
-        self.say(f"[{self._count()}/{self._total}] {workload}: {describe(rows)}")
+    def finished(self, workload: Workload, rows: Sequence[Row], cut_short: bool) -> None:
+        position = "so far" if cut_short else f"{self._count()}/{self._total}"
+        self.say(f"[{position}] {workload}: {describe(rows)}")
 
     def skipped(self, workload: Workload, reason: str) -> None:
         self._count()

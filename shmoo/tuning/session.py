@@ -145,7 +145,7 @@ class Session:
     def _result(self) -> SweepResult:
         backlogs = self._backlogs.values()
         rows = [row for backlog in backlogs for rows in list(backlog.rows.values()) for row in rows]
-        left = {w for backlog in backlogs for w in backlog.unfinished | backlog.cut_short}
+        left = {w for backlog in backlogs for w in backlog.unfinished.copy()}
         return SweepResult(
             db=self.db,
             comparisons=comparisons(rows, self.sizes),

@@ -51,20 +51,19 @@ class Shift:
             time.sleep(POLL_SECONDS)
 
     def _advance(self, workload: Workload) -> None:
-        context, backlog = self.context, self.backlog
+        context, backlog, cut_short = self.context, self.backlog, False
         try:
             job = self.jobs[workload] = self.jobs[workload] or self._open(workload)
             job.advance(hurried=backlog.is_behind(context.stop.deadline))
             if not job.done:
                 return
-            if job.cut_short:
-                backlog.cut_short.add(workload)
-            context.progress.finished(workload, job.rows)
+            cut_short = job.cut_short
+            context.progress.finished(workload, job.rows, cut_short)
         except Skipped as reason:
             backlog.skipped[workload] = str(reason)
             context.progress.skipped(workload, str(reason))
         del self.jobs[workload]
-        backlog.finish(workload)
+        backlog.finish(workload, cut_short)
 
     def _open(self, workload: Workload) -> Job:
         runner, rows = self.runner, self.backlog.rows

@@ -3,6 +3,7 @@ import pytest
 import shmoo
 from heuristics import candidates, schedule
 from shmoo.results.row import LIMIT, PEERS
+from shmoo.tuning.backlog import Backlog
 from shmoo.tuning.search import HOPELESS, Exhaustive, Interpreted, Walk
 from shmoo.workload import Workload
 from tests.shmoo.tuning.fake import MANY, SIZE, WORKLOAD
@@ -115,6 +116,14 @@ def test_a_budget_ends_the_sweep_and_the_same_sweep_goes_on(fake):
     assert fake.sweep(MANY, search="exhaustive").unfinished == []
     rows = [(row.workload, row.params) for row in fake.rows() if row.final is None]
     assert len(rows) == len(set(rows))
+
+
+def test_a_sweep_that_is_behind_its_budget_gives_every_pick_a_turn_before_it_searches(fake, monkeypatch):
+    monkeypatch.setattr(Backlog, "is_behind", lambda self, deadline: len(fake.log("final")) < len(MANY))
+    assert fake.sweep(MANY).unfinished == []
+    first = [row for row in fake.rows() if row.final is None][: len(MANY)]
+    assert {(row.workload.shape, row.is_pick) for row in first} == {(size, True) for size in MANY}
+    assert all(result.regret > 1 for result in shmoo.compare(fake.db)[0].problems)
 
 
 @pytest.mark.parametrize("stage", ["handshake", "build", "run"])
