@@ -23,7 +23,7 @@ ImageSize = Annotated[int | None, Option(help="The model's image size; by defaul
 
 Source = Annotated[
     Path | None,
-    Argument(metavar="[DB]", help="By default the last local GPU sweep, or else the shipped H100 recording."),
+    Argument(metavar="[DB]", help="By default the last local GPU sweep, or else the shipped recording."),
 ]
 Database = Annotated[
     Path | None, Option(metavar="FILE", help="The results database; by default one in your home.")

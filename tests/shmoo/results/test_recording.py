@@ -1,13 +1,13 @@
-"""The H100 recording that ships in the package."""
+"""The recording that ships in the package."""
 
 import shmoo
-from shmoo.results.locating import RECORDING
+from shmoo.results.locating import RECORDING, locate
 from shmoo.results.row import PEERS
 
 
 def test_it_covers_every_timm_size_both_ways_with_no_failure():
     (comparison,) = shmoo.compare(RECORDING)
-    assert "H100" in comparison.environment.card
+    assert comparison.environment.card.split()[-1] in locate(RECORDING).description
     assert all(comparison.environment)
     assert set(comparison.statuses) == {"ok"}
     for direction in ("forward", "backward"):
