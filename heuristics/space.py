@@ -116,6 +116,8 @@ class _Space:
         yield from (grid | {"exchange_hops": hops} for hops in (0, 1, 2))
         yield tile | {"register_limit": USUAL_REGISTER_LIMIT}
         if not pick.persistent:
+            narrower = cdiv(pick.vectorize_factor, 2)
+            yield tile | {"vectorize_factor": narrower, "cached_tiles": min(pick.cached_tiles, FEW_STEPS)}
             yield tile | {"register_limit": MAX_REGISTERS_PER_THREAD}
             for tiles in (pick.cached_tiles // 2, pick.cached_tiles + PIPELINE_TILES - 1):
                 yield grid | {"cached_tiles": tiles}
