@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 
-from rich import box
 from rich.table import Table
 
 from shmoo.results.comparison import SIZE_CLASSES, Comparison, ProblemResult, summary
@@ -57,7 +56,7 @@ def print_comparisons(comparisons: Sequence[Comparison], by_size: bool = True) -
 
 def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], text: bool = False) -> None:
     """With `text`, the last column holds words."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=0)
+    table = Table(box=None, pad_edge=False, collapse_padding=True)
     for position, header in enumerate(headers):
         words = position == 0 or (text and position == len(headers) - 1)
         table.add_column(header, justify="left" if words else "right", no_wrap=not words, overflow="fold")
