@@ -94,6 +94,12 @@ def check(workload: Sequence[Any], contender: Any, l2: str) -> Result:
     return {"status": "wrong" if fault else "ok", "message": fault or ""}
 
 
+def _release_idle_memory(case: Case) -> None:
+    idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    if idle > MOST_IDLE_BYTES + 2 * case.workload.tensor_bytes:
+        torch.cuda.empty_cache()
+
+
 def measure(
     workload: Sequence[Any], contender: Any, timer: str, l2: str, timing_ms: float, hopeless_us: float | None
 ) -> Result:
@@ -103,9 +109,7 @@ def measure(
         return result
     case = _case(workload, l2)
     samples = timer_factory(timer, l2)(_calls(case, contender)).sample(timing_ms, hopeless_us)
-    idle = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    if idle > MOST_IDLE_BYTES + 2 * case.workload.tensor_bytes:
-        torch.cuda.empty_cache()
+    _release_idle_memory(case)
     return result | summarize(samples)._asdict()
 
 
@@ -113,16 +117,20 @@ def final(
     workload: Sequence[Any], contenders: list[Any], timer: str, l2: str, timing_ms: float
 ) -> list[Result]:
     """Time contenders interleaved. Each is called once first, since a capture cannot compile."""
-    case, make = _case(workload, l2), timer_factory(timer, l2)
+    case = _case(workload, l2)
     for contender in contenders:
         _calls(case, contender)[0]()
     torch.cuda.empty_cache()
-    timers = [make(_calls(case, contender)) for contender in contenders]
-    samples: list[list[float]] = [[] for _ in timers]
+    samples: list[list[float]] = [[] for _ in contenders]
     for turn in range(FINAL_TURNS):
+        # Captured anew: a short kernel's time depends on which slice of L2 its workspace and flags fall in.
+        make = timer_factory(timer, l2)
+        timers = [make(_calls(case, contender)) for contender in contenders]
         for position in range(len(timers)):
             index = (position + turn) % len(timers)
             samples[index] += timers[index].sample(timing_ms)
+        del timers
+        _release_idle_memory(case)
     return [{"status": "ok"} | summarize(times)._asdict() for times in samples]
 
 
