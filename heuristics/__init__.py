@@ -1,5 +1,6 @@
 """Decide how a reduction runs. Pure Python: no torch, no GPU."""
 
+from heuristics.cost import predicted_us
 from heuristics.device import Device
 from heuristics.explanation import Explanation, explain
 from heuristics.heuristic import inner_reduction_heuristic, outer_reduction_heuristic, schedule
@@ -21,5 +22,6 @@ __all__ = [
     "inner_reduction_heuristic",
     "neighbours",
     "outer_reduction_heuristic",
+    "predicted_us",
     "schedule",
 ]

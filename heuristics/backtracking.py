@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from heuristics.device import Device
 from heuristics.geometry import Geometry
 from heuristics.legality import RULES, Rule
-from heuristics.params import FIELD_TYPES, ReductionParams, check_field_type
+from heuristics.params import FIELD_TYPES, ReductionParams
 from heuristics.problem import Problem
 
 Options = Iterable[tuple[int, str]]
@@ -17,7 +17,7 @@ PINNED = "pinned by the caller"
 
 
 class Advisor(Protocol):
-    problem: Problem
+    whole: Problem
     device: Device
     pins: Mapping[str, Any]
 
@@ -30,12 +30,10 @@ class Decision(NamedTuple):
     reasons: dict[str, str]
 
 
-def decide(advisor: Advisor) -> Decision:
+def decide(advisor: Advisor, grouped: bool) -> Decision:
     """Raises a ValueError that names a rule when no schedule has the pinned values."""
-    problem, device, pins = advisor.problem, advisor.device, advisor.pins
-    for name, value in pins.items():
-        check_field_type(name, value)
-    free, rules = _agenda(frozenset(pins))
+    problem, device, pins = advisor.whole, advisor.device, advisor.pins
+    free, rules = _agenda(frozenset(["grouped", *pins]))
     reasons = dict.fromkeys(FIELD_TYPES, PINNED)
     # The failure that came nearest to a whole schedule, among those that involve a pin, explains most.
     obstacle = ((False, -1), "")
@@ -58,7 +56,7 @@ def decide(advisor: Advisor) -> Decision:
             tried.add(value)
         return None
 
-    if params := complete({"fastest_dim": problem.fastest_dim, **pins}, 0):
+    if params := complete({"fastest_dim": problem.fastest_dim, "grouped": grouped, **pins}, 0):
         return Decision(params, reasons)
     wanted = ", ".join(f"{name}={value}" for name, value in pins.items())
     raise ValueError(

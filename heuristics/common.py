@@ -27,6 +27,8 @@ HELD_TILE_COUNTS = (1, 2, 4, 6, 8, 12, 16, 20, 24, 32)
 PIPELINED_L2S = 2
 PIPELINE_STAGES = 4
 PIPELINED_UNROLL = 2
+# Blocks with running sums are too few to cover each other's waits, so each loads two entrances ahead.
+ENTRANCE_STAGES = 3
 # A pipeline, and polling for several partials at once, take this many tiles' registers. Caching more spills.
 PIPELINE_TILES = 5
 POLLING_TILES = 2
@@ -42,8 +44,11 @@ def nearest_first(wanted: int, values: Iterable[int]) -> Options:
 class Heuristic:
     """One method for each field of `ReductionParams`, which yields its options, the best first."""
 
-    def __init__(self, problem: Problem, device: Device, pins: Mapping[str, Any]) -> None:
-        self.problem, self.device, self.pins = problem, device, pins
+    held_tile_counts: tuple[int, ...] = HELD_TILE_COUNTS
+
+    def __init__(self, whole: Problem, problem: Problem, device: Device, pins: Mapping[str, Any]) -> None:
+        """`problem` is `whole`, or its grouped view."""
+        self.whole, self.problem, self.device, self.pins = whole, problem, device, pins
         register_file = device.sm_count * device.registers_per_sm * REGISTER_BYTES
         self.on_chip_bytes = ON_CHIP_SHARE * register_file
         self.mostly_on_chip = problem.passes > 1 and problem.input_bytes <= self.on_chip_bytes
@@ -53,7 +58,7 @@ class Heuristic:
         return options
 
     def fastest_dim(self, draft: Geometry) -> Options:
-        inner = self.problem.fastest_dim
+        inner = self.whole.fastest_dim
         yield inner, "the innermost axis is reduced" if inner else "the innermost axis is kept"
 
     def vectors(self, most: int, reason: str) -> Options:
@@ -75,7 +80,8 @@ class Heuristic:
         resident = resident_blocks(device, p)
         most = clamp(resident // groups, 1, draft.max_splits)
         tile_bytes = draft.tile_elements * sum(problem.loaded_itemsizes)
-        if p.row_fold == 1 and draft.max_splits * tile_bytes <= EXCHANGE_BYTES and not p.reentrant:
+        exchanges = problem.accumulators and p.row_fold == 1
+        if exchanges and draft.max_splits * tile_bytes <= EXCHANGE_BYTES and not p.reentrant:
             yield 1, "one block reads a whole reduction sooner than several could exchange their results"
         if most == 1:
             yield (
@@ -92,10 +98,10 @@ class Heuristic:
         yield from ((splits, FORCED) for splits in (holding, 2, 1))
 
     def cooperative(self, draft: Geometry) -> Options:
-        if self.problem.passes == 1:
-            yield False, "a plain reduction never waits: the last block to arrive finishes it"
-        elif draft.partials == 1:
+        if draft.partials == 1:
             yield False, "no block needs another's result"
+        elif self.problem.passes == 1:
+            yield False, "a plain reduction never waits: the last block to arrive finishes it"
         else:
             yield True, "waiting for the other blocks is cheaper than a second launch, and keeps data on chip"
             yield False, "the blocks cannot all be resident under a cooperative launch"
@@ -104,9 +110,13 @@ class Heuristic:
         problem = self.problem
         if not draft.params.cooperative:
             yield 0, "no block waits for another"
-        elif max(problem.accumulators) * problem.accumulator_itemsize > MOST_POLLED_STATE_BYTES:
+        elif draft.params.grouped:
+            yield 1, f"a block polls for the {draft.partials} partials of each of its groups"
+        elif problem.state_size * problem.accumulator_itemsize > MOST_POLLED_STATE_BYTES:
             yield 0, "the state is too large to poll for, so blocks meet at a grid barrier"
-        elif draft.partials * draft.keep_tile <= MOST_POLLED_SLOTS * draft.threads and self.mostly_on_chip:
+        elif draft.partials * draft.keep_tile <= MOST_POLLED_SLOTS * draft.threads and (
+            self.mostly_on_chip or problem.fastest_dim
+        ):
             yield (
                 1,
                 f"a block polls for its tile's {draft.partials} partials itself, which takes one trip to L2",
@@ -116,10 +126,17 @@ class Heuristic:
 
     def _fewest_entrances(self, draft: Geometry) -> int:
         p = draft.params
-        groups = resident_blocks(self.device, p) // p.grid_splits if p.cooperative else draft.tiles
-        return cdiv(draft.tiles, clamp(groups, 1, MAX_GRID_Y if p.flip_grid else draft.tiles))
+        # Each group of blocks leaves its own partial sums across results, so there too fewer are better.
+        bounded = p.cooperative or self.problem.sums_across
+        groups = resident_blocks(self.device, p) // p.grid_splits if bounded else draft.tiles
+        groups = clamp(groups, 1, MAX_GRID_Y if p.flip_grid else draft.tiles)
+        if groups >= draft.tiles:
+            return 1
+        return cdiv(draft.tiles, max(1, groups // draft.period) * draft.period)
 
     def reentrant(self, draft: Geometry) -> Options:
+        if self._fewest_entrances(draft) > 1 and self.problem.sums_across:
+            yield True, "a block adds up the summed outputs of many tiles in its registers"
         if self._fewest_entrances(draft) > 1:
             yield True, f"the grid cannot hold all {draft.tiles} output tiles at once"
         yield False, "every output tile has blocks of its own, and one wave beats several"
@@ -140,7 +157,7 @@ class Heuristic:
     def _room(self, draft: Geometry) -> int:
         """The most tiles that a block can hold."""
         room = tile_room(self.problem, draft.params)
-        return max((count for count in HELD_TILE_COUNTS if count <= room), default=1)
+        return max((count for count in self.held_tile_counts if count <= room), default=1)
 
     def persistent(self, draft: Geometry) -> Options:
         if self.problem.passes == 1:
@@ -155,7 +172,7 @@ class Heuristic:
     def unroll_factor(self, draft: Geometry) -> Options:
         p = draft.params
         if p.persistent:
-            count = next((count for count in HELD_TILE_COUNTS if count >= draft.steps), draft.steps)
+            count = next((count for count in self.held_tile_counts if count >= draft.steps), draft.steps)
             yield count, f"holds the block's {draft.steps} tiles"
             yield draft.steps, FORCED
             return
@@ -199,6 +216,8 @@ class Heuristic:
         yield 0, FORCED
 
     def num_stages(self, draft: Geometry) -> Options:
+        if draft.params.persistent and self.problem.sums_across and draft.params.entrances > ENTRANCE_STAGES:
+            yield ENTRANCE_STAGES, "the next rows load while these are reduced"
         if draft.streamed_steps and self._pipelined(draft):
             yield (
                 PIPELINE_STAGES,

@@ -10,6 +10,7 @@ FORMAT_VERSION = 1
 
 KIB = 1 << 10
 MIB = 1 << 20
+GB = 10**9
 
 # The same on every CUDA card since Volta.
 WARP_SIZE = 32
@@ -35,6 +36,8 @@ class Device:
     registers_per_sm: int = 65_536
     shared_memory_per_sm: int = 64 * KIB
     cooperative_launch: bool = True
+    dram_bandwidth: int = 900 * GB
+    """Bytes a second. Only the predicted time depends on it."""
 
     def __post_init__(self) -> None:
         capability = self.compute_capability
@@ -80,14 +83,15 @@ BUILT_IN = {
         max_threads_per_sm=threads,
         max_blocks_per_sm=blocks,
         shared_memory_per_sm=shared * KIB,
+        dram_bandwidth=bandwidth * GB,
     )
-    for name, capability, sms, l2, threads, blocks, shared in [
-        ("v100", (7, 0), 80, 6, 2048, 32, 96),
-        ("a100", (8, 0), 108, 40, 2048, 32, 164),
-        ("h100", (9, 0), 132, 50, 2048, 32, 228),
-        ("h200", (9, 0), 132, 60, 2048, 32, 228),
-        ("l40s", (8, 9), 142, 96, 1536, 24, 100),
-        ("rtx4090", (8, 9), 128, 72, 1536, 24, 100),
-        ("b200", (10, 0), 148, 126, 2048, 32, 228),
+    for name, capability, sms, l2, threads, blocks, shared, bandwidth in [
+        ("v100", (7, 0), 80, 6, 2048, 32, 96, 900),
+        ("a100", (8, 0), 108, 40, 2048, 32, 164, 2039),
+        ("h100", (9, 0), 132, 50, 2048, 32, 228, 3350),
+        ("h200", (9, 0), 132, 60, 2048, 32, 228, 4800),
+        ("l40s", (8, 9), 142, 96, 1536, 24, 100, 864),
+        ("rtx4090", (8, 9), 128, 72, 1536, 24, 100, 1008),
+        ("b200", (10, 0), 148, 126, 2048, 32, 228, 8000),
     ]
 }

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from heuristics.cost import predicted_us
 from heuristics.device import Device
 from heuristics.geometry import Geometry
 from heuristics.heuristic import decision
@@ -39,6 +40,8 @@ class Explanation:
                 f"Grid {geometry.grid[0]} × {geometry.grid[1]} of {geometry.threads} threads; tiles of "
                 f"{geometry.keep_tile} kept × {geometry.reduce_tile} reduced.",
                 f"It takes {_EXCHANGES[geometry.exchange]}.",
+                *["A second, small launch adds up the blocks' partial sums."] * bool(self.problem.summed),
+                f"A model predicts {predicted_us(self.problem, self.device, self.params):.1f} us.",
             ]
         )
 

@@ -1,5 +1,6 @@
 """How params cut a problem into tiles, steps and blocks."""
 
+from math import gcd
 from typing import Literal
 
 from heuristics.arithmetic import cdiv, ceil_pow2
@@ -15,23 +16,33 @@ class Geometry:
 
     In step `s`, split `i` reads tile `s × grid_splits + i` of its reduction, so that the grid as a whole
     moves through memory in order. Group `g` of blocks serves output tiles `g, g + groups, ...`.
+
+    `whole` is the problem as given, and `problem` is how the tiles see it, which differs when `grouped`.
     """
 
     def __init__(self, problem: Problem, params: ReductionParams) -> None:
-        self.problem, self.params = problem, params
+        self.whole, self.params = problem, params
+        self.problem = problem = problem.grouped_view if params.grouped else problem
         self.threads = WARP_SIZE * params.num_warps
-        self.tile_elements = self.threads * params.vectorize_factor
+        self.tile_elements = self.threads * params.vectorize_factor * params.rows_per_thread
         height = max(1, self.tile_elements // params.tile_width)
         inner = problem.fastest_dim
         self.keep_tile = height if inner else params.tile_width
         self.reduce_tile = params.tile_width if inner else height
         self.columns = problem.keep_size * params.row_fold
         self.tiles = cdiv(self.columns, self.keep_tile)
-        self.groups = cdiv(self.tiles, params.entrances)
+        size, shared = problem.group_size, gcd(problem.group_size, self.keep_tile)
+        # A tile and a result start together after this many tiles. An entrance takes whole results.
+        self.period = size // shared
+        self.groups = min(self.tiles, cdiv(self.tiles, params.entrances * self.period) * self.period)
         self.blocks = self.groups * params.grid_splits
         self.max_splits = cdiv(problem.reduce_size, params.row_fold * self.reduce_tile)
         self.steps = cdiv(self.max_splits, params.grid_splits)
-        self.partials = params.grid_splits * params.row_fold  # for each result
+        # The most tiles that one result touches, and the most results that one tile does.
+        self.reach = min(self.tiles, cdiv(self.keep_tile - shared + size, self.keep_tile))
+        self.tile_results = ceil_pow2(cdiv(self.keep_tile - shared + size, size))
+        self.results = problem.keep_size // size
+        self.partials = params.grid_splits * params.row_fold * self.reach if problem.accumulators else 1
 
     @property
     def streamed_steps(self) -> int:
@@ -58,7 +69,7 @@ class Geometry:
     def merged_results(self) -> int:
         """Results whose partials one block merges: its whole tile's, unless they are relayed."""
         if self.params.exchange_hops < 2:
-            return self.keep_tile
+            return self.tile_results
         if self.params.row_fold > 1:
             return ceil_pow2(cdiv(self.problem.keep_size, self.blocks))
         return ceil_pow2(cdiv(self.keep_tile, self.params.grid_splits))

@@ -3,12 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from heuristics.backtracking import Decision, decide
-from heuristics.device import Device
+from heuristics.backtracking import PINNED, Decision, decide
+from heuristics.common import FORCED
+from heuristics.device import LINE_BYTES, Device
 from heuristics.inner import InnerHeuristic
 from heuristics.outer import OuterHeuristic
-from heuristics.params import ReductionParams
+from heuristics.params import ReductionParams, check_field_type
 from heuristics.problem import Problem
+
+# A shorter run that starts anywhere shares a good part of its cache lines with its neighbours.
+SHORTEST_RUN_BYTES = 2 * LINE_BYTES
 
 
 def schedule(problem: Problem, device: Device, **pins: Any) -> ReductionParams:
@@ -24,12 +28,35 @@ def inner_reduction_heuristic(problem: Problem, device: Device, **pins: Any) -> 
 
 
 def outer_reduction_heuristic(problem: Problem, device: Device, **pins: Any) -> ReductionParams:
-    """`schedule`, for a problem whose innermost axis is kept."""
-    if problem.fastest_dim:
+    """`schedule`, for a problem whose innermost axis is kept, or can be `grouped` as if it were."""
+    if problem.fastest_dim and problem.grouped_view.fastest_dim:
         raise ValueError(f"{problem} is an inner reduction: use inner_reduction_heuristic or schedule")
-    return schedule(problem, device, **pins)
+    return schedule(problem, device, **({"grouped": True} if problem.fastest_dim else {}) | pins)
 
 
 def decision(problem: Problem, device: Device, pins: Mapping[str, Any]) -> Decision:
-    heuristic = InnerHeuristic if problem.fastest_dim else OuterHeuristic
-    return decide(heuristic(problem, device, pins))
+    for name, value in pins.items():
+        check_field_type(name, value)
+    failures = []
+    for grouped, reason in [(pins["grouped"], PINNED)] if "grouped" in pins else _groupings(problem):
+        view = problem.grouped_view if grouped else problem
+        heuristic = InnerHeuristic if view.fastest_dim else OuterHeuristic
+        try:
+            params, reasons = decide(heuristic(problem, view, device, pins), grouped)
+        except ValueError as error:
+            failures.append(error)
+        else:
+            return Decision(params, reasons | {"grouped": reason})
+    raise failures[0]
+
+
+def _groupings(problem: Problem) -> list[tuple[bool, str]]:
+    """This comes first, since it decides which heuristic makes the rest."""
+    if problem.needs_groups:
+        return [(True, "a summed output needs each channel's sum by itself")]
+    if not problem.group_axes:
+        return [(False, "there are no short runs to lay side by side")]
+    size = problem.grouped_view.group_size * problem.itemsize
+    if size < SHORTEST_RUN_BYTES:
+        return [(True, f"runs of only {size} bytes are read side by side, as an outer tile"), (False, FORCED)]
+    return [(False, f"runs of {size} bytes are long enough to read along"), (True, FORCED)]

@@ -29,13 +29,14 @@ MIN_REGISTER_LIMIT = 32  # no SM holds more threads than this allows, so less ga
 MAX_ROW_FOLD = 1024  # makes even a one-element row as long as the widest useful tile
 MAX_TILES_IN_REGISTERS = 64  # tiles are unrolled, and compile time grows faster than their number
 MAX_STAGES = 8
+MAX_ROWS_PER_THREAD = 16  # makes 64 bytes in flight even of 4-byte rows
 
 Test = Callable[[Problem, Device, ReductionParams, Geometry], str | None]
 
 
 class Rule(NamedTuple):
     name: str
-    fields: frozenset[str]  # all that it reads, so that it can judge half-made params
+    fields: frozenset[str]  # all that it reads but `grouped`, which is settled first
     test: Test
 
     def violation(self, device: Device, geometry: Geometry) -> str | None:
@@ -76,15 +77,41 @@ def _within(field: str, least: int, most: int) -> None:
         return _unless(least <= value <= most, f"{field}={value} is outside {least} to {most}")
 
 
-_TILE = "vectorize_factor tile_width row_fold num_warps"
+_TILE = "vectorize_factor tile_width row_fold num_warps rows_per_thread"
 _GRID = f"{_TILE} grid_splits entrances"
 
 
 @rule("reduction kind", "fastest_dim")
 def _kind(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    axis = "reduced" if problem.fastest_dim else "kept"
+    axis = "reduced" if g.whole.fastest_dim else "kept"
     return _unless(
-        p.fastest_dim == problem.fastest_dim, f"fastest_dim={p.fastest_dim}, but the innermost axis is {axis}"
+        p.fastest_dim == g.whole.fastest_dim, f"fastest_dim={p.fastest_dim}, but the innermost axis is {axis}"
+    )
+
+
+@rule("grouping", "grouped")
+def _grouping(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    if p.grouped:
+        return _unless(
+            bool(g.whole.group_axes),
+            "grouped=True needs a normalization with reduced axes both inside and outside a kept one",
+        )
+    return _unless(not problem.needs_groups, "a summed output keeps a reduced axis, which needs grouped=True")
+
+
+@rule("grouping", "cooperative exchange_hops")
+def _group_exchange(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    return _unless(
+        not (p.grouped and p.cooperative) or p.exchange_hops == 1,
+        "a group spans only a few tiles, so its blocks wait with exchange_hops=1",
+    )
+
+
+@rule("tile shape", "rows_per_thread")
+def _rows(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    return _unless(
+        p.rows_per_thread == 1 or problem.fastest_dim,
+        f"rows_per_thread={p.rows_per_thread} needs an inner tile; an outer one has unroll_factor for that",
     )
 
 
@@ -102,6 +129,7 @@ _power_of_two("vectorize_factor", MAX_ACCESS_BYTES)
 _power_of_two("num_warps", MAX_WARPS_PER_BLOCK)
 _power_of_two("tile_width", MAX_WARPS_PER_BLOCK * WARP_SIZE * MAX_ACCESS_BYTES)
 _power_of_two("row_fold", MAX_ROW_FOLD)
+_power_of_two("rows_per_thread", MAX_ROWS_PER_THREAD)
 _within("register_limit", MIN_REGISTER_LIMIT, MAX_REGISTERS_PER_THREAD)
 _within("unroll_factor", 1, MAX_TILES_IN_REGISTERS)
 _within("cached_tiles", 0, MAX_TILES_IN_REGISTERS)
@@ -130,9 +158,9 @@ def _alignment(problem: Problem, device: Device, p: ReductionParams, g: Geometry
 @rule("tile shape", "vectorize_factor tile_width num_warps")
 def _tile_shape(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     return _unless(
-        p.vectorize_factor <= p.tile_width <= g.tile_elements,
+        p.vectorize_factor <= p.tile_width <= g.threads * p.vectorize_factor,
         f"tile_width={p.tile_width} must lie between one vector of {p.vectorize_factor} "
-        f"and the block's {g.tile_elements} elements",
+        f"and the block's {g.threads * p.vectorize_factor} elements",
     )
 
 
@@ -198,10 +226,10 @@ def _can_cooperate(problem: Problem, device: Device, p: ReductionParams, g: Geom
     return _unless(not p.cooperative or problem.passes > 1, "a plain reduction needs no cooperative launch")
 
 
-@rule("cooperative launch", "cooperative grid_splits row_fold")
+@rule("cooperative launch", f"{_TILE} cooperative grid_splits")
 def _needs_barrier(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     return _unless(
-        not p.cooperative or g.partials > 1, "cooperative=True needs a grid split or folded rows to wait for"
+        not p.cooperative or g.partials > 1, "cooperative=True needs a result that several blocks share"
     )
 
 
@@ -241,15 +269,22 @@ def _can_cache(problem: Problem, device: Device, p: ReductionParams, g: Geometry
     )
 
 
-@rule("persistence", "persistent cached_tiles num_stages")
-def _no_loop(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+@rule("persistence", "persistent cached_tiles")
+def _nothing_streamed(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     return _unless(
-        not p.persistent or (p.cached_tiles, p.num_stages) == (0, 1),
-        "a persistent kernel has no loop, so cached_tiles must be 0 and num_stages 1",
+        not (p.persistent and p.cached_tiles), "persistent holds every tile, so cached_tiles must be 0"
     )
 
 
-@rule("persistence", "grid_splits row_fold cooperative persistent cached_tiles")
+@rule("persistence", "cooperative reentrant persistent num_stages")
+def _no_loop(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    return _unless(
+        not p.persistent or p.num_stages == 1 or (p.reentrant and not p.cooperative),
+        "a persistent kernel can pipeline only its entrances: num_stages needs reentrant, and no waiting",
+    )
+
+
+@rule("persistence", f"{_TILE} grid_splits cooperative persistent cached_tiles")
 def _one_launch(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     return _unless(
         g.exchange != "launches" or not (p.persistent or p.cached_tiles),
@@ -274,7 +309,7 @@ def _covers(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -
     )
 
 
-@rule("registers", "vectorize_factor register_limit unroll_factor cached_tiles")
+@rule("registers", "vectorize_factor rows_per_thread register_limit unroll_factor cached_tiles")
 def _registers(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     room = max(0, tile_room(problem, p))
     return _unless(

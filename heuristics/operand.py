@@ -1,11 +1,13 @@
 """A tensor as the heuristics see it."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from math import gcd
 
 from heuristics.device import MAX_ACCESS_BYTES
 
 ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+INDEX_ITEMSIZE = {"int32": 4, "int64": 8}
+INDEX = "_index"  # the name of the virtual operand that numbers a reduction's elements
 
 
 @dataclass(frozen=True)
@@ -18,9 +20,14 @@ class Operand:
     alignment: int = MAX_ACCESS_BYTES
     """A number of bytes that divides the address. Only its powers of two up to 16 count."""
     output: bool = False
+    _: KW_ONLY
+    late: bool = False
+    """An input that no reduction needs. It is read as it is used, and never kept on chip."""
+    summed: bool = False
+    """An output that is a sum over a second set of axes: those along which it is broadcast."""
 
     def __post_init__(self) -> None:
-        if self.dtype not in ITEMSIZE:
+        if self.dtype not in ITEMSIZE and not (self.is_index and (self.output or self.virtual)):
             raise ValueError(f"{self.name} has type {self.dtype!r}; the types are {', '.join(ITEMSIZE)}")
         if any(type(stride) is not int or stride < 0 for stride in self.strides):
             raise ValueError(f"the strides of {self.name} must be whole numbers from 0, not {self.strides}")
@@ -29,12 +36,23 @@ class Operand:
                 f"the alignment of {self.name} must be a multiple of its {self.itemsize}-byte elements, "
                 f"not {self.alignment!r}"
             )
+        if (self.summed and not self.output) or (self.late and self.output):
+            raise ValueError(f"{self.name}: only an output can be summed, and only an input late")
         object.__setattr__(self, "strides", tuple(self.strides))
         object.__setattr__(self, "alignment", gcd(self.alignment, MAX_ACCESS_BYTES))
 
     @property
     def itemsize(self) -> int:
-        return ITEMSIZE[self.dtype]
+        return ITEMSIZE.get(self.dtype) or INDEX_ITEMSIZE[self.dtype]
+
+    @property
+    def is_index(self) -> bool:
+        return self.dtype in INDEX_ITEMSIZE
+
+    @property
+    def virtual(self) -> bool:
+        """Whether it has no memory, and each element's value is its own offset."""
+        return self.name == INDEX
 
 
 def accumulator_dtype(dtype: str) -> str:

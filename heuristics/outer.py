@@ -24,6 +24,8 @@ SHORT_ROWS = 512
 LOADS_PER_THREAD = 14
 # With 255 registers each, these fill an SM's register file, and spend the least of it on state.
 WARPS_PER_SM = 8
+# Blocks of that size that are resident under the usual register limit.
+BLOCKS_PER_SM = 2
 # Whole splits must fill this share of the SMs, or smaller blocks share out the work better.
 LEAST_FILL = 0.8
 # Beyond this many times the L2 nearly every read goes to DRAM, which favours long bursts.
@@ -42,7 +44,11 @@ class OuterHeuristic(Heuristic):
     @cached_property
     def _short(self) -> bool:
         """Whether to leave the reduction in one block."""
-        if self.pins.get("cooperative") or self.pins.get("grid_splits", 1) > 1:
+        if (
+            self.pins.get("cooperative")
+            or self.pins.get("grid_splits", 1) > 1
+            or not self.problem.accumulators
+        ):
             return False
         return self.problem.reduce_size <= SHORT_ROWS * (2 if self.problem.passes == 1 else 1)
 
@@ -59,9 +65,7 @@ class OuterHeuristic(Heuristic):
     def _ladder(self) -> Iterator[Rung]:
         all_sms, widest = self.device.sm_count, self._widest[0]
         half, pair = cdiv(all_sms, 2), min(2, widest)
-        if (
-            max(self.problem.accumulators) < WELFORD_STATE
-        ):  # merging lanes of a variance costs too much for this
+        if self.problem.state_size < WELFORD_STATE:  # merging lanes of a variance costs too much for this
             yield Rung(1, WARPS_PER_SM // 2, half)
         yield from (Rung(pair, WARPS_PER_SM // 2, half), Rung(pair, WARPS_PER_SM, half))
         yield from (Rung(vector, WARPS_PER_SM, all_sms) for vector in powers_of_two(pair, widest))
@@ -82,7 +86,18 @@ class OuterHeuristic(Heuristic):
         """Spreads the columns over half of the SMs."""
         problem = self.problem
         size = ceil_pow2(cdiv(2 * problem.keep_size * problem.itemsize, self.device.sm_count))
-        return clamp(size, MAX_ACCESS_BYTES // 2, LINE_BYTES) // problem.itemsize
+        return max(clamp(size, MAX_ACCESS_BYTES // 2, LINE_BYTES) // problem.itemsize, self._one_wave_width)
+
+    @cached_property
+    def _one_wave_width(self) -> int:
+        """A group reaches into its neighbours' tiles, so they must be resident together."""
+        if self.problem.group_size == 1 or not self.problem.accumulators:
+            return 1
+        return min(WIDEST_TILE, ceil_pow2(cdiv(self.problem.keep_size, BLOCKS_PER_SM * self.device.sm_count)))
+
+    def _fills_the_card(self, width: int) -> bool:
+        blocks, tiles = BLOCKS_PER_SM * self.device.sm_count, cdiv(self.problem.keep_size, width)
+        return blocks // tiles * tiles >= LEAST_FILL * blocks
 
     def vectorize_factor(self, draft: Geometry) -> Options:
         widest, reason = self._widest
@@ -124,6 +139,13 @@ class OuterHeuristic(Heuristic):
             wanted, reason = ceil_pow2(problem.keep_size), "short rows: a wider tile would only mask columns"
         elif is_pow2(problem.keep_size) and problem.keep_size < wanted:
             wanted, reason = problem.keep_size, "a tile of whole rows is one run of memory"
+        if self._one_wave_width > wanted:
+            wanted, reason = self._one_wave_width, "wide enough for all tiles to be resident at once"
+        if problem.group_size > 1 and not (self._short or self._fills_the_card(wanted)):
+            wider = (width for width in (2 * wanted, 4 * wanted) if self._fills_the_card(width))
+            wanted, reason = next(
+                ((w, "whole splits of these tiles fill the card") for w in wider), (wanted, reason)
+            )
         wanted = max(vector, wanted)
         yield wanted, reason
         yield from nearest_first(wanted, powers_of_two(vector, WIDEST_TILE))
@@ -166,8 +188,14 @@ class OuterHeuristic(Heuristic):
             )
         return self.warps(rung.warps, "one block an SM, which leaves the fewest partials")
 
+    def rows_per_thread(self, draft: Geometry) -> Options:
+        yield 1, "an outer tile's rows are reduced, so unrolling gives a thread more of them"
+
     def register_limit(self, draft: Geometry) -> Options:
-        if self._rung and draft.params.num_warps <= WARPS_PER_SM:
+        crowded = (
+            draft.reach > 1 and draft.tiles * draft.params.num_warps > self.device.sm_count * WARPS_PER_SM
+        )
+        if self._rung and draft.params.num_warps <= WARPS_PER_SM and not crowded:
             yield MAX_REGISTERS_PER_THREAD, "few threads with many registers keep the most data on chip"
         yield from super().register_limit(draft)
 

@@ -11,10 +11,12 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class ReductionParams:
-    """A schedule. A block reads tiles of `32 × num_warps × vectorize_factor` elements."""
+    """A schedule. A block reads tiles of `32 × num_warps × vectorize_factor × rows_per_thread` elements."""
 
     fastest_dim: bool
     """The innermost axis is reduced: an inner reduction."""
+    grouped: bool = False
+    """Some reduced axes, such as a group's channels, lie along the tile's results and are merged last."""
     vectorize_factor: int = 1
     """Elements in one access."""
     tile_width: int = 32
@@ -22,6 +24,8 @@ class ReductionParams:
     row_fold: int = 1
     """Rows read as one, so that tiles divide a row whose length is no power of two."""
     num_warps: int = 4
+    rows_per_thread: int = 1
+    """Rows of an inner tile in which each thread has a vector, so that short rows keep enough in flight."""
     register_limit: int = 128
     """Registers a thread may use, which fixes how many blocks are resident."""
     grid_splits: int = 1
@@ -44,7 +48,7 @@ class ReductionParams:
     cached_tiles: int = 0
     """Tiles that stay in registers when the rest is read twice."""
     num_stages: int = 1
-    """Loop iterations that are in flight through shared memory."""
+    """Loop iterations that are in flight through shared memory: entrances, when persistent."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -74,6 +78,7 @@ FIELD_TYPES = {field.name: field.type for field in fields(ReductionParams)}
 
 _UNUSED = {name: False for name, kind in FIELD_TYPES.items() if kind is bool} | {
     "row_fold": 1,
+    "rows_per_thread": 1,
     "exchange_hops": 0,
     "entrances": 1,
     "cached_tiles": 0,

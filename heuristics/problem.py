@@ -21,6 +21,8 @@ class Problem:
     accumulators: tuple[int, ...]
     """Values of running state in each link of a chain of reductions: 1 for a sum, 3 for a variance."""
     op: str = field(default="fusion", compare=False)
+    group_size: int = 1
+    """Only in a `grouped_view`: this many neighbouring results merge into one."""
 
     @classmethod
     def of(
@@ -33,6 +35,7 @@ class Problem:
         layout: str | None = None,
         strides: Sequence[int] | None = None,
         alignment: int = MAX_ACCESS_BYTES,
+        groups: int | None = None,
     ) -> "Problem":
         """A named op on an input with this shape, type, layout (or strides) and alignment in bytes."""
         shape = checked_shape(shape)
@@ -42,7 +45,7 @@ class Problem:
             raise ValueError("give layout or strides, not both")
         x = Operand("x", str(dtype).removeprefix("torch."), tuple(strides), alignment)
         _check_rank(x, shape)
-        return cls.fused(shape, *describe(op, shape, x, dims), op=op)
+        return cls.fused(*describe(op, shape, x, dims, groups), op=op)
 
     @classmethod
     def fused(
@@ -57,12 +60,19 @@ class Problem:
         """Any fusion that reduces `dims` of `shape`. The first operand is its main input."""
         shape = checked_shape(shape)
         dims = checked_dims(dims, len(shape))
-        if not operands or operands[0].output:
+        if not operands or operands[0].output or operands[0].virtual:
             raise ValueError("the first operand must be an input")
-        if not accumulators or any(type(count) is not int or count < 1 for count in accumulators):
-            raise ValueError(f"accumulators must be one or more positive counts, not {accumulators!r}")
+        if any(type(count) is not int or count < 1 for count in accumulators):
+            raise ValueError(f"accumulators must be positive counts, not {accumulators!r}")
         for operand in operands:
             _check_rank(operand, shape)
+        sets = {
+            tuple(n > 1 and not s for n, s in zip(shape, o.strides, strict=True))
+            for o in operands
+            if o.summed
+        }
+        if len(sets) > 1:
+            raise ValueError("all summed outputs must be summed over the same axes")
         given = [Axis(n, i in dims, tuple(o.strides[i] for o in operands)) for i, n in enumerate(shape)]
         extents, reduced, strides = zip(*canonical(given, len(operands)), strict=True)
         merged = (replace(o, strides=s) for o, s in zip(operands, zip(*strides, strict=True), strict=True))
@@ -85,24 +95,33 @@ class Problem:
         """Results of each reduction."""
         return prod(self.extents) // self.reduce_size
 
+    @property
+    def state_size(self) -> int:
+        """The most values of running state at any one time."""
+        return max(self.accumulators, default=1)
+
+    @cached_property
+    def summed(self) -> tuple[Operand, ...]:
+        return tuple(o for o in self.operands if o.summed)
+
     @cached_property
     def tiled(self) -> tuple[Operand, ...]:
-        """The operands that vary along a reduced axis. The others hold one value for each result."""
-        return tuple(
-            o for o in self.operands if any(s and r for s, r in zip(o.strides, self.reduced, strict=True))
-        )
+        """The operands that vary along a reduced axis, summed ones aside. The rest have a value a result."""
+        axes = [axis for axis, reduced in enumerate(self.reduced) if reduced]
+        return tuple(o for o in self.operands if not o.summed and any(o.strides[axis] for axis in axes))
 
     @cached_property
     def full_size(self) -> tuple[Operand, ...]:
-        """The main input, and every operand that is broadcast along no axis."""
+        """The main input, and every tensor that is broadcast along no axis."""
         main, *others = self.operands
         axes = [axis for axis, extent in enumerate(self.extents) if extent > 1]
-        return (main, *(o for o in others if all(o.strides[axis] for axis in axes)))
+        stored = (o for o in others if not (o.virtual or o.summed))
+        return (main, *(o for o in stored if all(o.strides[axis] for axis in axes)))
 
     @cached_property
     def passes(self) -> int:
         """Times that the data is used: once for each chained reduction, and once for an epilogue."""
-        return len(self.accumulators) + any(o.output for o in self.tiled)
+        return max(1, len(self.accumulators) + any(o.output for o in (*self.tiled, *self.summed)))
 
     @cached_property
     def itemsize(self) -> int:
@@ -111,21 +130,27 @@ class Problem:
 
     @cached_property
     def accumulator_itemsize(self) -> int:
-        return max(4, *(o.itemsize for o in self.operands))
+        """An index shares the workspace with values, so one that needs 64 bits widens them too."""
+        return max(4, *(o.itemsize for o in self.operands if not (o.is_index and o.output)))
 
     @property
     def accumulator_dtype(self) -> str:
         return f"float{8 * self.accumulator_itemsize}"
 
     @cached_property
+    def _loaded(self) -> tuple[Operand, ...]:
+        return tuple(o for o in self.tiled if not (o.output or o.late or o.virtual))
+
+    @cached_property
     def loaded_itemsizes(self) -> tuple[int, ...]:
-        """Bytes that each input adds to an element of a tile."""
-        return tuple(o.itemsize for o in self.tiled if not o.output) or (self.itemsize,)
+        """Bytes that each input, late ones aside, adds to an element of a tile."""
+        return tuple(o.itemsize for o in self._loaded) or (self.itemsize,)
 
     @cached_property
     def input_bytes(self) -> int:
-        """What one pass reads."""
-        return self.reduce_size * self.keep_size * sum(self.loaded_itemsizes)
+        """What a pass reads from DRAM, late inputs aside."""
+        each = sum(o.itemsize for o in self._loaded if o in self.full_size) or self.itemsize
+        return self.reduce_size * self.keep_size * each
 
     @cached_property
     def foldable(self) -> bool:
@@ -133,22 +158,86 @@ class Problem:
         dense = (self.keep_size, 1)
         return (
             self.reduced == (True, False)
+            and self.group_size == 1
+            and not self.summed
             and self.operands[0] in self.tiled
             and all(o.strides == dense for o in self.tiled)
         )
 
+    @cached_property
+    def sums_across(self) -> bool:
+        """Whether the summed outputs add up exactly the kept axes, as a layer norm's weight gradient does."""
+        if not self.summed:
+            return False
+        axes = zip(self.extents, self.reduced, self.summed[0].strides, strict=True)
+        return all(bool(stride) == reduced for extent, reduced, stride in axes if extent > 1)
+
+    @cached_property
+    def group_axes(self) -> tuple[int, ...]:
+        """The reduced axes that a `grouped` schedule lays along a tile's results, and merges afterwards."""
+        if self.sums_across or self.group_size > 1 or (self.accumulators and self.passes == 1):
+            return ()
+        if self.needs_groups:
+            return tuple(a for a, stride in enumerate(self.summed[0].strides) if stride and self.reduced[a])
+        first = len(self.reduced) - self.reduced[::-1].index(False)
+        apart = any(
+            reduced and extent > 1
+            for extent, reduced in zip(self.extents[:first], self.reduced, strict=False)
+        )
+        return tuple(range(first, len(self.reduced))) if apart else ()
+
+    @cached_property
+    def needs_groups(self) -> bool:
+        """Whether a summed output keeps some reduced axes, as a group norm's weight gradient does."""
+        along = () if self.sums_across else self.summed
+        return any(
+            stride and reduced for o in along for stride, reduced in zip(o.strides, self.reduced, strict=True)
+        )
+
+    @cached_property
+    def grouped_view(self) -> "Problem":
+        """The same tensors, with `group_axes` as the last kept axes."""
+        axes, grouped = range(len(self.extents)), self.group_axes
+        if not grouped:
+            return self
+        columns = [*(axis for axis in axes if not self.reduced[axis] and self.extents[axis] > 1), *grouped]
+        # None stands for an axis of extent 1, where no reduced one is left.
+        rows: list[int | None] = [axis for axis in axes if self.reduced[axis] and axis not in grouped]
+        order = [*columns, *rows] if axes[-1] in rows else [*(rows or [None]), *columns]
+
+        def ordered(values: Sequence[int], filler: int) -> tuple[int, ...]:
+            return tuple(filler if axis is None else values[axis] for axis in order)
+
+        return replace(
+            self,
+            extents=ordered(self.extents, 1),
+            reduced=tuple(axis not in columns for axis in order),
+            operands=tuple(replace(o, strides=ordered(o.strides, 0)) for o in self.operands),
+            group_size=prod(self.extents[axis] for axis in grouped),
+        )
+
+    @cached_property
+    def _run_start(self) -> int:
+        """From this axis on, each full-size operand is one run: only broadcast ones tell the axes apart."""
+        axis = len(self.extents) - 1
+        while self.reduced[axis - 1] == self.reduced[axis] and all(
+            o.strides[axis - 1] == o.strides[axis] * self.extents[axis] for o in self.full_size
+        ):
+            axis -= 1
+        return axis
+
     def max_vectorize_factor(self, row_fold: int = 1) -> int:
         """The most elements in one access that every full-size operand allows."""
-        folded = row_fold > 1 and self.foldable
+        folded, start = row_fold > 1 and self.foldable, self._run_start
         # After folding, a vector may cross from one row into the next, but not past the tensor's end.
-        contiguous = self.extents[-1] * (gcd(row_fold, self.reduce_size) if folded else 1)
+        contiguous = prod(self.extents[start:]) * (gcd(row_fold, self.reduce_size) if folded else 1)
         factor = gcd(MAX_ACCESS_BYTES // self.itemsize, contiguous)
         for operand in self.full_size:
-            *outer, inner = operand.strides
+            outer, inner = () if folded else operand.strides[:start], operand.strides[-1]
             if inner > 1:
                 return 1
             if inner == 1:
-                factor = gcd(factor, operand.alignment // operand.itemsize, *([] if folded else outer))
+                factor = gcd(factor, operand.alignment // operand.itemsize, *outer)
         return factor
 
     def __str__(self) -> str:

@@ -13,23 +13,38 @@ BASE_REGISTERS = 28  # pointers, indices and temporaries, as read from kernels c
 RESERVED_SHARED_BYTES = KIB  # the driver's share of each block
 MIN_ASYNC_COPY_BYTES = 4  # cp.async moves 4, 8 or 16 bytes
 ASYNC_COPY_CAPABILITY = (8, 0)
+# Tiles of a late input that are in flight together: enough to overlap, and few registers.
+LATE_TILES = 2
+
+
+def _vector_registers(params: ReductionParams, itemsize: int) -> int:
+    return cdiv(params.vectorize_factor * itemsize, REGISTER_BYTES) * params.rows_per_thread
 
 
 def tile_registers(problem: Problem, params: ReductionParams) -> int:
-    """Registers that one tile of every input takes in each thread."""
-    return sum(cdiv(params.vectorize_factor * size, REGISTER_BYTES) for size in problem.loaded_itemsizes)
+    """Registers that one tile of every input takes in each thread, late ones aside."""
+    return sum(_vector_registers(params, size) for size in problem.loaded_itemsizes)
 
 
 def fixed_registers(problem: Problem, params: ReductionParams) -> int:
     """An estimate of the registers in use beside the tiles."""
     # Each element of a vector has its own state, and later its own coefficients for the epilogue.
-    values = max(problem.accumulators) + (len(problem.loaded_itemsizes) if problem.passes > 1 else 0)
-    return BASE_REGISTERS + values * params.vectorize_factor * problem.accumulator_itemsize // REGISTER_BYTES
+    values = problem.state_size + (len(problem.loaded_itemsizes) if problem.passes > 1 else 0)
+    if problem.sums_across:
+        values = problem.state_size
+    elif problem.summed:
+        values += len(problem.summed) + 1
+    late = sum(_vector_registers(params, o.itemsize) for o in problem.tiled if o.late)
+    return (
+        BASE_REGISTERS + values * _vector_registers(params, problem.accumulator_itemsize) + LATE_TILES * late
+    )
 
 
 def tile_room(problem: Problem, params: ReductionParams) -> int:
     """Tiles that fit in a thread's registers at once. Each also takes one for each input's address."""
     each = tile_registers(problem, params) + len(problem.loaded_itemsizes)
+    if problem.sums_across:  # each tile has its own running sums
+        each += len(problem.summed) * _vector_registers(params, problem.accumulator_itemsize)
     return (params.register_limit - fixed_registers(problem, params)) // each
 
 
@@ -41,10 +56,11 @@ def can_pipeline(problem: Problem, device: Device, params: ReductionParams) -> b
 def shared_bytes(geometry: Geometry) -> int:
     """A bound on a block's shared memory: the pipeline's buffers, and scratch for reductions."""
     problem, params = geometry.problem, geometry.params
-    tile_bytes = geometry.tile_elements * sum(problem.loaded_itemsizes)
+    late = sum(o.itemsize for o in problem.tiled if o.late)
+    tile_bytes = geometry.tile_elements * (sum(problem.loaded_itemsizes) + late)
     buffers = (params.num_stages - 1) * params.unroll_factor * tile_bytes
     lanes = min(geometry.tile_elements, geometry.keep_tile * params.num_warps)
-    scratch = max(problem.accumulators) * lanes * problem.accumulator_itemsize
+    scratch = problem.state_size * lanes * problem.accumulator_itemsize
     return (
         max(buffers, scratch, geometry.tile_elements * problem.accumulator_itemsize) + RESERVED_SHARED_BYTES
     )

@@ -72,15 +72,20 @@ class _Space:
         self.grid = {point: params for point in points if (params := self._at(point))}
         self.variations = [params for change in self._changes() if (params := self._pinned(change))]
 
+    def _schedule(self, pins: Pins) -> ReductionParams:
+        return schedule(self.problem, self.device, **{"grouped": self.pick.grouped, **pins, **self.pins})
+
     def _pinned(self, pins: Pins) -> ReductionParams | None:
         with suppress(ValueError):
-            params = schedule(self.problem, self.device, **{**pins, **self.pins})
+            params = self._schedule(pins)
             most_steps = max(FEW_STEPS, MOST_STEPS_OVER_PICK * self.geometry.steps)
+            whole_change = "grouped" in pins or "persistent" in pins
             starved = params.register_limit < min(USUAL_REGISTER_LIMIT, self.pick.register_limit)
             # Many narrow tiles compile slowly, and gain nothing over half as many wide ones.
-            widest = self.problem.max_vectorize_factor(params.row_fold)
+            geometry = Geometry(self.problem, params)
+            widest = geometry.problem.max_vectorize_factor(params.row_fold)
             wasteful = params.held_tiles > FEW_STEPS and params.vectorize_factor < widest
-            if not starved and not wasteful and Geometry(self.problem, params).steps <= most_steps:
+            if not starved and not wasteful and (geometry.steps <= most_steps or whole_change):
                 return params
         return None
 
@@ -90,10 +95,12 @@ class _Space:
         tile = {
             field: int(getattr(self.pick, field) * 2**n) for field, n in zip(TILE_FIELDS, point, strict=False)
         }
-        if self.geometry.partials == 1:
+        if self.pick.grid_splits * self.pick.row_fold == 1:
             return self._pinned(tile | {"grid_splits": 2 if point.blocks > 0 else 1})
+        if self.pick.reentrant:  # waves fill the card whatever the tile
+            return None if point.blocks else self._pinned(tile)
         try:
-            shaped = Geometry(self.problem, schedule(self.problem, self.device, **{**tile, **self.pins}))
+            shaped = Geometry(self.problem, self._schedule(tile))
         except ValueError:
             return None
         # The pick's blocks, before they were rounded down to whole splits.
@@ -115,6 +122,15 @@ class _Space:
         yield {"grid_splits": 1}
         yield from (grid | {"exchange_hops": hops} for hops in (0, 1, 2))
         yield tile | {"register_limit": USUAL_REGISTER_LIMIT}
+        yield {"grouped": not pick.grouped}
+        if self.geometry.problem.fastest_dim or pick.grouped:
+            yield from ({"persistent": persistent} for persistent in (True, False))  # waves, or one stream
+            yield tile | {"register_limit": MAX_REGISTERS_PER_THREAD}
+            for rows in (cdiv(pick.rows_per_thread, 2), 2 * pick.rows_per_thread):
+                yield tile | {"rows_per_thread": rows}
+        if self.problem.sums_across:
+            yield from (grid | {"num_stages": stages} for stages in (1, 2, PIPELINE_STAGES))
+            yield grid | {"reentrant": True, "entrances": 2 * pick.entrances}
         if not pick.persistent:
             narrower = cdiv(pick.vectorize_factor, 2)
             yield tile | {"vectorize_factor": narrower, "cached_tiles": min(pick.cached_tiles, FEW_STEPS)}

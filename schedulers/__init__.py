@@ -1,22 +1,41 @@
-"""Run reductions: generated Triton kernels, and PyTorch ops on top of them."""
+"""Run reductions: generated Triton kernels, an API for fusers, and PyTorch ops on top of them."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from schedulers.inference import TensorSpec
+from schedulers.ir.fusion import Fusion
+from schedulers.ir.value import Value, scalar, tensor, where
+from schedulers.plans import Plan, plan, why_not
 from schedulers.source import generated_source
 from schedulers.tuned import load_winners
 
 if TYPE_CHECKING:
-    from schedulers import functional
+    from schedulers import functional, nn
     from schedulers.runtime.probe import probe_device
 
-__all__ = ["functional", "generated_source", "load_winners", "probe_device"]
+__all__ = [
+    "Fusion",
+    "Plan",
+    "TensorSpec",
+    "Value",
+    "functional",
+    "generated_source",
+    "load_winners",
+    "nn",
+    "plan",
+    "probe_device",
+    "scalar",
+    "tensor",
+    "where",
+    "why_not",
+]
 
 
 def __getattr__(name: str) -> Any:
     # These import torch, which takes seconds, and which generating source does not need.
-    if name == "functional":
-        return import_module("schedulers.functional")
+    if name in ("functional", "nn"):
+        return import_module(f"schedulers.{name}")
     if name == "probe_device":
         return import_module("schedulers.runtime.probe").probe_device
     raise AttributeError(f"module 'schedulers' has no attribute {name!r}")

@@ -1,62 +1,159 @@
 """The maths of each op, as fusions. The names match the operands of `Problem.of`."""
 
+import math
+from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
-from schedulers.fusion import Fusion, scalar, tensor
+from heuristics.named_ops import BACKWARD, PLAIN_OPS, SOFTMAXES
+from schedulers.ir.fusion import Fusion
+from schedulers.ir.reducers import EXPONENTIALS, WELFORD
+from schedulers.ir.value import SHARE, Value, reduce, scalar, tensor, where
 
-SUM = Fusion("sum", sum=tensor("x").sum())
-
-
-def _var_mean() -> Fusion:
-    mean, squares = tensor("x").moments()
-    return Fusion("var_mean", var=squares * scalar("per_degree"), mean=mean)
-
-
-def _var_mean_backward() -> Fusion:
-    # The mean is taken again: the forward's is rounded to the input's type.
-    x = tensor("x")
-    mean, _ = x.moments()
-    slope = tensor("dvar") * scalar("per_degree") * 2
-    return Fusion("var_mean_backward", dx=(x - mean) * slope + tensor("dmean") * scalar("per_element"))
+x, dy, share = tensor("x"), tensor("dy"), Value("scalar", detail=SHARE)
 
 
-VAR_MEAN = _var_mean()
-VAR_MEAN_BACKWARD = _var_mean_backward()
+def _gaussian_share(z: Value) -> Value:
+    return (z * math.sqrt(0.5)).erf() * 0.5 + 0.5
+
+
+def _silu_backward(z: Value) -> Value:
+    gate = z.sigmoid()
+    return dy * gate * (1 + z * (1 - gate))
+
+
+def _gelu_backward(z: Value) -> Value:
+    return dy * (_gaussian_share(z) + z * (z * z * -0.5).exp() * math.sqrt(0.5 / math.pi))
+
+
+# Each one, and the gradient of its input.
+ACTIVATIONS: dict[str | None, tuple[Callable[[Value], Value], Callable[[Value], Value]]] = {
+    None: (lambda z: z, lambda z: dy),
+    "relu": (lambda z: z.maximum(0), lambda z: where(z <= 0, 0, dy)),
+    "silu": (lambda z: z / (1 + (-z).exp()), _silu_backward),
+    "gelu": (lambda z: z * _gaussian_share(z), _gelu_backward),
+}
 
 
 @cache
-def batch_norm(weight: bool = True, bias: bool = True, running: bool = True) -> Fusion:
-    x = tensor("x")
-    mean, squares = x.moments()
-    rstd = (squares * scalar("per_element") + scalar("eps")).rsqrt()
-    # The mean goes first: folded into the bias, a large one would cancel.
-    y = (x - mean) * (rstd * tensor("weight") if weight else rstd)
-    outputs = {"y": y + tensor("bias") if bias else y, "mean": mean, "rstd": rstd}
+def plain(op: str) -> Fusion:
+    if op.startswith("var"):
+        _, mean, squares = reduce(WELFORD, x)
+        return Fusion(op, var=squares * scalar("per_degree"), **({"mean": mean} if op == "var_mean" else {}))
+    return Fusion(op, **{op: getattr(x, op)()})
+
+
+@cache
+def plain_backward(op: str, through_mean: bool = False) -> Fusion:
+    """`dy` is the first result's gradient. Statistics are taken again: the forward's are rounded."""
+    if op.startswith("var"):
+        dx = (x - reduce(WELFORD, x)[1]) * (dy * scalar("per_degree") * 2)
+        return Fusion(op + BACKWARD, dx=dx + tensor("dmean") * share if through_mean else dx)
+    if op == "logsumexp":
+        peak, total = reduce(EXPONENTIALS, x)
+        return Fusion(op + BACKWARD, dx=(x - peak).exp() * (dy / total))
+    hit = x.eq(tensor("y"))  # ties share the gradient evenly
+    return Fusion(op + BACKWARD, dx=hit * (dy / hit.sum()))
+
+
+@cache
+def softmax(op: str) -> Fusion:
+    return Fusion(op, y=getattr(x, op)())
+
+
+@cache
+def softmax_backward(op: str) -> Fusion:
+    y = tensor("y")
+    return Fusion(op + BACKWARD, dx=y * (dy - (dy * y).sum()) if op == "softmax" else dy - y.exp() * dy.sum())
+
+
+class Norm(NamedTuple):
+    """activation(normalized × weight + bias + residual). "batch_norm_eval" is given its statistics."""
+
+    op: str
+    weight: bool = True
+    bias: bool = True
+    residual: bool = False
+    activation: str | None = None
+
+    def gain(self, rstd: Value) -> Value:
+        return rstd * tensor("weight") if self.weight else rstd
+
+    def before_activation(self, centred: Value, gain: Value) -> Value:
+        # The mean goes first: folded into the bias, a large one would cancel.
+        z = centred * gain
+        z = z + tensor("bias") if self.bias else z
+        return z + tensor("residual") if self.residual else z
+
+
+@cache
+def norm(kind: Norm, running: bool = False) -> Fusion:
+    saved = {}
+    if kind.op == "rms_norm":
+        centred, var = x, (x * x).sum() * share
+    else:
+        if kind.op == "batch_norm_eval":
+            mean, var = tensor("running_mean"), tensor("running_var")
+        else:
+            _, mean, squares = reduce(WELFORD, x)
+            var = squares * share
+        centred, saved["mean"] = x - mean, mean
+    saved["rstd"] = rstd = (var + scalar("eps")).rsqrt()
+    if kind.op == "instance_norm":
+        saved["var"] = var
     if running:
-        momentum, retained = scalar("momentum"), scalar("retained")
-        outputs["running_mean"] = tensor("running_mean") * retained + mean * momentum
-        outputs["running_var"] = tensor("running_var") * retained + squares * scalar("per_degree") * momentum
-    return Fusion("batch_norm", **outputs)
+        saved |= _running(mean, squares * scalar("per_degree"))
+    y = ACTIVATIONS[kind.activation][0](kind.before_activation(centred, kind.gain(rstd)))
+    return Fusion(kind.op, y=y, **saved)
 
 
-def batch_norm_scalars(count: int, momentum: float, eps: float) -> dict[str, float]:
-    """`count` is the number of values in a channel."""
-    shares = {"per_element": 1 / count, "per_degree": 1 / (count - 1)}
-    return shares | {"momentum": momentum, "retained": 1 - momentum, "eps": eps}
+def _running(mean: Value, unbiased: Value) -> dict[str, Value]:
+    momentum, retained = scalar("momentum"), scalar("retained")
+    return {
+        "running_mean": tensor("running_mean") * retained + mean * momentum,
+        "running_var": tensor("running_var") * retained + unbiased * momentum,
+    }
+
+
+INSTANCE_NORM_UPDATE = Fusion(
+    "instance_norm_update", **_running(tensor("mean").mean(), tensor("var").mean() * scalar("unbiasing"))
+)
 
 
 @cache
-def batch_norm_backward(weight: bool = True, bias: bool = True) -> Fusion:
-    dy, rstd, centred = tensor("dy"), tensor("rstd"), tensor("x") - tensor("mean")
-    dbias, dweight = dy.sum(), (dy * centred).sum() * rstd
-    gain = rstd * tensor("weight") if weight else rstd
-    share = gain * scalar("per_element")
-    outputs = {"dx": dy * gain - (centred * (dweight * rstd * share) + dbias * share)}
-    if weight:
-        outputs["dweight"] = dweight
-    if bias:
-        outputs["dbias"] = dbias
-    return Fusion("batch_norm_backward", **outputs)
+def norm_backward(kind: Norm, dweight: bool = True, dbias: bool = True) -> Fusion:
+    """The activation's input is worked out again, which saves storing it and reading it back."""
+    rstd = tensor("rstd")
+    centred, gain = x if kind.op == "rms_norm" else x - tensor("mean"), kind.gain(rstd)
+    dz = ACTIVATIONS[kind.activation][1](kind.before_activation(centred, gain))
+    if kind.op.startswith("batch_norm"):  # a channel's own sums are its gradients
+        total, moment = dz.sum(), (dz * centred).sum() * rstd
+        pull = gain * share
+        dx = (
+            dz * gain
+            if kind.op == "batch_norm_eval"
+            else dz * gain - (centred * (moment * rstd * pull) + total * pull)
+        )
+    else:
+        total, moment = dz.sum(axis_set=1), (dz * rstd * centred).sum(axis_set=1)
+        scaled = dz * gain
+        dx = scaled - centred * ((scaled * centred).mean() * rstd * rstd)
+        dx = dx if kind.op == "rms_norm" else dx - scaled.mean()
+    wanted = {"dresidual": kind.residual and kind.activation, "dweight": dweight, "dbias": dbias}
+    gradients = {name: value for name, value in zip(wanted, (dz, moment, total), strict=True) if wanted[name]}
+    return Fusion(kind.op + BACKWARD, dx=dx, **gradients)
 
 
-NAMED = {fusion.name: fusion for fusion in (SUM, VAR_MEAN, batch_norm(), batch_norm_backward())}
+def named(op: str) -> Fusion:
+    """For an op of `Problem.of`."""
+    name, backward = op.removesuffix(BACKWARD), op.endswith(BACKWARD)
+    if name in PLAIN_OPS:
+        return plain(name)
+    if name in SOFTMAXES:
+        return softmax_backward(name) if backward else softmax(name)
+    kind = Norm(name, bias=name != "rms_norm")
+    return norm_backward(kind, True, kind.bias) if backward else norm(kind, name == "batch_norm")
+
+
+def per_degree(count: int, correction: float = 1) -> float:
+    return 1 / (count - correction) if count > correction else math.inf

@@ -1,6 +1,35 @@
 """Ops with torch's names and signatures. `params=` replaces the heuristic's pick."""
 
-from schedulers.ops.batch_norm import batch_norm
-from schedulers.ops.reductions import sum, var_mean
+from schedulers.ops.norms import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
+from schedulers.ops.reductions import (
+    amax,
+    amin,
+    argmax,
+    argmin,
+    log_softmax,
+    logsumexp,
+    mean,
+    softmax,
+    sum,
+    var,
+    var_mean,
+)
 
-__all__ = ["batch_norm", "sum", "var_mean"]
+__all__ = [
+    "amax",
+    "amin",
+    "argmax",
+    "argmin",
+    "batch_norm",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "log_softmax",
+    "logsumexp",
+    "mean",
+    "rms_norm",
+    "softmax",
+    "sum",
+    "var",
+    "var_mean",
+]

@@ -7,23 +7,24 @@ from functools import cache
 from pathlib import Path
 
 from heuristics import Device, Problem, ReductionParams, check, geometry, schedule
+from heuristics.named_ops import OPS
 from schedulers import formulas
 from schedulers.codegen.program import Program, generate
 
-_SHAPING = ("formulas.py", "fusion.py", "reducers.py", "runtime/compiler.py")
+_SHAPING = ("formulas.py", "runtime/compiler.py")
 
 
 def named_program(problem: Problem, device: Device, params: ReductionParams | None = None) -> Program:
-    if problem.op not in formulas.NAMED:
-        raise ValueError(f"{problem} is not one of the named ops: {', '.join(formulas.NAMED)}")
+    if problem.op not in OPS:
+        raise ValueError(f"{problem} is not one of the named ops: {', '.join(OPS)}")
     params = params or schedule(problem, device)
     check(problem, device, params)
-    return generate(formulas.NAMED[problem.op], problem, params)
+    return generate(formulas.named(problem.op), problem, params, device)
 
 
 def generated_source(problem: Problem, device: Device, params: ReductionParams | None = None) -> str:
     """The Triton source for a `Problem.of`, under `params` or the heuristic's pick."""
-    return named_program(problem, device, params).code.source
+    return named_program(problem, device, params).source
 
 
 @cache
@@ -32,6 +33,7 @@ def generator_fingerprint() -> str:
     package = Path(__file__).parent
     files = [
         *sorted(package.glob("codegen/*.py")),
+        *sorted(package.glob("ir/*.py")),
         *(package / name for name in _SHAPING),
         Path(geometry.__file__),
     ]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from heuristics import Device, Problem, ReductionParams, check
+from heuristics import Device, Problem, ReductionParams, check, schedule
 from schedulers.files import write_atomically
 
 FORMAT = "reduction-schedulers winners"
@@ -82,6 +82,11 @@ _loaded: Winners | None = None
 
 def current() -> Winners | None:
     return _loaded
+
+
+def pick(problem: Problem, device: Device) -> ReductionParams:
+    """A loaded winner, or else the heuristic's pick."""
+    return (_loaded and _loaded.find(problem, device)) or schedule(problem, device)
 
 
 def load_winners(path: str | os.PathLike[str] | None) -> int:

@@ -7,6 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+from schedulers import Plan
 from schedulers.tuned import Winners, problem_key
 from shmoo.results import store, table
 from shmoo.results.comparison import Comparison, comparisons
@@ -27,13 +28,13 @@ if TYPE_CHECKING:
 # With start-up and the comparison, the default sweep then ends within a minute on any machine.
 DEFAULT_SECONDS_WITH_NO_GPU = 45
 
-Sizes = Iterable[Size | Sequence[int]]
+Sizes = Iterable[Size | Plan | Sequence[int]]
 
 
 def sweep(
     sizes: Sizes | None = None, *, db: PathLike | None = None, progress: bool = True, **settings: Any
 ) -> SweepResult:
-    """Tune batch norm at each size: a `Size` or (N, C, H, W). By default, the sample suite.
+    """Tune each `Size`, `schedulers.Plan`, or (N, C, H, W) of a batch norm. By default, the sample suite.
 
     `settings` are the command's options: budget, search, timer, l2, timing_ms, timeout, direction, dtype,
     peers, fresh, dump and ray. Rows that `db` already has are not measured again.
@@ -126,12 +127,12 @@ def _settings(given: dict[str, Any]) -> Settings:
     return Settings(**given)
 
 
-def _checked_sizes(sizes: Sizes) -> list[Size]:
+def _checked_sizes(sizes: Sizes) -> list[Size | Plan]:
     if isinstance(sizes, str | os.PathLike):
         raise TypeError(f"sizes must be a list, such as shapes(suite=...) or shapes(file=...), not {sizes!r}")
-    checked = []
-    for size in sizes:
-        if not isinstance(size, Size):
+    checked: list[Size | Plan] = []
+    for size in [sizes] if isinstance(sizes, Size | Plan) else sizes:
+        if not isinstance(size, Size | Plan):
             if not isinstance(size, Sequence) or len(size) != 4:
                 raise ValueError(f"a size is (N, C, H, W), not {size!r}")
             size = Size(size[0], size[1], size[2], size[3])

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from shmoo.workload import OPS
+from shmoo.workload import DIRECTIONS
 
 CHOICES = {
     "search": ("walk", "exhaustive"),
     "timer": ("graph", "events", "profiler"),
     "l2": ("rotate", "warm", "cold"),
-    "direction": ("both", *OPS),
+    "direction": ("both", *DIRECTIONS),
     "dtype": ("float16", "bfloat16", "float32"),
 }
 
@@ -27,7 +27,8 @@ class Settings:
     timeout: float = 60.0
     """Seconds after which a candidate counts as hung."""
     direction: str = "both"
-    dtype: str = "float16"
+    dtype: str | None = None
+    """By default fp16 for batch norm, and bf16 for the other ops."""
     peers: bool = True
     fresh: bool = False
     dump: Path | None = None
@@ -35,7 +36,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
-            if getattr(self, name) not in choices:
+            if getattr(self, name) not in (*choices, getattr(Settings, name)):
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
         for name in ("timing_ms", "timeout", *(() if self.budget is None else ("budget",))):
             value = getattr(self, name)
@@ -46,4 +47,4 @@ class Settings:
 
     @property
     def directions(self) -> tuple[str, ...]:
-        return tuple(OPS) if self.direction == "both" else (self.direction,)
+        return DIRECTIONS if self.direction == "both" else (self.direction,)

@@ -1,57 +1,155 @@
-"""One thing to tune: a direction of channels-last batch norm at one size."""
+"""One thing to tune: a direction of a named op at one size, or a fuser's own plan."""
 
+import hashlib
+import json
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from math import prod
 from typing import NamedTuple
 
-from heuristics import Problem
+from heuristics import Device, Operand, Problem, ReductionParams, check
+from heuristics.axes import layout_strides
+from heuristics.named_ops import BACKWARD, CHANNEL_NORMS, PLAIN_OPS, describe
 from heuristics.operand import ITEMSIZE
+from schedulers import Fusion, Plan, formulas
+from schedulers.codegen.program import Program, generate
+from schedulers.ir import saving
+from schedulers.layouts import Layout, problem_of
 from shmoo.sizes.size import Size
 
-OPS = {"forward": "batch_norm", "backward": "batch_norm_backward"}
-DIRECTIONS = {op: direction for direction, op in OPS.items()}
+DIRECTIONS = ("forward", "backward")
+
+
+class Subject(NamedTuple):
+    """What runs. The first layout is the main input's."""
+
+    fusion: Fusion
+    dims: tuple[int, ...]
+    layouts: tuple[Layout, ...]
+    problem: Problem
 
 
 class Workload(NamedTuple):
+    """Plain data, which goes to workers and into the database. For a plan, N results each take C elements."""
+
     op: str
     dtype: str
     n: int
     c: int
     h: int
     w: int
+    spec: str = ""
+    """JSON: a size's details, or a whole plan. Empty for a channels-last batch norm."""
+
+    @staticmethod
+    def of_plan(plan: Plan) -> "Workload":
+        data = {"fusion": saving.to_data(plan.fusion), "dims": plan.dims, "layouts": plan.layouts}
+        shape = (plan.problem.keep_size, plan.problem.reduce_size, 1, 1)
+        return Workload(
+            plan.fusion.name, plan.layouts[0].dtype, *shape, json.dumps(data, separators=(",", ":"))
+        )
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
         return (self.n, self.c, self.h, self.w)
 
     @property
-    def rows(self) -> int:
-        return self.n * self.h * self.w
+    def size(self) -> Size | None:
+        """None for a plan."""
+        return _size(self)
+
+    @property
+    def size_key(self) -> str:
+        if self.size:
+            return self.size.key
+        return f"{self.n}x{self.c}-{hashlib.sha256(self.spec.encode()).hexdigest()[:12]}"
 
     @property
     def key(self) -> str:
         """The same for all sizes that make one problem."""
-        return f"{self.op}-{self.dtype}-{self.rows}x{self.c}"
+        size = self.size_key.replace(f"-{self.size.op}", "") if self.size else self.size_key
+        return f"{self.op}-{self.dtype}-{size}"
 
     @property
     def direction(self) -> str:
-        return DIRECTIONS[self.op]
+        return DIRECTIONS[bool(self.size) and self.op.endswith(BACKWARD)]
+
+    @property
+    def family(self) -> str:
+        """Problems whose figures are averaged together."""
+        if (size := self.size) is None:
+            return self.op
+        if size.op in CHANNEL_NORMS:
+            return f"{size.layout} {size.op}".replace("_last", "-last").replace("_", " ")
+        return "plain reductions" if size.op in PLAIN_OPS else "layer norm, RMS norm and softmax"
 
     @property
     def tensor_bytes(self) -> int:
-        return self.rows * self.c * ITEMSIZE[self.dtype]
+        return prod(self.shape) * ITEMSIZE[self.dtype]
+
+    def subject(self) -> Subject:
+        return _subject(self)
 
     def problem(self) -> Problem:
-        return Problem.of(self.op, self.shape, self.dtype, layout="channels_last")
+        return self.subject().problem
+
+    def program(self, device: Device, params: ReductionParams) -> Program:
+        subject = self.subject()
+        check(subject.problem, device, params)
+        return generate(subject.fusion, subject.problem, params, device)
 
     def __str__(self) -> str:
-        return f"{'x'.join(map(str, self.shape))} {self.direction}"
+        return f"{self.size} {self.direction}" if self.size else f"{self.op} {self.size_key}"
 
 
-def workloads(sizes: Iterable[Size], directions: Sequence[str], dtype: str) -> list[Workload]:
-    """One for each distinct problem, smallest first."""
-    distinct: dict[str, Workload] = {}
-    for size in sizes:
-        for direction in directions:
-            workload = Workload(OPS[direction], dtype, *size.shape)
-            distinct.setdefault(workload.key, workload)
-    return sorted(distinct.values(), key=lambda workload: workload.tensor_bytes)
+@lru_cache(4096)
+def _size(workload: Workload) -> Size | None:
+    if workload.spec.startswith('{"fusion"'):
+        return None
+    size = Size.stored(*workload.shape, "", workload.spec)
+    if workload.op not in (size.op, size.op + BACKWARD) or workload.dtype not in ITEMSIZE:
+        raise ValueError(f"op {workload.op!r} on {workload.dtype!r}")
+    return size
+
+
+@lru_cache(1024)
+def _subject(workload: Workload) -> Subject:
+    if (size := workload.size) is None:
+        data = json.loads(workload.spec)
+        fusion, dims = saving.from_data(data["fusion"]), tuple(data["dims"])
+        layouts = tuple(
+            Layout(name, dtype, tuple(shape), tuple(s), a) for name, dtype, shape, s, a in data["layouts"]
+        )
+        return Subject(fusion, dims, layouts, problem_of(fusion, dims, layouts))
+    x = Operand("x", workload.dtype, layout_strides(size.tensor_shape, str(size.layout)))
+    shape, dims, operands, _ = describe(workload.op, size.tensor_shape, x, size.dims, size.groups)
+    layouts = tuple(
+        Layout(
+            o.name,
+            o.dtype,
+            tuple(n if s else 1 for n, s in zip(shape, o.strides, strict=True)),
+            o.strides,
+            o.alignment,
+        )
+        for o in operands
+        if not o.virtual
+    )
+    return Subject(formulas.named(workload.op), dims, layouts, size.problem(workload.op, workload.dtype))
+
+
+def workloads(inputs: Iterable[Size | Plan], directions: Sequence[str], dtype: str | None) -> list[Workload]:
+    """One for each distinct problem, smallest first. A plan has its own types, and no direction."""
+    found = []
+    for size in inputs:
+        if isinstance(size, Plan):
+            found.append(Workload.of_plan(size))
+            continue
+        chosen = dtype or ("float16" if size.op == "batch_norm" else "bfloat16")
+        ops = dict(
+            zip(DIRECTIONS, (size.op, None if size.op in PLAIN_OPS else size.op + BACKWARD), strict=True)
+        )
+        found += [Workload(op, chosen, *size.shape, size.spec) for d in directions if (op := ops[d])]
+    if not found:
+        raise ValueError("a plain reduction is measured only forward")
+    distinct = {workload.key: workload for workload in reversed(found)}
+    return sorted((w for w in dict.fromkeys(found) if distinct[w.key] == w), key=lambda w: w.tensor_bytes)

@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 from heuristics import Device, Problem, schedule
 from heuristics.device import BUILT_IN
-from heuristics.named_ops import OPS
+from heuristics.named_ops import CHANNEL_NORMS, OPS
 from heuristics.operand import ITEMSIZE
 
 PIN_VALUES = {
+    "rows_per_thread": (1, 1, 2),
     "exchange_hops": (0, 1, 2),
     "row_fold": (1, 2, 4, 8),
     "vectorize_factor": (1, 2, 4, 8),
@@ -56,25 +57,28 @@ def layouts(draw, extents, most_elements, least_rank=1):
     return tuple(shape), tuple(strides)
 
 
-def reduced_dims(op, rank):
-    if op.startswith("batch_norm"):
-        return st.just((0, *range(2, rank)))
+def group_counts(channels):
+    return st.sampled_from([n for n in (*range(1, 33), channels) if channels % n == 0])
+
+
+def reduced_dims(rank):
     return st.sets(st.integers(0, rank - 1), min_size=1).map(sorted).map(tuple)
 
 
 @st.composite
 def problems(draw, extents, most_elements):
     op, dtype = draw(st.sampled_from(OPS)), draw(st.sampled_from(list(ITEMSIZE)))
-    shape, strides = draw(layouts(extents, most_elements, least_rank=1 + op.startswith("batch_norm")))
+    shape, strides = draw(layouts(extents, most_elements, least_rank=1 + op.startswith(CHANNEL_NORMS)))
     alignment = max(ITEMSIZE[dtype], draw(st.sampled_from([16, 16, 256, 8, 4, 2])))
-    dims = draw(reduced_dims(op, len(shape)))
-    return Problem.of(op, shape, dtype, dims=dims, strides=strides, alignment=alignment)
+    dims = None if op.startswith(CHANNEL_NORMS) else draw(reduced_dims(len(shape)))
+    groups = draw(group_counts(shape[1])) if op.startswith("group_norm") else None
+    return Problem.of(op, shape, dtype, dims=dims, strides=strides, alignment=alignment, groups=groups)
 
 
 def random_params(random, problem, device, splits=(1, 2, 3, 5)):
     """Pins random values, one field after another, and keeps each pin that leaves a legal schedule."""
     pins = {}
-    for field, values in {"grid_splits": splits, **PIN_VALUES}.items():
+    for field, values in {"grouped": (False, True, True), "grid_splits": splits, **PIN_VALUES}.items():
         with suppress(ValueError):
             tried = pins | {field: random.choice(values)}
             schedule(problem, device, **tried)

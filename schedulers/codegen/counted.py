@@ -4,7 +4,7 @@ from heuristics.arithmetic import cdiv, ceil_pow2, clamp
 from heuristics.device import LINE_BYTES, MAX_ACCESS_BYTES
 from schedulers.codegen.exchange import Exchange
 from schedulers.codegen.indexing import Indexing, Size
-from schedulers.codegen.state import StageState, literal
+from schedulers.codegen.state import StageState
 from schedulers.codegen.writer import Writer
 
 # A cache line for each flag, so that blocks which poll one do not slow arrivals at another.
@@ -24,10 +24,10 @@ class CountedExchange(Exchange):
         super().__init__(indexing)
         geometry, problem, self.folded = self.geometry, self.problem, indexing.folded
         self.workspace_dtype = problem.accumulator_dtype
-        lanes = min(max(1, geometry.threads // geometry.keep_tile), ceil_pow2(geometry.partials))
+        lanes = min(max(1, geometry.threads // geometry.tile_results), ceil_pow2(geometry.partials))
         each = ceil_pow2(cdiv(geometry.partials, lanes))
-        results = cdiv(geometry.keep_tile, geometry.threads)  # in one thread
-        room = GATHER_REGISTERS * 4 // (problem.accumulator_itemsize * max(problem.accumulators) * results)
+        results = cdiv(geometry.tile_results, geometry.threads)  # in one thread
+        room = GATHER_REGISTERS * 4 // (problem.accumulator_itemsize * problem.state_size * results)
         self.vector = clamp(min(each, MAX_ACCESS_BYTES // problem.accumulator_itemsize // results), 1, each)
         self.chunk = lanes * self.vector
         self.unroll = clamp(room // self.vector, 1, each // self.vector)
@@ -36,10 +36,10 @@ class CountedExchange(Exchange):
         self.sizes = {
             "partials": Size(geometry.partials),
             "pitch": Size(pitch, self.vector),
-            "plane": Size(pitch * problem.keep_size, self.vector),
+            "plane": Size(pitch * geometry.results, self.vector),
         }
         if geometry.exchange != "none":
-            self.workspace_elements = pitch * problem.keep_size * sum(problem.accumulators)
+            self.workspace_elements = pitch * geometry.results * sum(problem.accumulators)
         if geometry.exchange in ("last_arriver", "barrier"):
             self.flag_words = (
                 (1 if self.folded else geometry.tiles) * len(problem.accumulators) * FLAG_SPACING
@@ -52,9 +52,9 @@ class CountedExchange(Exchange):
         ]
 
     def publish(self, write: Writer, state: StageState) -> None:
-        write(f"slot = keep * pitch + {self._part}")
+        write(f"slot = {self.results} * pitch + {self._part}")
         for name, plane in zip(state.names, self._planes(state), strict=True):
-            write(f"tl.store({plane} + slot, {name}, in_range)")
+            write(f"tl.store({plane} + slot, {state.as_float(name)}, {self.valid})")
 
     def wait(self, write: Writer, state: StageState) -> None:
         if self.geometry.exchange == "barrier":
@@ -70,7 +70,7 @@ class CountedExchange(Exchange):
 
     def gather(self, write: Writer, state: StageState) -> None:
         if self.looped:
-            state.start(write, (self.geometry.keep_tile, self.chunk), "_all")
+            state.start(write, (self.geometry.tile_results, self.chunk), "_all")
         step = self.chunk * self.unroll
         with write.block(f"for first in loop(0, partials, {step}, num_stages=1)" if self.looped else None):
             for n in range(self.unroll):
@@ -84,7 +84,13 @@ class CountedExchange(Exchange):
 
     def _load(self, write: Writer, state: StageState, suffix: str) -> None:
         # The mask covers whole vectors, so the padding that it lets through is replaced afterwards.
-        write("slots, wanted = keep[:, None] * pitch + part, in_range[:, None] & (part < pitch)")
+        write(
+            f"slots, wanted = {self.results}[:, None] * pitch + part, {self.valid}[:, None] & (part < pitch)"
+        )
+        posted = "part < partials"
+        if self.grouping:
+            self.grouping.overlap(write, "result[:, None]")
+            posted = f"({posted}) & (overlap > 0)"
         for name, plane, identity in zip(state.names, self._planes(state), state.identities, strict=True):
-            load = f'tl.load({plane} + slots, wanted, cache_modifier=".cg")'
-            write(f"{name}{suffix} = tl.where(part < partials, {load}, {literal(identity)})")
+            load = state.from_float(name, f'tl.load({plane} + slots, wanted, cache_modifier=".cg")')
+            write(f"{name}{suffix} = tl.where({posted}, {load}, {identity})")

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+from schedulers.codegen.grouping import Grouping
 from schedulers.codegen.indexing import Indexing, Size
 from schedulers.codegen.state import StageState
 from schedulers.codegen.writer import Writer
@@ -22,6 +23,9 @@ class Exchange(ABC):
     def __init__(self, indexing: Indexing) -> None:
         self.indexing, self.geometry = indexing, indexing.geometry
         self.problem = indexing.problem
+        self.grouping = Grouping(indexing) if indexing.params.grouped else None
+        # In the source: the results that this block has a share in, and which of them exist.
+        self.results, self.valid = ("result", "present") if self.grouping else ("keep", "in_range")
 
     @abstractmethod
     def publish(self, write: Writer, state: StageState) -> None:
@@ -33,7 +37,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def gather(self, write: Writer, state: StageState) -> None:
-        """Leaves the final state of the results in `keep`."""
+        """Leaves the final state of the block's results."""
 
     def opening(self) -> list[str]:
         """The kernel's first lines."""
@@ -46,4 +50,6 @@ class Exchange(ABC):
     @property
     def _part(self) -> str:
         """The number of this block's partial, among those of its result."""
+        if self.grouping:
+            return self.grouping.part
         return "split * (columns // keep_size) + column // keep_size" if self.indexing.folded else "split"

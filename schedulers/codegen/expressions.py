@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable
 
+from heuristics import Operand
 from schedulers.codegen.indexing import Indexing
 from schedulers.codegen.state import StageState, literal
 from schedulers.codegen.writer import Writer
-from schedulers.fusion import POINTWISE, Fusion, Value, walk
+from schedulers.ir.fusion import Fusion
+from schedulers.ir.value import POINTWISE, Value, walk
 
 
 class Expressions:
@@ -17,9 +19,9 @@ class Expressions:
         numbers = {value: number for number, value in enumerate(fusion.values)}
         self.states = [StageState(n, stage, numbers, self.acc) for n, stage in enumerate(fusion.stages)]
         parts = {node: list(parts.values()) for state in self.states for node, parts in state.parts.items()}
-        self._names = {
-            value: parts[value.args[0]][value.detail] if value.op == "state" else f"v{number}"
-            for value, number in numbers.items()
+        self._names = {value: f"v{number}" for value, number in numbers.items()}
+        self._names |= {
+            v: parts[v.args[0]][v.detail] for v in numbers if v.op == "state" and v.args[0] in parts
         }
         # The values that vary along the reduction.
         self.tiled: set[Value] = set()
@@ -33,25 +35,27 @@ class Expressions:
         """For a scope with other results than those of the values written so far."""
         self._written.clear()
 
-    def tiled_inputs(self, roots: Iterable[Value]) -> list[str]:
-        needed = walk(roots, through_reductions=False)
-        return list(dict.fromkeys(v.detail for v in needed if v in self.tiled and v.op == "input"))
+    def tiled_inputs(self, roots: Iterable[Value]) -> list[Operand]:
+        needed = (v for v in walk(roots, through_reductions=False) if v in self.tiled and v.op == "input")
+        return list(dict.fromkeys(self.operands[value.detail] for value in needed))
 
     def write_per_result(self, roots: Iterable[Value], stage: int) -> None:
         """What `roots` need that is known after `stage` stages, and constant along the reduction."""
         for value in walk(roots, through_reductions=False):
-            if value.stage <= stage and value.op != "state" and value not in self.tiled | self._written:
+            known = value in self.tiled or value in self._written or value.op == "state"
+            if value.stage <= stage and not known:
                 self._written.add(value)
                 self.write(f"{self.name(value)} = {self._per_result(value)}")
 
-    def write_tiled(self, roots: Iterable[Value], loaded: Callable[[str], str]) -> None:
+    def write_tiled(self, roots: Iterable[Value], loaded: Callable[[Operand], str]) -> None:
         """`loaded` gives the source for an input's tile."""
         for value in walk(roots, through_reductions=False):
             if value in self.tiled:
                 if value.op == "input":
-                    source = f"{loaded(value.detail)}.to({self.acc})"
+                    operand = self.operands[value.detail]
+                    source = f"{loaded(operand)}.to({self._dtype(operand)})"
                 else:
-                    source = POINTWISE[value.op].format(*map(self.in_tile, value.args))
+                    source = POINTWISE[value.op].format(*map(self.in_tile, value.args), acc=self.acc)
                 self.write(f"{self.name(value)} = {source}")
 
     def name(self, value: Value) -> str:
@@ -60,11 +64,16 @@ class Expressions:
     def in_tile(self, value: Value) -> str:
         return self.name(value) if value in self.tiled else self.indexing.per_result(self.name(value))
 
+    def _dtype(self, operand: Operand) -> str:
+        return self.acc.replace("float", "int") if operand.virtual else self.acc
+
     def _per_result(self, value: Value) -> str:
         if value.op == "input":
-            offset = self.indexing.result_offset(self.operands[value.detail])
-            return f"tl.load({value.detail}_ptr + ({offset}), in_range).to({self.acc})"
+            operand = self.operands[value.detail]
+            offset = f"({self.indexing.result_offset(operand)})"
+            source = offset if operand.virtual else f"tl.load({operand.name}_ptr + {offset}, in_range)"
+            return f"{source}.to({self._dtype(operand)})"
         if value.op in POINTWISE:
-            return POINTWISE[value.op].format(*map(self.name, value.args))
+            return POINTWISE[value.op].format(*map(self.name, value.args), acc=self.acc)
         number = literal(value.detail) if value.op == "constant" else f"{value.detail}_value"
         return f"tl.full(({self.indexing.geometry.keep_tile},), {number}, {self.acc})"

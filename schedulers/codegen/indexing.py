@@ -14,6 +14,14 @@ class Size(NamedTuple):
     divisor: int = 1  # what the compiler is told divides it: wide loads need that proof
 
 
+class Term(NamedTuple):
+    """An offset grows by `jump` each time that an index passes a multiple of `inside`."""
+
+    axis: int
+    inside: int
+    jump: int
+
+
 class Indexing:
     """Sizes are run-time arguments, so one kernel serves every problem with the same pattern of strides.
 
@@ -29,16 +37,26 @@ class Indexing:
         self.reduce_axis = int(self.inner)
         self.shape = (geometry.keep_tile, geometry.reduce_tile)[:: 1 if self.inner else -1]
         # Operands with equal strides share their offsets.
-        self.layouts = list(dict.fromkeys(operand.strides for operand in problem.operands))
+        self.layouts = list(dict.fromkeys(o.strides for o in problem.operands if not o.summed))
         self.span = params.grid_splits * geometry.reduce_tile  # positions that the grid covers in a step
-        self.sizes = self._sizes()
+        self.wide = self._largest_index() >= INT32_LIMIT  # a large workspace sets it too
 
-    def _sizes(self) -> dict[str, Size]:
-        problem, params, geometry = self.problem, self.params, self.geometry
+    def _terms(self, strides: tuple[int, ...], reduced: bool) -> list[Term]:
+        """Innermost first. An axis that only continues the one inside it needs no term, and no division."""
+        terms, inside, spanned = [], 1, 0
+        for axis in reversed(range(len(strides))):
+            if self.problem.reduced[axis] == reduced:
+                if jump := strides[axis] - spanned:
+                    terms.append(Term(axis, inside, jump))
+                inside *= self.problem.extents[axis]
+                spanned = strides[axis] * self.problem.extents[axis]
+        return terms
 
-        def along_vector(value: int, applies: bool = True) -> Size:
-            return Size(value, gcd(value, params.vectorize_factor) if applies else 1)
+    def _along_vector(self, value: int, applies: bool = True) -> Size:
+        return Size(value, gcd(value, self.params.vectorize_factor) if applies else 1)
 
+    def sizes(self) -> dict[str, Size]:
+        problem, geometry, along_vector = self.problem, self.geometry, self._along_vector
         # A folded row may be cut short, so there the bounds are offsets and not positions.
         end = problem.reduce_size * (problem.keep_size if self.folded else 1)
         step = self.span * (geometry.columns if self.folded else 1)
@@ -52,21 +70,33 @@ class Indexing:
             "streamed_end": Size(min(end, geometry.streamed_steps * step)),
         }
         sizes["streamed_end"] = sizes["streamed_end"]._replace(divisor=sizes["end"].divisor)
-        for axis, extent in enumerate(problem.extents):
-            if problem.reduced[axis] in problem.reduced[:axis]:
-                sizes[f"extent{axis}"] = along_vector(extent, axis == len(problem.extents) - 1)
         for layout, strides in enumerate(self.layouts):
-            sizes |= {f"stride{layout}_{axis}": along_vector(s) for axis, s in enumerate(strides) if s > 1}
+            for reduced in (True, False):
+                for term in self._terms(strides, reduced):
+                    if term.jump != 1:
+                        sizes[self._factor(layout, term)] = along_vector(term.jump)
+                    if term.inside > 1:
+                        sizes |= self._divisor_sizes(term, reduced)
         return sizes
 
-    def largest_index(self) -> int:
-        """A bound on every offset that is used, and on everything that a mask compares."""
+    def _divisor_sizes(self, term: Term, reduced: bool) -> dict[str, Size]:
+        if self.wide or not reduced:
+            return {f"inside{term.axis}": self._along_vector(term.inside, reduced == self.inner)}
+        # A position is divided for every load, so it is done by a multiplication. See `quotient`.
+        shift = (term.inside - 1).bit_length()
+        magic = -(-(INT32_LIMIT << shift) // term.inside) - 2 * INT32_LIMIT
+        return {f"magic{term.axis}": Size(magic), f"shift{term.axis}": Size(shift)}
+
+    def _largest_index(self) -> int:
+        """A bound on every offset that is used, on its terms, and on everything that a mask compares."""
         problem, geometry = self.problem, self.geometry
         steps = geometry.steps + self.params.unroll_factor + self.params.held_tiles
-        columns = (geometry.tiles + geometry.groups) * geometry.keep_tile
+        columns = (geometry.tiles + geometry.groups) * geometry.keep_tile + 2 * problem.group_size
         positions = steps * self.span * (geometry.columns if self.folded else 1) + columns
+        kinds = ((True, problem.reduce_size), (False, problem.keep_size))
         reach = (
-            sum(s * n for s, n in zip(strides, problem.extents, strict=True)) for strides in self.layouts
+            sum(size // t.inside * abs(t.jump) for kind, size in kinds for t in self._terms(strides, kind))
+            for strides in self.layouts
         )
         return max(positions, *reach)
 
@@ -83,35 +113,53 @@ class Indexing:
     def result_offset(self, operand: Operand) -> str:
         return self._offset(operand, "keep", reduced=False) or "keep * 0"
 
-    def mask_lines(self, step: str, end: str) -> list[str]:
-        lines = [f"position = {self.per_position(f'(lane + {step} * span)')}"]
+    def is_coarse(self, operand: Operand) -> bool:
+        """Whether a whole vector shares one of this input's values, as in a contiguous group norm."""
+        vector = self.params.vectorize_factor
+        along = self._terms(operand.strides, reduced=True)
+        return (
+            self.inner and vector > 1 and not operand.virtual and all(t.inside % vector == 0 for t in along)
+        )
+
+    def mask_lines(self, step: str, end: str, coarse: bool = False) -> list[str]:
+        """With `coarse`, for only the first element of each vector."""
+        vector, length = self.params.vectorize_factor, self.geometry.reduce_tile
+        lane = f"split * {length} + tl.arange(0, {length // vector}) * {vector}" if coarse else "lane"
+        tag = "_coarse" * coarse
+        lines = [f"position{tag} = {self.per_position(f'({lane} + {step} * span)')}"]
         if self.folded:
             lines.append(f"{self._bounded} = position * columns + column[None, :]")
-        return [*lines, f"mask = ({self._bounded} < {end}) & {self.per_result('in_range')}"]
+        return [*lines, f"mask{tag} = ({self._bounded}{tag} < {end}) & {self.per_result('in_range')}"]
 
-    def offset_lines(self, operands: list[Operand]) -> list[str]:
+    def offset_lines(self, operands: list[Operand], coarse: bool = False) -> list[str]:
         """Follows `mask_lines`."""
         if self.folded:
             return []
-        lines = {}
+        lines, tag = {}, "_coarse" * coarse
         for operand in operands:
             kept = self._offset(operand, self.per_result("keep"), reduced=False)
-            reduced = self._offset(operand, "position", reduced=True)
-            lines[self.offset_name(operand)] = " + ".join(filter(None, (reduced, kept)))
+            reduced = self._offset(operand, f"position{tag}", reduced=True, vectors=not coarse)
+            lines[self.offset_name(operand) + tag] = " + ".join(filter(None, (reduced, kept)))
         return [f"{name} = {offset}" for name, offset in lines.items()]
 
     @property
     def _bounded(self) -> str:
         return self.offset_name(self.problem.operands[0]) if self.folded else "position"
 
-    def _offset(self, operand: Operand, index: str, reduced: bool) -> str:
-        """Splits `index` over the axes of one kind, innermost first."""
-        layout = self.layouts.index(operand.strides)
-        axes = [axis for axis, kind in enumerate(self.problem.reduced) if kind == reduced]
-        terms = []
-        for axis in reversed(axes):
-            coordinate = index if axis == axes[0] else f"{index} % extent{axis}"
-            if stride := operand.strides[axis]:
-                terms.append(coordinate if stride == 1 else f"{coordinate} * stride{layout}_{axis}")
-            index = f"{index} // extent{axis}"
-        return " + ".join(reversed(terms))
+    @staticmethod
+    def _factor(layout: int, term: Term) -> str:
+        return f"{'jump' if term.inside > 1 else 'stride'}{layout}_{term.axis}"
+
+    def _offset(self, operand: Operand, index: str, reduced: bool, vectors: bool = True) -> str:
+        """The part that comes from the axes of one kind."""
+        layout, parts = self.layouts.index(operand.strides), []
+        for term in reversed(self._terms(operand.strides, reduced)):
+            if term.inside == 1:
+                count = index
+            elif self.wide or not reduced:
+                count = f"{index} // inside{term.axis}"
+            else:
+                alike = self._along_vector(term.inside, self.inner and vectors).divisor
+                count = f"quotient({index}, magic{term.axis}, shift{term.axis}, {alike})"
+            parts.append(count if term.jump == 1 else f"{count} * {self._factor(layout, term)}")
+        return " + ".join(parts)

@@ -83,3 +83,38 @@ else:
 def reciprocal(count: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Exactly 1 for a count of 1."""
     return ratio(tl.full((), 1.0, dtype), tl.full((), count, dtype))
+
+
+@device_function
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@device_function
+def precedes(a: tl.tensor, a_index: tl.tensor, b: tl.tensor, b_index: tl.tensor) -> tl.tensor:
+    """In torch's order for argmax: NaN before any number, then the larger, then the earlier."""
+    return (a > b) | ((a != a) & (b == b)) | (((a == b) | (a != a)) & (a_index < b_index))
+
+
+@device_function
+def quotient(position: tl.tensor, magic: tl.tensor, shift: tl.tensor, alike: tl.constexpr) -> tl.tensor:
+    """`position // d`, where 2**shift is the power of two from d up, and magic is ⌈2**(31 + shift) / d⌉.
+
+    Wide loads need the promise that the quotients are equal in runs of `alike`.
+    """
+    product = tl.umulhi(position.to(tl.uint32) << 1, tl.full(position.shape, magic, tl.int32).to(tl.uint32))
+    return tl.max_constancy(product >> shift.to(tl.uint32), [1, alike]).to(tl.int32)
+
+
+@device_function
+def repeat(tile: tl.tensor, times: tl.constexpr) -> tl.tensor:
+    """Each element so many times in a row."""
+    spread = tl.broadcast_to(tile[:, :, None], (tile.shape[0], tile.shape[1], times))
+    return tl.reshape(spread, (tile.shape[0], tile.shape[1] * times))
+
+
+@device_function
+def pick(vector: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    """`vector[indices]`."""
+    flat = tl.reshape(indices.to(tl.int32), (indices.numel,))
+    return tl.reshape(tl.gather(vector, flat, 0), indices.shape)

@@ -6,15 +6,17 @@ from schedulers.codegen.expressions import Expressions
 from schedulers.codegen.indexing import Indexing
 from schedulers.codegen.passes import Passes
 from schedulers.codegen.state import StageState
+from schedulers.codegen.summed import SumsAcross, SumsAlong
 from schedulers.codegen.writer import Writer
-from schedulers.fusion import Fusion
+from schedulers.ir.fusion import Fusion
 
 _IMPORTS = """\
 import triton
 import triton.language as tl
 
 from schedulers.codegen.intrinsics import (
-    device_function, loop, narrow, opaque, ratio, reciprocal, reduce_lanes,
+    device_function, loop, maximum, narrow, opaque, pick, precedes,
+    quotient, ratio, reciprocal, reduce_lanes, repeat,
 )
 from schedulers.codegen.synchronization import arrives_last, collect, grid_barrier, pack, post, unpack"""
 
@@ -25,20 +27,23 @@ class KernelWriter:
     So one source serves a cooperative launch, and a launch for each phase.
     """
 
-    def __init__(self, fusion: Fusion, indexing: Indexing, exchange: Exchange, wide: bool) -> None:
-        self.fusion, self.indexing, self.exchange, self.wide = fusion, indexing, exchange, wide
+    def __init__(self, fusion: Fusion, indexing: Indexing, exchange: Exchange) -> None:
+        self.fusion, self.indexing, self.exchange, self.wide = fusion, indexing, exchange, indexing.wide
         self.geometry, self.params = indexing.geometry, indexing.params
         self.write = Writer()
         self.expressions = Expressions(fusion, indexing, self.write)
         tiled = {operand.name for operand in indexing.problem.tiled}
-        self.full_outputs = {name: value for name, value in fusion.outputs.items() if name in tiled}
-        self.result_outputs = {name: value for name, value in fusion.outputs.items() if name not in tiled}
+        outputs = {name: value for name, value in fusion.outputs.items() if name not in fusion.summed}
+        self.full_outputs = {name: value for name, value in outputs.items() if name in tiled}
+        self.result_outputs = {name: value for name, value in outputs.items() if name not in tiled}
+        kind = SumsAcross if indexing.problem.sums_across else SumsAlong
+        self.sums = kind(self.expressions, fusion.summed) if fusion.summed else None
         for name, value in self.result_outputs.items():
             if value in self.expressions.tiled:
                 raise ValueError(f"{name} varies along the reduced axes, but its tensor does not")
         # What each phase computes: a stage's reductions, and at last the outputs.
-        self.roots = [[node.args[0] for node in stage] for stage in fusion.stages]
-        self.roots.append(list(fusion.outputs.values()))
+        self.roots = [state.roots for state in self.expressions.states]
+        self.roots.append([*outputs.values(), *fusion.summed.values()])
         self.passes = Passes(self.expressions, [root for roots in self.roots for root in roots])
         self.phased = self.geometry.exchange not in ("none", "last_arriver")
         self.phases = len(fusion.stages) * exchange.phases_per_stage + 1 if self.phased else 1
@@ -58,12 +63,16 @@ class KernelWriter:
         with write.block(")"):
             self._locate_block()
             write(*self.exchange.opening())
-            looped = "for tile in loop(group, tiles, groups, num_stages=1)" if self.params.reentrant else None
-            with write.block(looped):
+            if self.sums:
+                self.sums.begin_block()
+            stages = self.params.num_stages if self.params.persistent else 1
+            looped = f"for tile in loop(group, tiles, groups, num_stages={stages})"
+            with write.block(looped if self.params.reentrant else None):
                 self._tile()
-            if closing := self.exchange.closing():
-                with write.block(self._in_phase(len(self.fusion.stages))):
-                    write(*closing)
+            with write.block(self._in_phase(len(self.fusion.stages))):
+                if self.sums:
+                    self.sums.end_block()
+                write(*self.exchange.closing())
         return write.text()
 
     def _locate_block(self) -> None:
@@ -94,6 +103,8 @@ class KernelWriter:
     def _tile(self) -> None:
         tile = "tile.to(tl.int64)" if self.wide else "tile"
         self._locate_results(f"{tile} * {self.geometry.keep_tile}", "columns")
+        if self.exchange.grouping and self.fusion.stages:
+            self.exchange.grouping.locate(self.write, f"{tile} * {self.geometry.keep_tile}")
         if self.geometry.exchange == "last_arriver":
             self._reduce(self.expressions.states[0])
             self._finish_in_last_block(self.expressions.states[0])
@@ -103,13 +114,20 @@ class KernelWriter:
             if self.phased:
                 self._wait_and_gather(state)
         self.write.section("Outputs.")
+        if not self.fusion.stages:
+            self.passes.load_held()
         with self.write.block(self._in_phase(len(self.fusion.stages))):
             self.expressions.write_per_result(self.roots[-1], len(self.fusion.stages))
-            if self.full_outputs:
-                self.passes.epilogue(self.full_outputs)
+            if self.sums:
+                self.sums.begin_tile()
+            if self.full_outputs or self.sums:
+                self.passes.epilogue(self.full_outputs, self.sums)
+            if self.sums:
+                self.sums.end_tile()
             # Last, and in few blocks: each of these stores takes a trip through shared memory.
             owns = f"(split == 0) & (tile * {self.geometry.keep_tile} < keep_size)"
-            with self.write.block(f"if {owns}" if self.phased and self.result_outputs else None):
+            shared = self.phased or self.params.grid_splits * self.params.row_fold > 1
+            with self.write.block(f"if {owns}" if shared else None):
                 self._store_results("column < keep_size")
 
     def _in_phase(self, stage: int) -> str | None:
@@ -135,8 +153,12 @@ class KernelWriter:
             self.passes.load_held()
         with write.block(self._in_phase(stage)):
             self.passes.finish(state)
+            if grouping := self.exchange.grouping:
+                grouping.merge(write, state)
             if self.geometry.exchange != "none":
                 self.exchange.publish(write, state)
+            elif grouping:
+                grouping.spread(write, state)
 
     def _wait_and_gather(self, state: StageState) -> None:
         write, stage = self.write, state.index
@@ -146,6 +168,8 @@ class KernelWriter:
         self.exchange.wait(write, state)
         with write.block(self._from_phase(stage + 1)):
             self.exchange.gather(write, state)
+            if self.exchange.grouping:
+                self.exchange.grouping.spread(write, state)
 
     def _finish_in_last_block(self, state: StageState) -> None:
         write = self.write
@@ -162,9 +186,10 @@ class KernelWriter:
                 self._store_results("in_range")
 
     def _store_results(self, owner: str) -> None:
+        per_column = {operand.name for operand in self.geometry.whole.tiled}
         for name, value in self.result_outputs.items():
             operand = self.expressions.operands[name]
             narrowed = f"narrow({self.expressions.name(value)}, tl.{operand.dtype})"
-            self.write(
-                f"tl.store({name}_ptr + ({self.indexing.result_offset(operand)}), {narrowed}, {owner})"
-            )
+            once = self.params.grouped and name not in per_column
+            mask = f"({owner}) & (column % group_size == 0)" if once else owner
+            self.write(f"tl.store({name}_ptr + ({self.indexing.result_offset(operand)}), {narrowed}, {mask})")

@@ -6,9 +6,9 @@ A barrier takes a fence, an atomic, a poll and a read, each a trip to L2. This t
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp
 from schedulers.codegen.exchange import Exchange
 from schedulers.codegen.indexing import Indexing, Size
-from schedulers.codegen.state import StageState, literal
+from schedulers.codegen.state import StageState
 from schedulers.codegen.writer import Writer
-from schedulers.fusion import Fusion
+from schedulers.ir.fusion import Fusion
 
 WORD_BYTES = 8
 SLOT_WORDS = 2  # a word of state and its tag
@@ -39,7 +39,7 @@ class Mailbox(Exchange):
         self.per_word = WORD_BYTES // problem.accumulator_itemsize
         posted = (sum(node.detail.reducer.uncounted for node in stage) for stage in fusion.stages)
         self.words = [cdiv(count, self.per_word) for count in posted]
-        plane = SLOT_WORDS * problem.keep_size * (geometry.partials + 1)
+        plane = SLOT_WORDS * geometry.results * (geometry.partials + 1)
         self.sizes = {
             "partials": Size(geometry.partials),
             "plane": Size(plane),
@@ -61,6 +61,14 @@ class Mailbox(Exchange):
 
     def publish(self, write: Writer, state: StageState) -> None:
         indexing = self.indexing
+        if self.grouping:
+            lanes = max(self.grouping.members, self.geometry.threads // self.merged)
+            write(
+                f"slot = (result * partials + {self._part})[:, None]",
+                f"wanted = present[:, None] & (tl.arange(0, {lanes}) == 0)[None, :]",
+            )
+            self._post(write, state, "[:, None]")
+            return
         # Posting from a whole tile spares the state a trip through shared memory.
         first = indexing.per_position(f"(tl.arange(0, {self.geometry.reduce_tile}) == 0)")
         write(
@@ -83,24 +91,27 @@ class Mailbox(Exchange):
         with write.block(f"if FIRST <= {phase} and {phase} <= LAST"):
             write(f"own = {first} + tl.arange(0, {self.merged})", f"owned = own < {end}")
             self._merge(write, state, "own", "owned")
-            self._locate_relayed(write, "own", "owned", self.lanes)
+            self._locate_relayed(write, "own", "owned", self.lanes, 1)
             self._post(write, state, "[:, None]")
 
     def gather(self, write: Writer, state: StageState) -> None:
         if not self.relayed:
-            self._merge(write, state, "keep", "in_range")
+            self._merge(write, state, self.results, self.valid)
             return
         tile = self.geometry.keep_tile
         # The sum over idle lanes keeps Triton from polling again in every thread that uses the result.
-        self._locate_relayed(write, "keep", "in_range", max(2, self.geometry.threads // tile))
+        # It runs across the tile's reduced axis: along it, the polling would take on the tile's layout.
+        axis = 1 - self.indexing.reduce_axis
+        self._locate_relayed(write, "keep", "in_range", max(2, self.geometry.threads // tile), axis)
         for plane, names in self._planes(state):
-            self._unpack(write, names, "", f"tl.sum(collect({plane}, wanted, tag, 1), 1)")
+            self._unpack(write, state, names, "", f"tl.sum(collect({plane}, wanted, tag, 1), {axis})")
         write(*(f"{counter} = tl.full(({tile},), reduce_size, {state.acc})" for counter in state.counters))
 
-    def _locate_relayed(self, write: Writer, keep: str, in_range: str, lanes: int) -> None:
+    def _locate_relayed(self, write: Writer, keep: str, in_range: str, lanes: int, axis: int) -> None:
+        results, idle = ("[:, None]", "[None, :]")[:: 1 if axis else -1]
         write(
-            f"slot = (keep_size * partials + {keep})[:, None]",
-            f"wanted = {in_range}[:, None] & (tl.arange(0, {lanes}) == 0)[None, :]",
+            f"slot = (keep_size * partials + {keep}){results}",
+            f"wanted = {in_range}{results} & (tl.arange(0, {lanes}) == 0){idle}",
         )
 
     def _merge(self, write: Writer, state: StageState, keep: str, in_range: str) -> None:
@@ -116,12 +127,15 @@ class Mailbox(Exchange):
                 f"slots = {keep}[None, :, None] * partials + part",
                 f"awaited = {in_range}[None, :, None] & (part < partials)",
             )
+            if self.grouping:
+                self.grouping.overlap(write, f"{keep}[None, :, None]")
+                write("awaited = awaited & (overlap > 0)")
             self._count(write, state)
             for plane, names in self._planes(state, "slots"):
-                self._unpack(write, names, "_each", f"collect({plane}, awaited, tag, {self.together})")
+                self._unpack(write, state, names, "_each", f"collect({plane}, awaited, tag, {self.together})")
             for name, identity in zip(state.names, state.identities, strict=True):
-                if identity:
-                    write(f"{name}_each = tl.where(awaited, {name}_each, {literal(identity)})")
+                if identity != "0.0":
+                    write(f"{name}_each = tl.where(awaited, {name}_each, {identity})")
             state.reduce(write, "_each", axis=0, into="_next" if looped else "_all")
             if looped:
                 state.absorb(write, "_all", "_next")
@@ -130,14 +144,15 @@ class Mailbox(Exchange):
     def _count(self, write: Writer, state: StageState) -> None:
         """The number of values in a partial follows from its position, so it is not posted."""
         height = self.geometry.reduce_tile
-        rest = f"last_step_size - part * {height}"
+        rest = f"last_step_size - {'part // reach' if self.grouping else 'part'} * {height}"
+        counted = "counted * overlap" if self.grouping else "counted"
         if self.indexing.folded:
             rows = "(last_step_size + (~part & ((1 << fold_bits) - 1))) >> fold_bits"
             rest = f"({rows}) - (part >> fold_bits) * {height}"
         for counter in state.counters:
             write(
                 f"counted = full_steps * {height} + tl.minimum(tl.maximum({rest}, 0), {height})",
-                f"{counter}_each = tl.where(awaited, counted, 0).to({state.acc})",
+                f"{counter}_each = tl.where(awaited, {counted}, 0).to({state.acc})",
             )
 
     def _planes(self, state: StageState, slot: str = "slot") -> list[tuple[str, list[str]]]:
@@ -158,8 +173,11 @@ class Mailbox(Exchange):
             )
             write(f"post({plane}, {word}{spread}, wanted, tag)")
 
-    def _unpack(self, write: Writer, names: list[str], suffix: str, word: str) -> None:
+    def _unpack(self, write: Writer, state: StageState, names: list[str], suffix: str, word: str) -> None:
         if self.per_word == 1:
             write(f"{names[0]}{suffix} = {word}.to(tl.float64, bitcast=True)")
         else:
             write(f"{', '.join(name + suffix for name in names)} = unpack({word}){'[0]' * (len(names) == 1)}")
+        for name in names:
+            if name in state.indices:
+                write(f"{name}{suffix} = {state.from_float(name, name + suffix)}")

@@ -1,121 +1,156 @@
 """One pass over a block's data: a loop over the streamed tiles, and the tiles held in registers."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from heuristics import Operand
+from heuristics.resources import LATE_TILES
 from schedulers.codegen.expressions import Expressions
 from schedulers.codegen.state import StageState
-from schedulers.fusion import Value
+from schedulers.codegen.summed import SumsAlong
+from schedulers.ir.value import Value
 
 LAST_USE = ', eviction_policy="evict_first"'
+
+
+class Tiles(NamedTuple):
+    """Some of a block's tiles. Each input's are a tuple in the source, which lives in registers."""
+
+    kind: str
+    length: int
+    step: str  # with {} for the tile's number among these
+    end: str
+    policy: str = LAST_USE
+
+
+Consumer = Callable[[Tiles], None]
 
 
 class Passes:
     def __init__(self, expressions: Expressions, all_roots: list[Value]) -> None:
         self.expressions = expressions
         self.indexing, self.write = expressions.indexing, expressions.write
-        self.params = self.indexing.params
-        self.held_inputs = expressions.tiled_inputs(all_roots)
-        self._first_held = "" if self.params.persistent else "streamed + "
+        self.params = params = self.indexing.params
+        self._all_inputs = expressions.tiled_inputs(all_roots)
+        self._held = Tiles(
+            "held", params.held_tiles, "({})" if params.persistent else "(streamed + {})", "end"
+        )
+        self._forwards = Tiles("tiles", params.unroll_factor, "(step + {})", "streamed_end", policy="")
+        self._backwards = Tiles("tiles", params.unroll_factor, "(top - step - {})", "streamed_end")
 
     def stream_into(self, state: StageState) -> None:
         state.start(self.write, self.indexing.shape, "_lanes")
-        if self.params.persistent:
-            return
-        roots = [node.args[0] for node in state.reductions]
-        with self.write.block(self._loop):
-            self._stream(roots, "(step + u)", lambda step: self._update(state, step), [], policy="")
+        if not self.params.persistent:
+            self._stream(self._forwards, state.roots, lambda tiles: self._update(state, tiles), [])
 
     def load_held(self) -> None:
-        if self.params.held_tiles and self.held_inputs:
-            step = f"({self._first_held}u)"
-            self._load(self.held_inputs, "held", self.params.held_tiles, step, "end", LAST_USE)
+        if self._held.length:
+            self._load_first(self._held, self._all_inputs)
 
     def finish(self, state: StageState) -> None:
         """Takes in the held tiles, and merges the block's lanes."""
-        roots = [node.args[0] for node in state.reductions]
-        self._use_held(roots, lambda step: self._update(state, step), [], again=state.index > 0)
+        self._use(
+            self._held, state.roots, lambda tiles: self._update(state, tiles), [], again=state.index > 0
+        )
         if state.counters:
             self.write(*self.indexing.mask_lines("full_steps", "end"))
         for counter in state.counters:
             self.write(f"{counter}_lanes = (full_steps + mask.to(tl.int32)).to({state.acc})")
         state.reduce(self.write, "_lanes", self.indexing.reduce_axis)
 
-    def epilogue(self, outputs: dict[str, Value]) -> None:
+    def epilogue(self, outputs: dict[str, Value], sums: SumsAlong | None) -> None:
         """Registers first; then the streamed part backwards, while its tail is still in L2."""
-        roots, stored = list(outputs.values()), [self.expressions.operands[name] for name in outputs]
+        expressions = self.expressions
+        stored = [expressions.operands[name] for name in outputs]
+        roots = [*outputs.values(), *(sums.values.values() if sums else ())]
         # An output must not push out of L2 what is about to be read again.
-        policy = "" if self.params.persistent else LAST_USE
+        policy = LAST_USE if self.indexing.problem.accumulators and not self.params.persistent else ""
 
-        def store(step: str) -> None:
-            for operand, value in zip(stored, roots, strict=True):
-                narrowed = f"narrow({self.expressions.in_tile(value)}, tl.{operand.dtype})"
-                self.write(f"tl.store({self._address(operand)}, {narrowed}, mask{policy})")
+        def store(tiles: Tiles) -> None:
+            for operand, value in zip(stored, outputs.values(), strict=True):
+                source = expressions.in_tile(value)
+                source = source if value in expressions.tiled else f"tl.where(mask, {source}, 0)"
+                self.write(
+                    f"tl.store({self._address(operand)}, narrow({source}, tl.{operand.dtype}), mask{policy})"
+                )
+            if sums:
+                sums.add(tiles.step.format("u"), held=tiles is self._held)
 
-        self._use_held(roots, store, stored, again=True)
+        self._use(self._held, roots, store, stored, again=True)
         if not self.params.persistent:
             unroll = self.params.unroll_factor
             self.write(f"top = (streamed + {unroll - 1}) // {unroll} * {unroll} - 1")
-            with self.write.block(self._loop):
-                self._stream(roots, "(top - step - u)", store, stored, LAST_USE)
+            self._stream(self._backwards, roots, store, stored)
 
-    @property
-    def _loop(self) -> str:
-        return (
-            f"for step in loop(0, streamed, {self.params.unroll_factor}, num_stages={self.params.num_stages})"
-        )
-
-    def _update(self, state: StageState, step: str) -> None:
+    def _update(self, state: StageState, tiles: Tiles) -> None:
         # Steps are taken in order and only the last can be masked, so the step is the count so far.
         for node in state.reductions:
-            state.update(self.write, node, self.expressions.in_tile(node.args[0]), seen=step)
+            arguments = [self.expressions.in_tile(argument) for argument in node.args]
+            state.update(self.write, node, arguments, seen=tiles.step.format("u"))
 
-    def _stream(
-        self,
-        roots: list[Value],
-        step: str,
-        consume: Callable[[str], None],
-        stored: list[Operand],
-        policy: str,
+    def _stream(self, tiles: Tiles, roots: list[Value], consume: Consumer, stored: list[Operand]) -> None:
+        with self.write.block(
+            f"for step in loop(0, streamed, {tiles.length}, num_stages={self.params.num_stages})"
+        ):
+            self._load_first(tiles, self.expressions.tiled_inputs(roots))
+            self._use(tiles, roots, consume, stored, again=False)
+
+    def _use(
+        self, tiles: Tiles, roots: list[Value], consume: Consumer, stored: list[Operand], again: bool
     ) -> None:
-        count = self.params.unroll_factor
-        self._load(self.expressions.tiled_inputs(roots), "tiles", count, step, "streamed_end", policy)
-        with self.write.block(f"for u in tl.static_range({count})"):
-            self._locate(step, "streamed_end", stored)
-            self.expressions.write_tiled(roots, lambda name: f"{name}_tiles[u]")
-            consume(step)
-
-    def _use_held(
-        self, roots: list[Value], consume: Callable[[str], None], stored: list[Operand], again: bool
-    ) -> None:
-        def held(name: str) -> str:
-            packed = self.expressions.operands[name].itemsize == 2 and self.params.vectorize_factor > 1
-            return f"opaque({name}_held[u])" if again and packed else f"{name}_held[u]"
-
-        if self.params.held_tiles:
-            step = f"({self._first_held}u)"
-            with self.write.block(f"for u in tl.static_range({self.params.held_tiles})"):
-                self._locate(step, "end", stored)
-                self.expressions.write_tiled(roots, held)
-                consume(step)
-
-    def _load(self, names: list[str], kind: str, count: int, step: str, end: str, policy: str) -> None:
-        """All loads are issued before the first is used."""
-        if not names:
+        if not tiles.length:
             return
-        operands = [self.expressions.operands[name] for name in names]
-        self.write(*(f"{name}_{kind} = ()" for name in names))
-        with self.write.block(f"for u in tl.static_range({count})"):
-            self._locate(step, end, operands)
+        inputs = self.expressions.tiled_inputs(roots)
+
+        def loaded(operand: Operand) -> str:
+            if operand.virtual:
+                return f"tl.broadcast_to({self.indexing.offset_name(operand)}, {self.indexing.shape})"
+            tile = f"{operand.name}_{tiles.kind}[u]"
+            if self.indexing.is_coarse(operand):
+                return f"repeat({tile}, {self.params.vectorize_factor})"
+            packed = operand.itemsize == 2 and self.params.vectorize_factor > 1
+            return f"opaque({tile})" if again and packed and not operand.late else tile
+
+        with self.write.block(f"for u in tl.static_range({tiles.length})"):
+            self._load_ahead(tiles, [operand for operand in inputs if operand.late])
+            self._locate(tiles, "u", [*stored, *(operand for operand in inputs if operand.virtual)])
+            self.expressions.write_tiled(roots, loaded)
+            consume(tiles)
+
+    def _load_first(self, tiles: Tiles, inputs: list[Operand]) -> None:
+        """All loads are issued before the first is used, but of a late input only the first few."""
+        for late, count in ((False, tiles.length), (True, min(tiles.length, LATE_TILES))):
+            if operands := [o for o in inputs if o.late == late and not o.virtual]:
+                self.write(*(f"{operand.name}_{tiles.kind} = ()" for operand in operands))
+                with self.write.block(f"for u in tl.static_range({count})"):
+                    self._load(tiles, "u", operands)
+
+    def _load_ahead(self, tiles: Tiles, late: list[Operand]) -> None:
+        """The compiler moves no load above a store. So loads run ahead, into finished tiles' registers."""
+        if late and tiles.length > LATE_TILES:
+            room = sum(self.indexing.problem.loaded_itemsizes)
+            pace = 2 if sum(operand.itemsize for operand in late) <= room else 1
+            numbers = f"tl.static_range({LATE_TILES} + {pace} * u, {LATE_TILES + pace} + {pace} * u)"
+            with self.write.block(f"for n in {numbers}"), self.write.block(f"if n < {tiles.length}"):
+                self._load(tiles, "n", late)
+
+    def _load(self, tiles: Tiles, number: str, inputs: list[Operand]) -> None:
+        for coarse in (False, True):
+            operands = [operand for operand in inputs if self.indexing.is_coarse(operand) == coarse]
+            if operands:
+                self._locate(tiles, number, operands, coarse)
             for operand in operands:
                 # A broadcast input is read again by other tiles.
-                hint = policy if operand in self.indexing.problem.full_size else ""
-                tiles = f"{operand.name}_{kind}"
-                self.write(f"{tiles} = {tiles} + (tl.load({self._address(operand)}, mask{hint}),)")
+                hint = tiles.policy if operand in self.indexing.problem.full_size and not coarse else ""
+                load = f"tl.load({self._address(operand, coarse)}, mask{'_coarse' * coarse}{hint})"
+                self.write(f"{operand.name}_{tiles.kind} = {operand.name}_{tiles.kind} + ({load},)")
 
-    def _locate(self, step: str, end: str, operands: list[Operand]) -> None:
-        self.write(*self.indexing.mask_lines(step, end), *self.indexing.offset_lines(operands))
+    def _locate(self, tiles: Tiles, number: str, operands: list[Operand], coarse: bool = False) -> None:
+        self.write(*self.indexing.mask_lines(tiles.step.format(number), tiles.end, coarse))
+        self.write(*self.indexing.offset_lines(operands, coarse))
 
-    def _address(self, operand: Operand) -> str:
-        offset = self.indexing.offset_name(operand)
-        return f"{operand.name}_ptr + tl.broadcast_to({offset}, {self.indexing.shape})"
+    def _address(self, operand: Operand, coarse: bool = False) -> str:
+        height, width = self.indexing.shape
+        shape = (height, width // self.params.vectorize_factor if coarse else width)
+        offset = self.indexing.offset_name(operand) + "_coarse" * coarse
+        return f"{operand.name}_ptr + tl.broadcast_to({offset}, {shape})"

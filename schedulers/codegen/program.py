@@ -1,24 +1,36 @@
 """The generator's product: source, and all that it takes to compile and launch it, as plain data."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
-from heuristics import Operand, Problem, ReductionParams
+from heuristics import Device, Operand, Problem, ReductionParams, schedule
 from heuristics.device import MAX_ACCESS_BYTES
 from heuristics.geometry import Geometry
+from heuristics.operand import INDEX_ITEMSIZE, ITEMSIZE
 from schedulers.codegen.counted import CountedExchange
 from schedulers.codegen.indexing import INT32_LIMIT, Indexing
 from schedulers.codegen.kernel import KernelWriter
 from schedulers.codegen.mailbox import Mailbox
-from schedulers.fusion import Fusion
+from schedulers.codegen.summed import finishing
+from schedulers.ir.fusion import Fusion
+from schedulers.ir.resident import resident_form
+from schedulers.ir.value import SHARE
 
 _TRITON_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64", "int64": "i64"}
+_ITEMSIZE = ITEMSIZE | INDEX_ITEMSIZE
 
 
 class Argument(NamedTuple):
     name: str
     type: str
     divisor: int = 1  # of a number, or of a pointer's address
+
+
+class Buffer(NamedTuple):
+    name: str
+    dtype: str
+    elements: int
 
 
 class Code(NamedTuple):
@@ -47,30 +59,60 @@ class Program:
     workspace_dtype: str
     workspace_elements: int
     flag_words: int
+    constants: tuple[tuple[str, float], ...] = ()
+    """The scalars that follow from the problem."""
+    partials: tuple[Buffer, ...] = ()
+    """Tensors that the launcher makes, in which this kernel leaves partial sums for `tail`."""
+    tail: "Program | None" = None
 
     def launches(self, together: bool) -> list[tuple[int, int]]:
         """The first and last phase of each launch."""
         return [(0, self.phases - 1)] if together else [(phase, phase) for phase in range(self.phases)]
 
+    @property
+    def chain(self) -> tuple["Program", ...]:
+        return (self, self.tail) if self.tail else (self,)
 
-def generate(fusion: Fusion, problem: Problem, params: ReductionParams) -> Program:
+    @property
+    def source(self) -> str:
+        return "\n\n".join(program.code.source for program in self.chain)
+
+    @property
+    def workspace_bytes(self) -> int:
+        """All that a call allocates beside its outputs."""
+        own = self.workspace_elements * _ITEMSIZE[self.workspace_dtype]
+        partials = sum(buffer.elements * _ITEMSIZE[buffer.dtype] for buffer in self.partials)
+        return own + partials + (self.tail.workspace_bytes if self.tail else 0)
+
+
+def generate(fusion: Fusion, problem: Problem, params: ReductionParams, device: Device) -> Program:
     """`params` must have passed `heuristics.check`."""
     _check_match(fusion, problem)
     geometry = Geometry(problem, params)
+    if params.persistent and geometry.partials == 1 and geometry.problem.fastest_dim:
+        fusion = resident_form(fusion)
     indexing = Indexing(geometry)
     exchange = Mailbox(indexing, fusion) if params.exchange_hops else CountedExchange(indexing)
-    wide = max(indexing.largest_index(), exchange.workspace_elements, exchange.flag_words) >= INT32_LIMIT
-    sizes = indexing.sizes | exchange.sizes
+    operands = [o for o in geometry.problem.operands if not (o.virtual or o.summed)]
+    tail, partials = None, []
+    if fusion.summed:
+        sums, rest = finishing(fusion, indexing)
+        tail = generate(sums, rest, schedule(rest, device), device)
+        partials = [Buffer(o.name, o.dtype, prod(rest.extents)) for o in rest.operands if not o.output]
+    scratch = (exchange.workspace_elements, exchange.flag_words, *(buffer.elements for buffer in partials))
+    wide = indexing.wide or max(scratch) >= INT32_LIMIT
+    indexing.wide = wide
+    sizes = indexing.sizes() | exchange.sizes | (exchange.grouping.sizes if exchange.grouping else {})
 
     def pointer(operand: Operand) -> Argument:
         # The compiler takes the widest access that it can prove, so it is told of no more than a vector.
-        vector = params.vectorize_factor * operand.itemsize if operand in problem.tiled else operand.itemsize
-        return Argument(
-            f"{operand.name}_ptr", f"*{_TRITON_TYPES[operand.dtype]}", min(operand.alignment, vector)
-        )
+        vector = params.vectorize_factor if operand in geometry.problem.tiled else 1
+        divisor = min(operand.alignment, vector * operand.itemsize)
+        return Argument(f"{operand.name}_ptr", f"*{_TRITON_TYPES[operand.dtype]}", divisor)
 
     groups = [
-        [pointer(operand) for operand in problem.operands],
+        [pointer(operand) for operand in operands],
+        [Argument(f"{b.name}_ptr", f"*{_TRITON_TYPES[b.dtype]}", MAX_ACCESS_BYTES) for b in partials],
         [
             Argument("workspace", f"*{_TRITON_TYPES[exchange.workspace_dtype]}", MAX_ACCESS_BYTES),
             Argument("flags", "*i32", 4),
@@ -79,20 +121,14 @@ def generate(fusion: Fusion, problem: Problem, params: ReductionParams) -> Progr
         [Argument(f"{name}_value", _TRITON_TYPES[problem.accumulator_dtype]) for name in fusion.scalars],
         [Argument(name, "i64" if wide else "i32", size.divisor) for name, size in sizes.items()],
     ]
-    writer = KernelWriter(fusion, indexing, exchange, wide)
+    writer = KernelWriter(fusion, indexing, exchange)
     source = writer.source([[argument.name for argument in group] for group in groups])
     arguments = tuple(argument for group in groups for argument in group)
+    launch = (params.num_warps, params.register_limit, params.cooperative)
     return Program(
-        code=Code(
-            f"{fusion.name}_kernel",
-            source,
-            arguments,
-            params.num_warps,
-            params.register_limit,
-            params.cooperative,
-        ),
+        code=Code(f"{fusion.name}_kernel", source, arguments, *launch),
         grid=geometry.grid,
-        tensors=tuple(operand.name for operand in problem.operands),
+        tensors=(*(operand.name for operand in operands), *(buffer.name for buffer in partials)),
         scalars=tuple(fusion.scalars),
         sizes=tuple(size.value for size in sizes.values()),
         phases=writer.phases,
@@ -100,12 +136,16 @@ def generate(fusion: Fusion, problem: Problem, params: ReductionParams) -> Progr
         workspace_dtype=exchange.workspace_dtype,
         workspace_elements=exchange.workspace_elements,
         flag_words=exchange.flag_words,
+        constants=((SHARE, 1 / problem.reduce_size),) if SHARE in fusion.scalars else (),
+        partials=tuple(partials),
+        tail=tail,
     )
 
 
 def _check_match(fusion: Fusion, problem: Problem) -> None:
-    if len(fusion.axis_sets) > 1:
-        raise NotImplementedError(f"{fusion.name} reduces over two sets of axes, which no schedule covers")
-    wanted = {name: name in fusion.outputs for name in (*fusion.inputs, *fusion.outputs)}
-    if wanted != {o.name: o.output for o in problem.operands} or fusion.accumulators != problem.accumulators:
+    if obstacle := fusion.obstacle():
+        raise ValueError(f"cannot schedule {fusion.name}: {obstacle}")
+    wanted = {n: (n in fusion.outputs, n in fusion.summed) for n in (*fusion.inputs, *fusion.outputs)}
+    given = {o.name: (o.output, o.summed) for o in problem.operands}
+    if wanted != given or fusion.accumulators != problem.accumulators:
         raise ValueError(f"the operands and accumulators of {problem} are not those of {fusion.name}")

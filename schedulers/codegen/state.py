@@ -1,7 +1,7 @@
 """The running state of the reductions in one stage: its names, and how two states merge."""
 
 from schedulers.codegen.writer import Writer, as_tuple
-from schedulers.fusion import Value
+from schedulers.ir.value import Value
 
 
 class StageState:
@@ -12,7 +12,14 @@ class StageState:
             for node in reductions
         }
         self.names = [name for parts in self.parts.values() for name in parts.values()]
-        self.identities = [identity for node in reductions for identity in node.detail.reducer.identity]
+        self.roots = [argument for node in reductions for argument in node.args]
+        self.indices = [self.parts[n][n.detail.reducer.index] for n in reductions if n.detail.reducer.index]
+        identities = (identity for node in reductions for identity in node.detail.reducer.identity)
+        last_index = str(2 ** (int(acc[-2:]) - 1) - 1)
+        self.identities = [
+            last_index if name in self.indices else literal(identity)
+            for name, identity in zip(self.names, identities, strict=True)
+        ]
         self.counters = [
             self.parts[n][n.detail.reducer.counter] for n in reductions if n.detail.reducer.counter
         ]
@@ -21,6 +28,16 @@ class StageState:
     def spelled(self, suffix: str = "") -> str:
         """The names as a tuple, with no brackets."""
         return as_tuple([name + suffix for name in self.names])
+
+    def dtype(self, name: str) -> str:
+        """An index is as wide as a value, so that both fit the same slots."""
+        return self.acc.replace("float", "int") if name in self.indices else self.acc
+
+    def as_float(self, name: str) -> str:
+        return f"{name}.to({self.acc}, bitcast=True)" if name in self.indices else name
+
+    def from_float(self, name: str, source: str) -> str:
+        return f"{source}.to({self.dtype(name)}, bitcast=True)" if name in self.indices else source
 
     def define_merge(self, write: Writer) -> None:
         write("", "", "@device_function")
@@ -33,16 +50,12 @@ class StageState:
 
     def start(self, write: Writer, shape: tuple[int, ...], suffix: str) -> None:
         for name, identity in zip(self.names, self.identities, strict=True):
-            write(f"{name}{suffix} = tl.full({shape}, {literal(identity)}, {self.acc})")
+            write(f"{name}{suffix} = tl.full({shape}, {identity}, {self.dtype(name)})")
 
-    def update(self, write: Writer, node: Value, value: str, seen: str) -> None:
+    def update(self, write: Writer, node: Value, arguments: list[str], seen: str) -> None:
         parts = {part: f"{name}_lanes" for part, name in self.parts[node].items()}
-        write(
-            *(
-                line.format(**parts, value=value, seen=seen, acc=self.acc)
-                for line in node.detail.reducer.update
-            )
-        )
+        given = {"value": arguments[0], "number": arguments[-1], "seen": seen, "acc": self.acc}
+        write(*(line.format(**parts, **given) for line in node.detail.reducer.update))
 
     def absorb(self, write: Writer, suffix: str, other: str) -> None:
         both = ", ".join(name + side for side in (suffix, other) for name in self.names)

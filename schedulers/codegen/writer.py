@@ -19,11 +19,17 @@ class Writer:
 
     @contextmanager
     def block(self, header: str | None) -> Iterator[None]:
-        """What is written inside goes under `header`, or stays in place when there is none."""
+        """What is written inside goes under `header`, or stays in place when there is none.
+
+        A header with nothing under it is left out.
+        """
         if header:
             self(f"{header}:")
         self._depth += bool(header)
+        before = len(self._lines)
         yield
+        if header and len(self._lines) == before:
+            self._lines.pop()
         self._depth -= bool(header)
 
     def text(self) -> str:

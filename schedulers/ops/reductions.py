@@ -1,142 +1,237 @@
-"""Plain reductions."""
+"""Plain reductions and softmax, with torch's signatures and errors."""
 
 import math
 import warnings
 from collections.abc import Sequence
 from operator import index
-from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
+from torch import Tensor
 
 from heuristics import ReductionParams
-from schedulers import formulas
-from schedulers.ops.tensors import check_dtype, checked, empty_in_order_of
-from schedulers.runtime.dispatch import common_device, run
+from schedulers.ops.operator import Call
+from schedulers.ops.reduction_operators import REDUCTIONS, SOFTMAX
+from schedulers.ops.tensors import Dims, cast_for, checked, reduced_dims, result_dtype
 
-Dims = int | Sequence[int] | None
+Params = ReductionParams | None
 
 
 def sum(
-    input: torch.Tensor,
+    input: Tensor,
     dim: Dims = None,
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,
-    params: ReductionParams | None = None,
-) -> torch.Tensor:
+    out: Tensor | None = None,
+    params: Params = None,
+) -> Tensor:
     """`torch.sum`."""
+    return _total("sum", input, dim, keepdim, dtype, out, params)
+
+
+def mean(
+    input: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    params: Params = None,
+) -> Tensor:
+    """`torch.mean`."""
+    return _total("mean", input, dim, keepdim, dtype, out, params)
+
+
+def amax(
+    input: Tensor, dim: Dims = (), keepdim: bool = False, *, out: Tensor | None = None, params: Params = None
+) -> Tensor:
+    """`torch.amax`."""
+    return _extreme("amax", input, dim, keepdim, out, params)
+
+
+def amin(
+    input: Tensor, dim: Dims = (), keepdim: bool = False, *, out: Tensor | None = None, params: Params = None
+) -> Tensor:
+    """`torch.amin`."""
+    return _extreme("amin", input, dim, keepdim, out, params)
+
+
+def argmax(
+    input: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
+    params: Params = None,
+) -> Tensor:
+    """`torch.argmax`. Several axes count as one, flattened in order."""
+    return _extreme("argmax", input, dim, keepdim, out, params)
+
+
+def argmin(
+    input: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
+    params: Params = None,
+) -> Tensor:
+    """`torch.argmin`. Several axes count as one, flattened in order."""
+    return _extreme("argmin", input, dim, keepdim, out, params)
+
+
+def logsumexp(
+    input: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
+    params: Params = None,
+) -> Tensor:
+    """`torch.logsumexp`."""
     x = checked("input", input)
-    if dtype is None:
-        promoted = x.is_cuda and torch.is_autocast_enabled("cuda") and x.dtype != torch.float64
-        dtype = torch.float32 if promoted else x.dtype
-    check_dtype("dtype", dtype)
-    if torch.promote_types(x.dtype, dtype) != dtype:
-        x = x.to(dtype)  # torch rounds each element before it adds them
-    dims = _reduced_dims(x, dim)
-    total: torch.Tensor = _Sum.apply(x, dims, dtype, params)
-    return total if keepdim else total.squeeze(dims)
+    return _into(
+        out, _reduce("logsumexp", x, reduced_dims(x, dim), keepdim, result_dtype("logsumexp", x), params)[0]
+    )
 
 
-def var_mean(
-    input: torch.Tensor,
+def var(
+    input: Tensor,
     dim: Dims = None,
     unbiased: bool | None = None,
     keepdim: bool = False,
     *,
     correction: float | None = None,
-    params: ReductionParams | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
+    out: Tensor | None = None,
+    params: Params = None,
+) -> Tensor:
+    """`torch.var`."""
+    return _into(out, _moments("var", input, dim, unbiased, keepdim, correction, params)[0])
+
+
+def var_mean(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+    params: Params = None,
+) -> tuple[Tensor, Tensor]:
     """`torch.var_mean`."""
-    x = checked("input", input)
-    if isinstance(dim, bool) and unbiased is None:  # torch's var_mean(input, unbiased)
+    variance, average = _moments("var_mean", input, dim, unbiased, keepdim, correction, params)
+    return variance, average
+
+
+def softmax(
+    input: Tensor,
+    dim: int | None = None,
+    _stacklevel: int | torch.dtype = 3,
+    dtype: torch.dtype | None = None,
+    *,
+    params: Params = None,
+    backward_params: Params = None,
+) -> Tensor:
+    """`torch.nn.functional.softmax`, or `torch.softmax`, whose third argument is the type."""
+    return _softmax("softmax", input, dim, _stacklevel, dtype, params, backward_params)
+
+
+def log_softmax(
+    input: Tensor,
+    dim: int | None = None,
+    _stacklevel: int | torch.dtype = 3,
+    dtype: torch.dtype | None = None,
+    *,
+    params: Params = None,
+    backward_params: Params = None,
+) -> Tensor:
+    """`torch.nn.functional.log_softmax`, or `torch.log_softmax`, whose third argument is the type."""
+    return _softmax("log_softmax", input, dim, _stacklevel, dtype, params, backward_params)
+
+
+def _reduce(
+    op: str,
+    x: Tensor,
+    dims: tuple[int, ...],
+    keepdim: bool,
+    dtype: torch.dtype,
+    params: Params,
+    correction: float = 0,
+) -> Sequence[Tensor]:
+    if not isinstance(keepdim, bool):
+        raise TypeError(f"keepdim must be True or False, not {keepdim!r}")
+    return REDUCTIONS[op]((x,), Call((dims, keepdim, dtype, float(correction)), (), params))
+
+
+def _total(
+    op: str,
+    x: Tensor,
+    dim: Dims,
+    keepdim: bool,
+    dtype: torch.dtype | None,
+    out: Tensor | None,
+    params: Params,
+) -> Tensor:
+    x, dtype = cast_for(op, checked("input", x), out.dtype if dtype is None and out is not None else dtype)
+    return _into(out, _reduce(op, x, reduced_dims(x, dim), keepdim, dtype, params)[0])
+
+
+def _extreme(op: str, x: Tensor, dim: Dims, keepdim: bool, out: Tensor | None, params: Params) -> Tensor:
+    dims, indexed = reduced_dims(checked("input", x), dim), op.startswith("arg")
+    for axis in dims if x.numel() == 0 else ():
+        if dim is None or dim in ((), []):
+            error = IndexError if indexed else RuntimeError
+            raise error(f"{op}(): Expected reduction dim to be specified for input.numel() == 0.")
+        if x.shape[axis] == 0:
+            raise IndexError(f"{op}(): Expected reduction dim {axis} to have non-zero size.")
+    x = x.detach() if indexed and x.requires_grad else x
+    return _into(out, _reduce(op, x, dims, keepdim, torch.int64 if indexed else x.dtype, params)[0])
+
+
+def _moments(
+    op: str,
+    x: Tensor,
+    dim: Dims,
+    unbiased: bool | None,
+    keepdim: bool,
+    correction: float | None,
+    params: Params,
+) -> Sequence[Tensor]:
+    if isinstance(dim, bool) and unbiased is None:  # torch's var(input, unbiased)
         dim, unbiased = None, dim
     if unbiased is not None and correction is not None:
-        raise TypeError("var_mean takes unbiased or correction, not both")
+        raise TypeError(f"{op} takes unbiased or correction, not both")
     if correction is None:
         correction = 1 if unbiased is None else int(unbiased)
-    dims = _reduced_dims(x, dim)
-    count = math.prod(x.shape[axis] for axis in dims)
-    if count <= correction:
-        warnings.warn(
-            f"var_mean(): degrees of freedom is <= 0: {count} values with correction {correction}",
-            stacklevel=2,
-        )
-    shares = {
-        "per_degree": 1 / (count - correction) if count > correction else math.inf,
-        "per_element": 1 / max(count, 1),
-    }
-    var, mean = _VarMean.apply(x, dims, shares, params)
-    return (var, mean) if keepdim else (var.squeeze(dims), mean.squeeze(dims))
+    dims = reduced_dims(checked("input", x), dim)
+    if not torch.compiler.is_compiling() and (count := math.prod(x.shape[d] for d in dims)) <= correction:
+        message = f"{op}(): degrees of freedom is <= 0: {count} values with correction {correction}"
+        warnings.warn(message, stacklevel=3)
+    return _reduce(op, x, dims, keepdim, x.dtype, params, correction)
 
 
-def _reduced_dims(x: torch.Tensor, dim: Dims) -> tuple[int, ...]:
-    given = [] if dim is None else [index(d) for d in (dim if isinstance(dim, Sequence) else [dim])]
-    rank = max(x.dim(), 1)
-    dims: list[int] = []
-    for axis in given:
-        if not -rank <= axis < rank:
-            raise IndexError(
-                f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {axis})"
-            )
-        if axis % rank in dims:
-            raise RuntimeError(f"dim {axis % rank} appears multiple times in the list of dims")
-        dims.append(axis % rank)
-    return tuple(axis for axis in range(x.dim()) if axis in dims or not dims)
+def _softmax(
+    op: str,
+    x: Tensor,
+    dim: int | None,
+    third: int | torch.dtype,
+    dtype: torch.dtype | None,
+    params: Params,
+    backward_params: Params,
+) -> Tensor:
+    x, dtype = cast_for(op, checked("input", x), third if isinstance(third, torch.dtype) else dtype)
+    if dim is None:
+        if not torch.compiler.is_compiling():
+            warnings.warn(f"Implicit dimension choice for {op} has been deprecated: pass dim.", stacklevel=3)
+        dim = 0 if x.dim() in (0, 1, 3) else 1
+    return SOFTMAX[op]((x,), Call((reduced_dims(x, index(dim)), dtype), (), params, backward_params))[0]
 
 
-def _result(x: torch.Tensor, dims: tuple[int, ...], dtype: torch.dtype, if_empty: float) -> torch.Tensor:
-    shape = [1 if axis in dims else extent for axis, extent in enumerate(x.shape)]
-    if x.numel():
-        return x.new_empty(shape, dtype=dtype)
-    return torch.full(shape, if_empty, dtype=dtype, device=common_device({"input": x}))
-
-
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: torch.Tensor, dims: tuple[int, ...], dtype: torch.dtype, params: ReductionParams | None
-    ) -> torch.Tensor:
-        ctx.shape, ctx.dtype = x.shape, x.dtype
-        total = _result(x, dims, dtype, if_empty=0)
-        if x.numel():
-            run(formulas.SUM, dims, {"x": x, "sum": total}, {}, params)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, dtotal: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return dtotal.to(ctx.dtype).expand(ctx.shape), None, None, None
-
-
-class _VarMean(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        dims: tuple[int, ...],
-        shares: dict[str, float],
-        params: ReductionParams | None,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        ctx.save_for_backward(x)
-        ctx.set_materialize_grads(False)
-        ctx.dims, ctx.shares = dims, shares
-        var, mean = (_result(x, dims, x.dtype, if_empty=math.nan) for _ in range(2))
-        if x.numel():
-            run(formulas.VAR_MEAN, dims, {"x": x, "var": var, "mean": mean}, shares, params)
-        return var, mean
-
-    @staticmethod
-    @once_differentiable
-    def backward(
-        ctx: Any, dvar: torch.Tensor | None, dmean: torch.Tensor | None
-    ) -> tuple[torch.Tensor | None, ...]:
-        (x,) = ctx.saved_tensors
-        if dvar is None:  # an unused variance must not leak its NaN into the mean's gradient
-            dx = None if dmean is None else (dmean * ctx.shares["per_element"]).expand(x.shape)
-            return dx, None, None, None
-        dx = empty_in_order_of(x)
-        if x.numel():
-            dmean = torch.zeros_like(dvar) if dmean is None else dmean
-            tensors = {"x": x, "dvar": dvar.resolve_neg(), "dmean": dmean.resolve_neg(), "dx": dx}
-            run(formulas.VAR_MEAN_BACKWARD, ctx.dims, tensors, ctx.shares)
-        return dx, None, None, None
+def _into(out: Tensor | None, result: Tensor) -> Tensor:
+    if out is None:
+        return result
+    if result.requires_grad or (checked("out", out).requires_grad and torch.is_grad_enabled()):
+        raise RuntimeError("functions with out=... arguments don't support automatic differentiation")
+    if (out.dtype, out.device) != (result.dtype, result.device):
+        raise RuntimeError(f"out must be {result.dtype} on {result.device}, not {out.dtype} on {out.device}")
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)

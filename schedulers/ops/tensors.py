@@ -1,21 +1,30 @@
-"""What every op asks of its tensors."""
+"""What every op asks of its tensors and axes."""
+
+from collections.abc import Sequence
+from operator import index
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from heuristics.axes import dense_strides, memory_order
 from heuristics.operand import ITEMSIZE
+from schedulers.ops.torch_internals import AUTOCAST_TO_FP32
 
 DTYPES = tuple(getattr(torch, name) for name in ITEMSIZE)
 
+Dims = int | Sequence[int] | None
 
-def checked(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor, in a form whose memory holds its values."""
-    if not isinstance(tensor, torch.Tensor):
+
+def checked(name: str, tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    check_dtype(name, tensor.dtype)
-    if tensor.layout != torch.strided or tensor.is_nested:
+    return tensor
+
+
+def check_dense(name: str, tensor: Tensor) -> None:
+    if checked(name, tensor).layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
-    return tensor.resolve_neg()
 
 
 def check_dtype(name: str, dtype: torch.dtype) -> None:
@@ -23,8 +32,45 @@ def check_dtype(name: str, dtype: torch.dtype) -> None:
         raise TypeError(f"{name} has type {dtype}; the supported types are {', '.join(ITEMSIZE)}")
 
 
-def empty_in_order_of(x: torch.Tensor) -> torch.Tensor:
+def result_dtype(op: str, x: Tensor) -> torch.dtype:
+    """Where autocast would cast the input to fp32, the kernel reads it as it is and writes fp32."""
+    widened = op in AUTOCAST_TO_FP32 and x.is_cuda and torch.is_autocast_enabled("cuda")
+    return torch.float32 if widened and x.dtype != torch.float64 else x.dtype
+
+
+def cast_for(op: str, x: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, torch.dtype]:
+    """The input and the result's type, for an op with a `dtype` argument."""
+    if dtype is None:
+        return x, result_dtype(op, x)
+    check_dtype("input", x.dtype)
+    check_dtype("dtype", dtype)
+    # torch rounds each element first, so a narrower type takes a copy.
+    return x if torch.promote_types(x.dtype, dtype) == dtype else x.to(dtype), dtype
+
+
+def reduced_dims(x: Tensor, dim: Dims) -> tuple[int, ...]:
+    """Sorted, and from 0. No dim means all of them."""
+    several = isinstance(dim, (tuple, list, range))
+    axes: Any = () if dim is None else dim if several else (dim,)
+    rank = max(x.dim(), 1)
+    dims: list[int] = []
+    for axis in map(index, axes):
+        if not -rank <= axis < rank:
+            raise IndexError(
+                f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {axis})"
+            )
+        if axis % rank in dims:
+            raise RuntimeError(f"dim {axis % rank} appears multiple times in the list of dims")
+        dims.append(axis % rank)
+    return tuple([axis for axis in range(x.dim()) if axis in dims or not dims])
+
+
+def kept_shape(x: Tensor, dims: Sequence[int]) -> list[int]:
+    return [1 if axis in dims else extent for axis, extent in enumerate(x.shape)]
+
+
+def empty_in_order_of(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A dense tensor whose axes lie in memory as those of `x` do."""
     if any(stride == 0 and extent > 1 for extent, stride in zip(x.shape, x.stride(), strict=True)):
-        return x.new_empty_strided(x.shape, dense_strides(x.shape, memory_order(x.stride())))
-    return torch.empty_like(x)
+        return x.new_empty_strided(x.shape, dense_strides(x.shape, memory_order(x.stride())), dtype=dtype)
+    return torch.empty_like(x, dtype=dtype)

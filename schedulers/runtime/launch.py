@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 
 from heuristics.resources import RESERVED_SHARED_BYTES, blocks_per_sm
 from schedulers.codegen.intrinsics import INTERPRETED
@@ -32,6 +33,9 @@ class Launcher:
     def __init__(self, program: Program, device: torch.device) -> None:
         self.program, self.device = program, device
         self._workspace_dtype = getattr(torch, program.workspace_dtype)
+        self._partials = [(b.name, b.elements, getattr(torch, b.dtype)) for b in program.partials]
+        self._constants = dict(program.constants)
+        self._tail = Launcher(program.tail, device) if program.tail else None
         # The interpreter runs blocks one after another, so one that waited would wait for ever.
         self._launches = program.launches(together=program.code.cooperative and not INTERPRETED)
         if not INTERPRETED:
@@ -42,31 +46,46 @@ class Launcher:
 
     def __call__(self, tensors: Mapping[str, torch.Tensor], scalars: Mapping[str, float]) -> None:
         program = self.program
-        pointers = [tensors[name] for name in program.tensors]
+        if self._partials:
+            made = {
+                name: torch.empty(n, dtype=dtype, device=self.device) for name, n, dtype in self._partials
+            }
+            tensors = {**tensors, **made}
+        given = {**scalars, **self._constants}
         salt = LEAST_SALT | _salts.getrandbits(61)
-        numbers = [salt, *(float(scalars[name]) for name in program.scalars), *program.sizes]
+        numbers = [salt, *[float(given[name]) for name in program.scalars], *program.sizes]
         if INTERPRETED:
-            self._interpret(pointers, numbers)
-            return
-        with torch.cuda.device(self.device):
-            stream = torch.cuda.current_stream().cuda_stream
-            workspace, counters = self._scratch(stream)
-            for runner, phases in zip(self._runners, self._launches, strict=True):
-                try:
-                    runner(*pointers, workspace, counters, *numbers, *phases, stream=stream)
-                except RuntimeError as error:
-                    # Under MPS or in a green context, a process has fewer SMs than the card reports.
-                    if "too many blocks in cooperative launch" in str(error):
-                        raise TooManyBlocks(
-                            f"the driver refused a cooperative grid of {program.grid}"
-                        ) from error
-                    raise
+            self._interpret([tensors[name] for name in program.tensors], numbers)
+        elif torch.cuda.current_device() == self.device.index:
+            self._launch(tensors, numbers)
+        else:
+            with torch.cuda.device(self.device):
+                self._launch(tensors, numbers)
+        if self._tail:
+            self._tail(tensors, {})
 
-    def _scratch(self, stream: int) -> tuple[torch.Tensor | int, torch.Tensor | int]:
-        """The workspace and the flags, or null for what the kernel does not use."""
+    def _launch(self, tensors: Mapping[str, torch.Tensor], numbers: list[float]) -> None:
+        stream = triton.runtime.driver.active.get_current_stream(self.device.index)
+        scratch = self._scratch(stream)
+        # Given a tensor, Triton would ask the driver about its address on every launch.
+        pointers = [tensors[name].data_ptr() for name in self.program.tensors]
+        pointers += [0 if tensor is None else tensor.data_ptr() for tensor in scratch]
+        for runner, phases in zip(self._runners, self._launches, strict=True):
+            try:
+                runner(*pointers, *numbers, *phases, stream=stream)
+            except RuntimeError as error:
+                # Under MPS or in a green context, a process has fewer SMs than the card reports.
+                if "too many blocks in cooperative launch" in str(error):
+                    raise TooManyBlocks(
+                        f"the driver refused a cooperative grid of {self.program.grid}"
+                    ) from error
+                raise
+
+    def _scratch(self, stream: int) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """The workspace and the flags, or None for what the kernel does not use."""
         program = self.program
         if not program.flag_words:
-            return self._workspace() if program.workspace_elements else 0, 0
+            return self._workspace() if program.workspace_elements else None, None
         counters = flags.flags_for(self.device, stream, program.flag_words, in_step=program.tagged)
         if counters is not None:
             return self._workspace(), counters

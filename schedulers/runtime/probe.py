@@ -34,4 +34,6 @@ def _probe(index: int) -> Device:
         max_blocks_per_sm=_BLOCKS_PER_SM.get(capability, Device.max_blocks_per_sm),
         registers_per_sm=card.regs_per_multiprocessor,
         shared_memory_per_sm=card.shared_memory_per_multiprocessor,
+        # The clock is in kHz, and both of its edges move data. A card that shares the host's memory has none.
+        dram_bandwidth=card.memory_clock_rate * 2000 * card.memory_bus_width // 8 or Device.dram_bandwidth,
     )

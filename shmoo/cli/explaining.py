@@ -8,16 +8,21 @@ from typer import Argument, Option
 import heuristics
 import schedulers
 from heuristics.device import BUILT_IN, MAX_ACCESS_BYTES
-from heuristics.named_ops import OPS
+from heuristics.named_ops import CHANNEL_NORMS, OPS
 
 
 def explain(
     op: Annotated[str, Argument(help=", ".join(OPS))] = "batch_norm",
     shape: Annotated[str, Argument(help="Extents, with commas or x between them.")] = "256,72,28,28",
     dtype: Annotated[str, Option(help="float16, bfloat16, float32 or float64.")] = "float16",
-    dims: Annotated[str | None, Option(help="The reduced axes, such as 0,2; by default all.")] = None,
-    layout: Annotated[str | None, Option(help="contiguous, or channels_last: batch norm's default.")] = None,
+    dims: Annotated[
+        str | None, Option(help="The reduced axes, such as 0,2; by default the op's own.")
+    ] = None,
+    layout: Annotated[
+        str | None, Option(help="contiguous, or channels_last: the default for images.")
+    ] = None,
     strides: Annotated[str | None, Option(help="In elements, instead of a layout.")] = None,
+    groups: Annotated[int | None, Option(help="For group norm.")] = None,
     alignment: Annotated[int, Option(help="Of the input's address, in bytes.")] = MAX_ACCESS_BYTES,
     device: Annotated[str, Option(help=f"{', '.join(BUILT_IN)}, or live for this machine's GPU.")] = "h100",
     pin: Annotated[
@@ -26,7 +31,7 @@ def explain(
     source: Annotated[bool, Option("--source", help="Also print the generated Triton.")] = False,
 ) -> None:
     """Show what the heuristic picks for a problem, and why."""
-    if layout is None and strides is None and op.startswith("batch_norm"):
+    if layout is None and strides is None and op.startswith(CHANNEL_NORMS):
         layout = "channels_last"
     problem = heuristics.Problem.of(
         op,
@@ -36,6 +41,7 @@ def explain(
         layout=layout,
         strides=None if strides is None else _numbers("--strides", strides),
         alignment=alignment,
+        groups=groups,
     )
     card = _live_device() if device == "live" else heuristics.Device.named(device)
     explanation = heuristics.explain(problem, card, **dict(map(_pin, pin or ())))

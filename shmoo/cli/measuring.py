@@ -2,16 +2,20 @@
 
 import signal
 import sys
-from collections.abc import Callable
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 import shmoo
+from schedulers import Plan
 from shmoo.cli import options, tables
 from shmoo.results.locating import RECORDING
 from shmoo.results.row import short_name
 from shmoo.settings import Settings
+from shmoo.sizes.plans import read_plans
+from shmoo.sizes.size import Size
 from shmoo.tuning.outcome import SweepInterrupted, SweepResult
 
 
@@ -19,6 +23,7 @@ def sweep(
     suite: options.Suite = None,
     file: options.ShapesFile = None,
     model: options.Model = None,
+    plans: options.Plans = None,
     batch: options.Batch = None,
     image_size: options.ImageSize = None,
     db: options.Database = None,
@@ -30,16 +35,16 @@ def sweep(
     timeout: options.Timeout = Settings.timeout,
     direction: options.Direction = Settings.direction,
     dtype: options.Dtype = Settings.dtype,
-    peers: Annotated[bool, typer.Option(help="Also time cuDNN, ATen, torch.compile and the limit.")] = True,
+    peers: Annotated[bool, typer.Option(help="Also time the peers and the limit.")] = True,
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Ignore stored rows, without deleting them.")
     ] = False,
     dump: options.Dump = None,
     ray: options.Ray = None,
 ) -> None:
-    """Tune batch norm; by default on a sample of TIMM sizes. The same command resumes."""
-    suite = "sample" if (suite, file, model) == (None, None, None) else suite
-    sizes = shmoo.shapes(suite=suite, file=file, model=model, batch=batch, image_size=image_size)
+    """Tune each size; by default a sample of TIMM batch norms. The same command resumes."""
+    suite = "sample" if (suite, file, model, plans) == (None,) * 4 else suite
+    sizes = _chosen(plans, suite=suite, file=file, model=model, batch=batch, image_size=image_size)
     what = {"search": search, "direction": direction, "dtype": dtype, "peers": peers, "fresh": fresh}
     how = {"timer": timer, "l2": l2, "timing_ms": timing_ms, "timeout": timeout, "budget": budget}
     result = _until_interrupted(
@@ -56,6 +61,7 @@ def bench(
     suite: options.Suite = None,
     file: options.ShapesFile = None,
     model: options.Model = None,
+    plans: options.Plans = None,
     batch: options.Batch = None,
     image_size: options.ImageSize = None,
     db: options.Database = None,
@@ -68,7 +74,7 @@ def bench(
     as_json: options.Json = False,
 ) -> None:
     """Time the heuristic, the best stored schedule and the peers in one run. By default on all TIMM sizes."""
-    sizes = shmoo.shapes(suite=suite, file=file, model=model, batch=batch, image_size=image_size)
+    sizes = _chosen(plans, suite=suite, file=file, model=model, batch=batch, image_size=image_size)
     how = {"timer": timer, "l2": l2, "timing_ms": timing_ms, "budget": budget}
     result = _until_interrupted(
         lambda: shmoo.bench(sizes, db=db, progress=True, direction=direction, dtype=dtype, **how)
@@ -95,6 +101,14 @@ def rerun(
     if result.status != "ok":
         print(result.message)
         sys.exit(1)
+
+
+def _chosen(plans: Path | None, **sources: Any) -> Sequence[Size | Plan]:
+    if plans is None:
+        return shmoo.shapes(**sources)
+    if any(source is not None for source in sources.values()):
+        raise ValueError("--plans takes the place of a suite, a shapes file or a model")
+    return read_plans(plans)
 
 
 def _until_interrupted(run: Callable[[], SweepResult]) -> SweepResult:

@@ -13,11 +13,14 @@ def _choice(name: str, help: str) -> Any:
     return Option(metavar="|".join(CHOICES[name]), help=help)
 
 
-Suite = Annotated[str | None, Option(metavar="|".join(SUITES), help="A built-in list of sizes.")]
+Suite = Annotated[str | None, Option(metavar="NAME", help=f"A built-in list of sizes: {', '.join(SUITES)}.")]
 ShapesFile = Annotated[
     Path | None, Option("--shapes", metavar="FILE", help="CSV, TSV or JSON with N, C, H, W.")
 ]
-Model = Annotated[str | None, Option(metavar="NAME", help="The batch norms of a timm model.")]
+Model = Annotated[str | None, Option(metavar="NAME", help="The normalizations of a timm model.")]
+Plans = Annotated[
+    Path | None, Option(metavar="FILE.py", help="A Python file that makes plans of its own fusions.")
+]
 Batch = Annotated[int | None, Option(help="The model's batch size; 128 by default.")]
 ImageSize = Annotated[int | None, Option(help="The model's image size; by default its own.")]
 
@@ -37,7 +40,7 @@ L2 = Annotated[str, _choice("l2", "Rotate over input sets, reuse one, or flush t
 TimingMs = Annotated[float, Option(help="Milliseconds of warm-up and repeats for one measurement.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", help="After this long a candidate counts as hung.")]
 Direction = Annotated[str, _choice("direction", "Which kernels to measure.")]
-Dtype = Annotated[str, _choice("dtype", "The input's type.")]
+Dtype = Annotated[str | None, _choice("dtype", "By default float16 for batch norm, and otherwise bfloat16.")]
 Dump = Annotated[
     Path | None, Option(metavar="DIR", help="Write each candidate's params, source and PTX here.")
 ]

@@ -26,8 +26,11 @@ def shapes(
     """Print sizes as CSV. By default all TIMM sizes."""
     sizes = shmoo.shapes(suite=suite, file=file, model=model, batch=batch, image_size=image_size)
     writer = csv.writer(_csv_output())
-    writer.writerow(["N", "C", "H", "W", "label"])
-    writer.writerows([*size.shape, text_cell(size.label)] for size in sizes)
+    columns = 5 if all(size.is_usual for size in sizes) else None
+    writer.writerow(["N", "C", "H", "W", "label", "op", "layout", "dims", "groups"][:columns])
+    for size in sizes:
+        details = [size.op, size.layout, " ".join(map(str, size.dims or ())), size.groups]
+        writer.writerow([*size.shape, text_cell(size.label), *details][:columns])
 
 
 def export(db: options.Source = None) -> None:

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from rich.table import Table
 
 from shmoo.results.comparison import SIZE_CLASSES, Comparison, ProblemResult, summary
-from shmoo.results.row import INTERPRETER, abbreviation
+from shmoo.results.row import INTERPRETER, PEERS, abbreviation
 from shmoo.terminal import console
 from shmoo.tuning.outcome import SweepResult
-from shmoo.workload import OPS
+from shmoo.workload import DIRECTIONS
 
 MOST_NAMED = 5
+PEER_TITLES = dict(zip(PEERS, ("cuDNN", "ATen", "compile", "Liger"), strict=True))
 
 
 def print_json(comparisons: Sequence[Comparison], source: str) -> None:
@@ -36,22 +37,22 @@ def print_comparisons(comparisons: Sequence[Comparison], by_size: bool = True) -
         print(f"\n{comparison.environment}: {_counts(comparison.statuses)}")
         if comparison.environment.card == INTERPRETER:
             print("No GPU: these results were checked in Triton's interpreter, and nothing was timed.")
-        if not comparison.problems:
-            continue
-        if by_size:
-            columns = ("NxCxHxW", "heuristic", "best", "regret", "cuDNN", "ATen", "compile", "limit")
-            for direction in OPS:
-                if results := comparison.select(direction):
-                    last = "heuristic > best, where they differ"
-                    _table(
-                        f"{direction}, in microseconds", (*columns, last), map(_size_row, results), text=True
-                    )
-        headers = ("", "problems", "regret", "worst", "peer/heuristic", "peer/best", "best/limit")
-        _table(
-            "Geometric means. Regret is the heuristic's time over the best.",
-            headers,
-            _summary_rows(comparison),
-        )
+        for name, family in comparison.by_family().items():
+            if by_size:
+                _print_sizes(name, family)
+            headers = ("", "problems", "regret", "worst", "peer/heuristic", "peer/best", "best/limit")
+            title = f"Geometric means for {name}. Regret is the heuristic's time over the best."
+            _table(title, headers, _summary_rows(family))
+
+
+def _print_sizes(name: str, family: Comparison) -> None:
+    peers = [peer for peer in PEERS if any(peer in result.peers_us for result in family.problems)]
+    figures = ("heuristic", "best", "regret", *(PEER_TITLES[peer] for peer in peers), "limit")
+    for direction in DIRECTIONS:
+        if results := family.select(direction):
+            headers = ("NxCxHxW", *figures, "heuristic > best, where they differ")
+            rows = (_size_row(result, peers) for result in results)
+            _table(f"{name}, {direction}, in microseconds", headers, rows, text=True)
 
 
 def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], text: bool = False) -> None:
@@ -70,19 +71,26 @@ def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], te
     print(f"\n{title}", *(line.rstrip() for line in captured.get().splitlines()), sep="\n")
 
 
-def _size_row(result: ProblemResult) -> list[str]:
-    first, *others = result.sizes
-    label = "".join(c if c.isprintable() else repr(c)[1:-1] for c in first.label)
-    name = " ".join(filter(None, (str(first), label, f"+{len(others)}" if others else "")))
-    peers = (result.peers_us.get(peer) for peer in ("cudnn", "aten", "torch.compile"))
-    figures = (result.heuristic_us, result.best_us, result.regret, *peers, result.limit_us)
+def _size_row(result: ProblemResult, peers: Sequence[str]) -> list[str]:
+    name = str(result.workload)
+    if result.sizes:
+        first, *others = result.sizes
+        label = "".join(c if c.isprintable() else repr(c)[1:-1] for c in first.label)
+        name = " ".join(filter(None, (str(first), label, f"+{len(others)}" if others else "")))
+    figures = (
+        result.heuristic_us,
+        result.best_us,
+        result.regret,
+        *map(result.peers_us.get, peers),
+        result.limit_us,
+    )
     changes = (f"{abbreviation(field)} {a:d}>{b:d}" for field, (a, b) in result.differences.items())
     return [name, *map(_figure, figures), ", ".join(changes)]
 
 
 def _summary_rows(comparison: Comparison) -> Iterable[list[str]]:
     groups = {}
-    for direction in OPS:
+    for direction in DIRECTIONS:
         groups[direction] = comparison.select(direction)
         groups |= {f"  {direction}, {name}": comparison.select(direction, name) for name, _ in SIZE_CLASSES}
     names = ("heuristic_speedup", "best_speedup", "best_over_limit")

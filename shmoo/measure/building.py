@@ -5,14 +5,15 @@ from typing import Any
 
 from heuristics import Device, ReductionParams
 from schedulers.runtime.compiler import compile_code, resource_use
-from schedulers.source import named_program
 from shmoo.workload import Workload
 
 
 def build(workload: Sequence[Any], params: Any, device: Any, inspect: bool) -> list[dict[str, Any]]:
     """Fill Triton's cache. With `inspect`, return the PTX and resource use of each launch."""
     card = Device.from_dict(device)
-    program = named_program(Workload(*workload).problem(), card, ReductionParams.from_dict(params))
-    launches = program.launches(together=program.code.cooperative)
-    kernels = [compile_code(program.code, phases, card.compute_capability) for phases in launches]
+    kernels = [
+        compile_code(program.code, phases, card.compute_capability)
+        for program in Workload(*workload).program(card, ReductionParams.from_dict(params)).chain
+        for phases in program.launches(together=program.code.cooperative)
+    ]
     return [{"ptx": kernel.asm["ptx"], **resource_use(kernel)._asdict()} for kernel in kernels if inspect]

@@ -1,22 +1,62 @@
 """A workload's inputs and expected results, and our kernel's calls on them."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from heuristics import ReductionParams
+from heuristics.device import MAX_ACCESS_BYTES
+from heuristics.named_ops import BACKWARD
 from schedulers import formulas
 from schedulers.codegen.program import Program
-from schedulers.ops.batch_norm import backward_tensors, forward_tensors
-from schedulers.runtime.dispatch import INTERPRETED_DEVICE
+from schedulers.layouts import Layout
+from schedulers.runtime.dispatch import card_of
 from schedulers.runtime.launch import Launcher
-from schedulers.runtime.probe import probe_device
-from schedulers.source import named_program
 from shmoo.measure import reference
+from shmoo.measure.footprint import itemsize, span
 from shmoo.workload import Workload
 
 Call = Callable[[], object]
+
+MOMENTUM = 0.1
+EPS = 1e-5
+# For a plan's scalars. No value changes a kernel's time.
+ANY_SCALAR = 0.5
+# Over so few elements a gradient cancels to nearly nothing, while its terms are near 1.
+FEW_ELEMENTS = 16
+LEAST_SCALE = 2**-10
+LARGEST_SUM = 2**12
+
+
+def allocate(layout: Layout, device: torch.device) -> Tensor:
+    """No better aligned than the layout says."""
+    skipped = layout.alignment % MAX_ACCESS_BYTES // itemsize(layout)
+    storage = torch.empty(skipped + span(layout), dtype=getattr(torch, layout.dtype), device=device)
+    # The strides of size-1 axes mean nothing to a kernel, but torch reads a memory format from them.
+    strides = [stride or span(layout) * (extent == 1) for extent, stride in zip(*layout[2:4], strict=True)]
+    return storage.as_strided(layout.shape, strides, skipped)
+
+
+def scalars_of(workload: Workload) -> dict[str, float]:
+    fusion, _, _, problem = workload.subject()
+    if workload.size is None:
+        return dict.fromkeys(fusion.scalars, ANY_SCALAR)
+    degrees = formulas.per_degree(max(2, problem.reduce_size))
+    return {"eps": EPS, "momentum": MOMENTUM, "retained": 1 - MOMENTUM, "per_degree": degrees}
+
+
+def axis_sets(workload: Workload) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    fusion, dims, layouts, _ = workload.subject()
+    summed = next((layout.shape for layout in layouts if layout.name in fusion.summed), ())
+    return dims, tuple(axis for axis, extent in enumerate(summed) if extent == 1)
+
+
+def _distinct(tensor: Tensor) -> Tensor:
+    """Each element of an expanded tensor once, so that it can be written."""
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
 class Case:
@@ -24,63 +64,79 @@ class Case:
 
     def __init__(self, workload: Workload, device: torch.device, sets: int) -> None:
         self.workload, self.device = workload, device
-        self.forward = workload.direction == "forward"
-        self.output = "y" if self.forward else "dx"
+        self.fusion, self.dims, layouts, problem = workload.subject()
+        self.scalars = scalars_of(workload)
         self._generator = torch.Generator(device).manual_seed(0)
-        # Each channel has a distribution of its own, so that a kernel which mixes them up is wrong.
-        x = self._random().mul_(self._vector(0.5, 2)[:, None, None]).add_(self._vector(-3, 3)[:, None, None])
-        self.vectors = {"weight": self._vector(0.5, 1.5)}
-        if self.forward:
-            self.vectors |= {name: self._vector(0.5, 1.5) for name in ("bias", "running_mean", "running_var")}
-            self._expected = reference.forward(x, self.vectors)
-            copies = ({name: v.clone() for name, v in self.vectors.items()} for _ in range(sets))
-            self.sets = [forward_tensors(x.clone() if n else x, own) for n, own in enumerate(copies)]
+        self.sets = [{layout.name: allocate(layout, device) for layout in layouts} for _ in range(sets)]
+        first, outputs = self.sets[0], self.fusion.outputs
+        inputs = {name: tensor for name, tensor in first.items() if name in self.fusion.inputs}
+        elements = problem.keep_size * problem.reduce_size
+        self._expected = {
+            name: torch.empty_like(t, dtype=t.dtype if t.numel() == elements else torch.float64)
+            for name, t in first.items()
+            if name in outputs
+        }
+        for positive in (False, True):  # a plan may take logarithms and roots
+            self._draw(inputs, elements, positive)
+            reference.fill(self._expected, self.fusion, axis_sets(workload), inputs, self.scalars)
+            scales = {name: reference.largest(tensor) for name, tensor in self._expected.items()}
+            if all(map(math.isfinite, scales.values())):
+                break
         else:
+            raise ValueError(f"{workload} has no finite result on random inputs, so it cannot be checked")
+        least = 1.0 if problem.reduce_size <= FEW_ELEMENTS else LEAST_SCALE
+        self._scales = {name: max(scale, least) for name, scale in scales.items()}
+        self._before = {name: tensor.clone() for name, tensor in inputs.items() if name in outputs}
+        for other in self.sets[1:]:
+            for name, tensor in inputs.items():
+                _distinct(other[name]).copy_(_distinct(tensor))
+
+    def _draw(self, inputs: Mapping[str, Tensor], elements: int, positive: bool) -> None:
+        for tensor in inputs.values():
+            if positive or tensor.numel() < elements:
+                _distinct(tensor).uniform_(0.5, 1.5, generator=self._generator)
+            else:
+                _distinct(tensor).normal_(generator=self._generator)
+        main = _distinct(next(iter(inputs.values())))
+        if not positive:
+            # Each result has a distribution of its own, so that a kernel which mixes them up is wrong.
+            each = main.new_empty([1 if axis in self.dims else n for axis, n in enumerate(main.shape)])
+            main.mul_(each.uniform_(0.5, 2, generator=self._generator))
+            main.add_(each.uniform_(-3, 3, generator=self._generator))
+        if self.workload.op == "sum":  # so that a long sum stays finite in fp16
+            main.mul_(min(1, LARGEST_SUM / self.workload.problem().reduce_size))
+        if self.workload.direction == "backward":
             # dy follows x, or the terms that the reductions add to dx would vanish.
-            dy = self._random().add_(x, alpha=0.25)
-            mean, var = reference.moments(x)
-            self.vectors = {
-                "mean": mean.float(),
-                "rstd": (var + reference.EPS).rsqrt().float(),
-            } | self.vectors
-            self._expected = reference.backward(x, dy, self.vectors)
-            gradients = dict.fromkeys(("dweight", "dbias"), torch.float32)
-            inputs = ((x.clone(), dy.clone()) if n else (x, dy) for n in range(sets))
-            self.sets = [backward_tensors(*pair, self.vectors, gradients) for pair in inputs]
-        self._scales = {name: reference.largest(tensor) for name, tensor in self._expected.items()}
-
-    def _random(self) -> torch.Tensor:
-        dtype = getattr(torch, self.workload.dtype)
-        x = torch.empty(
-            self.workload.shape, dtype=dtype, device=self.device, memory_format=torch.channels_last
-        )
-        return x.normal_(generator=self._generator)
-
-    def _vector(self, low: float, high: float) -> torch.Tensor:
-        return torch.empty(self.workload.c, device=self.device).uniform_(low, high, generator=self._generator)
+            inputs["dy"].add_(main, alpha=0.25)
+            forward = formulas.named(self.workload.op.removesuffix(BACKWARD))
+            given = {name: inputs.get(name, main.new_ones([1] * main.dim())) for name in forward.inputs}
+            saved = {name: tensor for name, tensor in inputs.items() if name in forward.outputs}
+            reference.fill(saved, forward, (self.dims, ()), given | {"x": main}, self.scalars)
 
     def program(self, params: ReductionParams) -> Program:
         """The one that the compile processes built."""
-        card = INTERPRETED_DEVICE if self.device.type == "cpu" else probe_device(self.device)
-        return named_program(self.workload.problem(), card, params)
+        return self.workload.program(card_of(self.device), params)
 
     def calls(self, params: ReductionParams) -> list[Call]:
         """One for each set."""
         launch = Launcher(self.program(params), self.device)
-        scalars = formulas.batch_norm_scalars(self.workload.rows, reference.MOMENTUM, reference.EPS)
-        return [partial(launch, tensors, scalars) for tensors in self.sets]
+        return [partial(launch, tensors, self.scalars) for tensors in self.sets]
 
     def check_call(self, call: Call) -> str | None:
         """Run the first of `calls` on poisoned outputs, and say what is wrong with them."""
-        first = self.sets[0]
-        for name in self._expected:
-            if name in self.vectors:
-                first[name].view(-1).copy_(self.vectors[name])
-            else:
-                first[name].fill_(torch.nan)
+        results = {name: self.sets[0][name] for name in self._expected}
+        for name, tensor in results.items():
+            if name not in self._before:
+                tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
+        self.restore()
         call()
-        return self.check({name: first[name] for name in self._expected})
+        return self.check(results)
 
-    def check(self, results: Mapping[str, torch.Tensor]) -> str | None:
+    def restore(self) -> None:
+        """Undoes the updates in place of the first set."""
+        for name, tensor in self._before.items():
+            self.sets[0][name].copy_(tensor)
+
+    def check(self, results: Mapping[str, Tensor]) -> str | None:
         faults = (reference.mismatch(n, t, self._expected[n], self._scales[n]) for n, t in results.items())
         return next(filter(None, faults), None)

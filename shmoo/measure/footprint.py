@@ -1,6 +1,11 @@
 """How much memory a measurement uses."""
 
+from collections.abc import Sequence
+from math import prod
+
 from heuristics.arithmetic import cdiv, clamp
+from heuristics.operand import INDEX_ITEMSIZE, ITEMSIZE
+from schedulers.layouts import Layout
 from shmoo.workload import Workload
 
 # Inputs rotate over this many times the L2, so that a call does not find what the last one left there.
@@ -8,7 +13,7 @@ L2_MULTIPLE = 4
 MOST_SETS = 48  # inputs of a few MB then stay in L2, as they do after the layer that wrote them
 # The reference is computed in float64 pieces of this size.
 PIECE_ELEMENTS = 1 << 24
-_PIECES_ALIVE = 6
+_PIECES_ALIVE = 8
 
 
 def input_sets(workload: Workload, l2_bytes: int, l2: str) -> int:
@@ -17,10 +22,35 @@ def input_sets(workload: Workload, l2_bytes: int, l2: str) -> int:
     return clamp(cdiv(L2_MULTIPLE * l2_bytes, workload.problem().input_bytes), 2, MOST_SETS)
 
 
+def itemsize(layout: Layout) -> int:
+    return (ITEMSIZE | INDEX_ITEMSIZE)[layout.dtype]
+
+
+def span(layout: Layout) -> int:
+    """Elements from a tensor's first to its last."""
+    return 1 + sum((extent - 1) * stride for extent, stride in zip(layout.shape, layout.strides, strict=True))
+
+
+def piece_axis(shape: Sequence[int], dims: Sequence[int]) -> tuple[int, int]:
+    """The kept axis along which the reference is cut into pieces, and their length."""
+    kept = [axis for axis in range(len(shape)) if axis not in dims]
+    if not kept:
+        return 0, max(shape, default=1)
+    axis = max(kept, key=shape.__getitem__)
+    return axis, clamp(PIECE_ELEMENTS * shape[axis] // prod(shape), 1, shape[axis])
+
+
 def needed_bytes(workload: Workload, l2_bytes: int, l2: str) -> int:
-    """Inputs, our outputs and the peers' for each set; the reference and a difference from it."""
-    inputs = 2 if workload.direction == "backward" else 1
-    tensors = input_sets(workload, l2_bytes, l2) * (inputs + 2) + 2
-    return tensors * workload.tensor_bytes + _PIECES_ALIVE * 8 * min(
-        PIECE_ELEMENTS, workload.rows * workload.c
+    """Our tensors and a peer's result for each set; the reference and a difference from it."""
+    _, dims, layouts, _ = workload.subject()
+    own = sum(span(layout) * itemsize(layout) for layout in layouts)
+    shape: list[int] = [
+        max(extents) for extents in zip(*(layout.shape for layout in layouts), strict=True)
+    ] or [1]
+    axis, length = piece_axis(shape, dims)
+    pieces = _PIECES_ALIVE * 8 * (prod(shape) // shape[axis] * min(length, shape[axis]))
+    return (
+        input_sets(workload, l2_bytes, l2) * (own + workload.tensor_bytes)
+        + 2 * workload.tensor_bytes
+        + pieces
     )

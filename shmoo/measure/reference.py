@@ -1,79 +1,125 @@
-"""Batch norm in float64, a piece at a time, and the test of a result against it."""
+"""A fusion worked out with torch's own ops, a piece at a time, and the test of a result against that."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
+from math import prod
 
 import torch
+from torch import Tensor
 
-from shmoo.measure.footprint import PIECE_ELEMENTS
+from heuristics.operand import INDEX
+from schedulers import Fusion, Value
+from schedulers.ir.value import SHARE
+from shmoo.measure.footprint import piece_axis
 
-MOMENTUM = 0.1
-EPS = 1e-5
 # Shares of a tensor's largest value. An fp32 result is limited by accumulation, a 16-bit one by rounding.
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 2**-9, torch.bfloat16: 2**-6}
+TOLERANCES = {
+    torch.float64: 1e-10,
+    torch.float32: 1e-4,
+    torch.float16: 2**-9,
+    torch.bfloat16: 2**-6,
+    torch.int64: 0,
+}
+
+Dims = tuple[int, ...]
 
 
-def as_rows(tensor: torch.Tensor) -> torch.Tensor:
-    """A channels-last tensor as [N·H·W, C]."""
-    return tensor.permute(0, 2, 3, 1).view(-1, tensor.shape[1])
+def _exponentials(x: Tensor, dims: Dims) -> tuple[Tensor, ...]:
+    peak = x.amax(dims, keepdim=True)
+    return peak, (x - peak).exp().sum(dims, keepdim=True)
 
 
-def pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return torch.split(as_rows(tensor), max(1, PIECE_ELEMENTS // tensor.shape[1]))
+def _moments(x: Tensor, dims: Dims) -> tuple[Tensor, ...]:
+    (var, mean), count = torch.var_mean(x, dims, correction=0, keepdim=True), prod(x.shape[d] for d in dims)
+    return torch.full_like(var, count), mean, var * count
 
 
-def _total(parts: list[torch.Tensor]) -> torch.Tensor:
-    return torch.stack(parts).sum(0)
+def _argmax(x: Tensor, dims: Dims) -> tuple[Tensor, ...]:
+    peak = x.amax(dims, keepdim=True)
+    return peak, x.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims)).argmax(-1).view(peak.shape)
 
 
-def moments(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The mean and the biased variance."""
-    count = x.numel() // x.shape[1]
-    mean = _total([piece.double().sum(0) for piece in pieces(x)]) / count
-    return mean, _total([(piece - mean).square_().sum(0) for piece in pieces(x)]) / count
+_REDUCERS: dict[str, Callable[[Tensor, Dims], tuple[Tensor, ...]]] = {
+    "sum": lambda x, dims: (x.sum(dims, keepdim=True) if dims else x,),
+    "max": lambda x, dims: (x.amax(dims, keepdim=True),),
+    "welford": _moments,
+    "argmax": _argmax,
+    "exponentials": _exponentials,
+}
 
 
-def forward(x: torch.Tensor, vectors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    count = x.numel() // x.shape[1]
-    mean, var = moments(x)
-    rstd, y = (var + EPS).rsqrt(), torch.empty_like(x)
-    for piece, out in zip(pieces(x), pieces(y), strict=True):
-        out.copy_((piece - mean).mul_(rstd * vectors["weight"]).add_(vectors["bias"]))
-    return {
-        "y": y,
-        "mean": mean,
-        "rstd": rstd,
-        "running_mean": vectors["running_mean"].double().lerp(mean, MOMENTUM),
-        "running_var": vectors["running_var"].double().lerp(var * count / (count - 1), MOMENTUM),
-    }
+def evaluate(
+    fusion: Fusion,
+    axis_sets: tuple[Dims, Dims],
+    inputs: Mapping[str, Tensor],
+    scalars: Mapping[str, float],
+    dtype: torch.dtype,
+) -> dict[str, Tensor]:
+    """In `dtype`. An output is left broadcast along the axes in which it does not vary."""
+    shape = torch.broadcast_shapes(*(tensor.shape for tensor in inputs.values()))
+    device = next(iter(inputs.values())).device
+    numbers = {**scalars, SHARE: 1 / prod(shape[axis] for axis in axis_sets[0])}
+    uses = Counter([*(arg for value in fusion.values for arg in value.args), *fusion.outputs.values()])
+    known: dict[Value, tuple[Tensor, ...]] = {}
+    for value in fusion.values:
+        args = [known[arg] for arg in value.args]
+        if value.op == "input":
+            known[value] = () if value.detail == INDEX else (inputs[value.detail].to(dtype),)
+        elif value.op in ("scalar", "constant"):
+            number = numbers.get(value.detail, value.detail)
+            known[value] = (torch.full((), number, dtype=dtype, device=device),)
+        elif value.op == "reduce":
+            reducer, dims = _REDUCERS[value.detail.reducer.name], axis_sets[value.detail.axis_set]
+            known[value] = reducer(args[0][0].expand(shape), dims)
+        elif value.op == "state":
+            known[value] = (args[0][value.detail],)
+        else:
+            first, *rest = (arg[0] for arg in args)
+            known[value] = (
+                getattr(torch, value.op)(first != 0 if value.op == "where" else first, *rest).to(dtype),
+            )
+        for arg in value.args:  # pieces are large
+            uses[arg] -= 1
+            if not uses[arg]:
+                del known[arg]
+    return {name: known[value][0] for name, value in fusion.outputs.items()}
 
 
-def backward(
-    x: torch.Tensor, dy: torch.Tensor, vectors: Mapping[str, torch.Tensor]
-) -> dict[str, torch.Tensor]:
-    count = x.numel() // x.shape[1]
-    mean, rstd, weight = (vectors[name].double() for name in ("mean", "rstd", "weight"))
-    pairs = list(zip(pieces(x), pieces(dy), strict=True))
-    dbias = _total([g.double().sum(0) for _, g in pairs])
-    dweight = _total([(piece - mean).mul_(g).sum(0) for piece, g in pairs]) * rstd
-    dx = torch.empty_like(x)
-    for (piece, g), out in zip(pairs, pieces(dx), strict=True):
-        out.copy_(
-            (piece - mean).mul_(-rstd * dweight / count).add_(g).sub_(dbias / count).mul_(rstd * weight)
+def fill(
+    outputs: Mapping[str, Tensor],
+    fusion: Fusion,
+    axis_sets: tuple[Dims, Dims],
+    inputs: Mapping[str, Tensor],
+    scalars: Mapping[str, float],
+) -> None:
+    """Writes float64 results into `outputs`, which may be only some of the fusion's."""
+    shape = torch.broadcast_shapes(*(tensor.shape for tensor in inputs.values()))
+    axis, length = piece_axis(shape, axis_sets[0])
+    for start in range(0, shape[axis] if shape else 1, length):
+
+        def piece(tensor: Tensor, start: int = start) -> Tensor:
+            whole = not shape or tensor.shape[axis] == 1
+            return tensor if whole else tensor.narrow(axis, start, min(length, shape[axis] - start))
+
+        results = evaluate(
+            fusion, axis_sets, {n: piece(t) for n, t in inputs.items()}, scalars, torch.float64
         )
-    return {"dx": dx, "dweight": dweight, "dbias": dbias}
+        for name, output in outputs.items():
+            more = start and output.shape[axis] == 1  # only a summed output lacks a kept axis
+            (piece(output).add_ if more else piece(output).copy_)(results[name])
 
 
-def largest(tensor: torch.Tensor) -> float:
+def largest(tensor: Tensor) -> float:
     """The largest magnitude; NaN if any element is."""
-    low, high = torch.aminmax(as_rows(tensor) if tensor.dim() == 4 else tensor)
+    in_memory_order = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    low, high = torch.aminmax(in_memory_order)
     return float(torch.maximum(-low, high))
 
 
-def mismatch(name: str, result: torch.Tensor, expected: torch.Tensor, scale: float) -> str | None:
-    """What is wrong with `result`, if anything. `scale` is the largest magnitude in `expected`."""
-    error = largest(result.view(expected.shape) - expected)
-    # With two rows dx cancels to nearly nothing, while its terms are near 1.
-    allowed = TOLERANCES[result.dtype] * max(scale, 1.0)
+def mismatch(name: str, result: Tensor, expected: Tensor, scale: float) -> str | None:
+    """What is wrong with `result`, if anything. `scale` is the magnitude that errors are measured against."""
+    error = largest(result.reshape(expected.shape) - expected)
+    allowed = TOLERANCES[result.dtype] * scale
     if error <= allowed:
         return None
     if error != error:

@@ -3,6 +3,7 @@
 import gc
 import os
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -49,6 +50,7 @@ def handshake() -> Result:
         "torch": str(torch.__version__),
         "triton": triton.__version__,
         "generator": generator_fingerprint(),
+        "liger": find_spec("liger_kernel") is not None,
     }
 
 
@@ -85,7 +87,8 @@ def _fault(case: Case, contender: Any, call: Any) -> str | None:
     if not isinstance(contender, str):
         return case.check_call(call)
     outputs = call()
-    return None if contender == LIMIT else case.check({case.output: outputs[0]})
+    first = outputs if isinstance(outputs, torch.Tensor) else outputs[0]
+    return None if contender == LIMIT else case.check({next(iter(case.fusion.outputs)): first})
 
 
 def check(workload: Sequence[Any], contender: Any, l2: str) -> Result:

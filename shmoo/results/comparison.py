@@ -3,13 +3,13 @@
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from heuristics import ReductionParams
 from shmoo.results.row import LIMIT, PEERS, Environment, Row
 from shmoo.sizes.size import Size
-from shmoo.workload import OPS, Workload
+from shmoo.workload import DIRECTIONS, Workload
 
 MB = 10**6
 # Bounded by latency, by L2, by what stays on chip, and by DRAM.
@@ -65,6 +65,7 @@ class ProblemResult:
     def to_dict(self) -> dict[str, Any]:
         return {
             "problem": self.workload.key,
+            "family": self.workload.family,
             "direction": self.workload.direction,
             "sizes": [
                 dict(zip("NCHW", size.shape, strict=True)) | {"label": size.label} for size in self.sizes
@@ -94,6 +95,16 @@ class Comparison:
             if result.workload.direction == direction and size_class in (None, _size_class(result.workload))
         ]
 
+    def by_family(self) -> dict[str, "Comparison"]:
+        """Such as "channels-last batch norm" and "plain reductions". The statuses stay those of the whole."""
+        names = dict.fromkeys(result.workload.family for result in self.problems)
+        return {
+            n: replace(self, problems=[r for r in self.problems if r.workload.family == n]) for n in names
+        }
+
+    def _directions(self) -> dict[str, Any]:
+        return {direction: summary(self.select(direction)) for direction in DIRECTIONS}
+
     @property
     def geomean_regret(self) -> float | None:
         return summary(self.problems)["geomean_regret"]
@@ -103,7 +114,8 @@ class Comparison:
             **self.environment._asdict(),
             **summary(self.problems),
             "statuses": self.statuses,
-            **{direction: summary(self.select(direction)) for direction in OPS},
+            **self._directions(),
+            "by_family": {name: family._directions() for name, family in self.by_family().items()},
             "by_problem": [result.to_dict() for result in self.problems],
         }
 
@@ -143,14 +155,14 @@ def comparisons(rows: Iterable[Row], sizes: Iterable[Size]) -> list[Comparison]:
     return sorted(found, key=lambda comparison: not comparison.problems)
 
 
-def sizes_by_problem(sizes: Iterable[Size]) -> dict[tuple[int, int], list[Size]]:
+def sizes_by_problem(sizes: Iterable[Size]) -> dict[str, list[Size]]:
     named = defaultdict(list)
     for size in sizes:
-        named[size.rows, size.c].append(size)
+        named[size.key].append(size)
     return named
 
 
-def _result(rows: list[Row], named: dict[tuple[int, int], list[Size]]) -> ProblemResult | None:
+def _result(rows: list[Row], named: dict[str, list[Size]]) -> ProblemResult | None:
     """From the latest final if there is one: the minimum of a whole search is partly luck."""
     # A contender whose latest row is a failure cannot win with an earlier time.
     failed = {
@@ -168,7 +180,7 @@ def _result(rows: list[Row], named: dict[tuple[int, int], list[Size]]) -> Proble
     workload = counted[-1].workload
     return ProblemResult(
         workload=workload,
-        sizes=named.get((workload.rows, workload.c), [Size(*workload.shape)]),
+        sizes=named.get(workload.size_key, [workload.size] if workload.size else []),
         pick=pick,
         best=best,
         heuristic_us=schedules[pick] if pick else None,

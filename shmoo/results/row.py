@@ -8,7 +8,8 @@ from shmoo.workload import Workload
 
 INTERPRETER = "interpreter"  # the card of rows that ran with no GPU
 SCHEDULE = "schedule"  # the contender of rows that have params
-PEERS = ("cudnn", "aten", "torch.compile")
+PEERS = ("cudnn", "aten", "torch.compile", "liger")
+LIGER_WIDTH = 65_536  # it holds a row in one block, and refuses longer ones
 LIMIT = "limit"
 INPUTS = "inputs"  # the contender of a row that says why a problem's tensors could not be made
 
@@ -19,6 +20,7 @@ _ABBREVIATIONS = {
     "tile_width": "w",
     "row_fold": "fold",
     "num_warps": "warps",
+    "rows_per_thread": "rows",
     "register_limit": "regs",
     "grid_splits": "splits",
     "cooperative": "coop",
@@ -28,6 +30,19 @@ _ABBREVIATIONS = {
     "cached_tiles": "cached",
     "num_stages": "stages",
 }
+
+
+def peers_of(workload: Workload, has_liger: bool) -> list[str]:
+    """Those that have the op."""
+    size = workload.size
+    if size is None:
+        return ["torch.compile"]
+    row = size.dims == (len(size.tensor_shape) - 1,) and size.tensor_shape[-1] <= LIGER_WIDTH
+    liger = has_liger and (
+        size.op == "group_norm" or (row and size.op in ("layer_norm", "rms_norm", "softmax"))
+    )
+    cudnn = size.op == "batch_norm"
+    return [peer for peer, able in zip(PEERS, (cudnn, True, True, liger), strict=True) if able]
 
 
 def abbreviation(field: str) -> str:

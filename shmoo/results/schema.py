@@ -7,7 +7,8 @@ from typing import Any
 
 from heuristics import ReductionParams
 from shmoo.results.row import Environment, Row
-from shmoo.workload import DIRECTIONS, Workload
+from shmoo.sizes.size import Size
+from shmoo.workload import Workload
 
 APPLICATION_ID = int.from_bytes(b"shmo")
 FORMAT_VERSION = 1
@@ -21,11 +22,11 @@ TABLES = (
         n INTEGER NOT NULL, c INTEGER NOT NULL, h INTEGER NOT NULL, w INTEGER NOT NULL,
         contender TEXT NOT NULL, params TEXT, status TEXT NOT NULL, time_us REAL, spread_us REAL,
         message TEXT NOT NULL, is_pick INTEGER NOT NULL, final INTEGER,
-        station TEXT NOT NULL, measured_at TEXT NOT NULL)""",
+        station TEXT NOT NULL, measured_at TEXT NOT NULL, spec TEXT NOT NULL)""",
     "CREATE INDEX by_problem ON measurements (problem)",
     """CREATE TABLE sizes (
         n INTEGER NOT NULL, c INTEGER NOT NULL, h INTEGER NOT NULL, w INTEGER NOT NULL, label TEXT NOT NULL,
-        UNIQUE (n, c, h, w, label))""",
+        spec TEXT NOT NULL, UNIQUE (n, c, h, w, label, spec))""",
 )
 
 _PLAIN = ("status", "time_us", "spread_us", "message", "final", "station", "measured_at", "id")
@@ -48,7 +49,7 @@ def check_format(connection: sqlite3.Connection) -> bool:
         )
     if (verdict := connection.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
         raise sqlite3.DatabaseError(f"it is damaged ({' '.join(verdict.split())})")
-    connection.execute("SELECT problem, label FROM measurements, sizes LIMIT 0")
+    connection.execute("SELECT problem, label, sizes.spec FROM measurements, sizes LIMIT 0")
     return True
 
 
@@ -67,8 +68,10 @@ def encode(row: Row) -> dict[str, Any]:
 def decode(record: sqlite3.Row) -> Row:
     try:
         workload = Workload(*(record[name] for name in Workload._fields))
-        if workload.op not in DIRECTIONS or not isinstance(record["time_us"], float | None):
-            raise ValueError(f"op {workload.op!r} with time {record['time_us']!r}")
+        if workload.size is None:  # which checks a named op
+            workload.subject()
+        if not isinstance(record["time_us"], float | None):
+            raise ValueError(f"its time is {record['time_us']!r}")
         return Row(
             environment=Environment(*(record[name] for name in Environment._fields)),
             workload=workload,
@@ -76,8 +79,15 @@ def decode(record: sqlite3.Row) -> Row:
             is_pick=bool(record["is_pick"]),
             **{name: record[name] for name in _PLAIN},
         )
-    except (ValueError, IndexError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise sqlite3.DatabaseError(f"row {record[0]} is damaged or from a newer release ({error})") from None
+
+
+def decode_size(record: sqlite3.Row) -> Size:
+    try:
+        return Size.stored(*record)
+    except (ValueError, TypeError) as error:
+        raise sqlite3.DatabaseError(f"a size is damaged or from a newer release ({error})") from None
 
 
 @lru_cache(1 << 14)

@@ -88,8 +88,8 @@ def read(path: Path) -> Contents:
         if not schema.check_format(connection):
             return Contents([], [])
         rows = map(schema.decode, connection.execute("SELECT * FROM measurements ORDER BY id"))
-        sizes = connection.execute("SELECT n, c, h, w, label FROM sizes ORDER BY rowid")
-        return Contents(list(rows), [Size(*size) for size in sizes])
+        sizes = connection.execute("SELECT n, c, h, w, label, spec FROM sizes ORDER BY rowid")
+        return Contents(list(rows), list(map(schema.decode_size, sizes)))
 
 
 def pack(path: Path, output: Path) -> None:
@@ -134,8 +134,8 @@ class Store:
 
     def add_sizes(self, sizes: Iterable[Size]) -> None:
         with self._transaction() as connection:
-            records = [(*size.shape, size.label) for size in sizes]
-            connection.executemany("INSERT OR IGNORE INTO sizes VALUES (?, ?, ?, ?, ?)", records)
+            records = [(*size.shape, size.label, size.spec) for size in sizes]
+            connection.executemany("INSERT OR IGNORE INTO sizes VALUES (?, ?, ?, ?, ?, ?)", records)
 
     def add(self, rows: Sequence[Row], final: bool = False) -> list[Row]:
         """All or none. With `final`, they are marked as timed together. Returns them with their ids."""

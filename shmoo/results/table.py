@@ -11,7 +11,7 @@ from shmoo.results.row import Environment, Row
 from shmoo.results.store import Contents
 
 COLUMNS = (
-    *("id", "problem", "op", "dtype", "N", "C", "H", "W", "label"),
+    *("id", "problem", "op", "dtype", "N", "C", "H", "W", "label", "family"),
     *("contender", "stage", "is_pick", "status", "time_us", "spread_us"),
     *FIELD_TYPES,
     *Environment._fields,
@@ -39,7 +39,8 @@ def records(contents: Contents, path: Path) -> Iterator[dict[str, Any]]:
             "problem": workload.key,
             "op": workload.op,
             "dtype": workload.dtype,
-            "label": labels.get((workload.rows, workload.c), ""),
+            "label": labels.get(workload.size_key, ""),
+            "family": workload.family,
             "contender": row.contender_name,
             "stage": "search" if row.final is None else "final",
             "rerun": rerun_command(row, path),

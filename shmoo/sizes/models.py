@@ -1,4 +1,4 @@
-"""Read the batch-norm input sizes of a timm model, without weights or arithmetic."""
+"""Read the normalizations' input sizes of a timm model, without weights or arithmetic."""
 
 from __future__ import annotations
 
@@ -17,12 +17,14 @@ if TYPE_CHECKING:
 
 _SUGGESTIONS = 5
 
+_Input = tuple[tuple[int, int, int, int], str, int | None]  # a shape, an op and its groups
+
 
 @dataclass(frozen=True)
 class ModelSizes:
     """What one training forward pass of a model normalizes."""
 
-    sizes: list[Size]  # Distinct batch-norm inputs in order of first use, each named after its first layer.
+    sizes: list[Size]  # Distinct inputs in order of first use, each named after its first layer.
     left_out: dict[str, int]  # Layers of other kinds of normalization, counted by class name.
 
 
@@ -45,11 +47,13 @@ def model_sizes(name: str, batch: int, image_size: int | None) -> ModelSizes:
         ) from error
     if not inputs:
         kinds = ", ".join(f"{count} {kind}" for kind, count in left_out.items()) or "no normalization layers"
-        raise ValueError(f"{name} has no batch norm (it has {kinds}); pick a model such as resnet50")
+        raise ValueError(
+            f"{name} has no batch, group, layer or RMS norm (it has {kinds}); pick a model such as resnet50"
+        )
     sizes = []
-    for shape, layer in inputs.items():
+    for (shape, op, groups), layer in inputs.items():
         try:
-            sizes.append(Size(*shape, label=layer))
+            sizes.append(Size(*shape, label=layer, op=op, groups=groups))
         except ValueError as error:
             raise ValueError(f"{name}, layer {layer}: {error}; change the batch or image size") from None
     return ModelSizes(sizes, left_out)
@@ -82,21 +86,27 @@ def _check_name(name: str) -> None:
     raise ValueError(f"timm has no model {name!r}; {hint}")
 
 
-def _trace(
-    name: str, batch: int, image_size: int | None
-) -> tuple[dict[tuple[int, int, int, int], str], dict[str, int]]:
-    """The first layer for each batch-norm input shape, and counts of the other normalization layers."""
+def _trace(name: str, batch: int, image_size: int | None) -> tuple[dict[_Input, str], dict[str, int]]:
+    """The first layer for each input, and counts of the other normalization layers."""
     import torch
     from torch.nn.modules.batchnorm import _BatchNorm
 
-    inputs: dict[tuple[int, int, int, int], str] = {}
+    inputs: dict[_Input, str] = {}
     others: dict[str, str] = {}
 
     def record(layer: str, module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        kind, shape = type(module).__name__, tuple(args[0].shape)
         if isinstance(module, _BatchNorm):
-            inputs.setdefault(_as_nchw(tuple(args[0].shape)), layer)
+            inputs.setdefault((_as_nchw(shape), "batch_norm", None), layer)
+        elif kind.startswith("GroupNorm"):
+            inputs.setdefault((_as_nchw(shape), "group_norm", getattr(module, "num_groups", 1)), layer)
+        elif kind.lower().startswith(("layernorm", "rmsnorm")) and hasattr(module, "normalized_shape"):
+            # The 2-D forms take in the channels, which are a row of a channels-last image.
+            width = math.prod(torch.Size(getattr(module, "normalized_shape", ())))
+            op = "layer_norm" if kind.startswith("Layer") else "rms_norm"
+            inputs.setdefault(((math.prod(shape) // width, width, 1, 1), op, None), layer)
         else:
-            others[layer] = type(module).__name__
+            others[layer] = kind
 
     with torch.device("meta"), torch.no_grad():
         model, image_shape = _build(name, image_size)

@@ -29,7 +29,7 @@ def shapes(
         found = model_sizes(model, DEFAULT_BATCH if batch is None else batch, image_size)
         if found.left_out:
             kinds = ", ".join(f"{count} {kind}" for kind, count in found.left_out.items())
-            log.warning("Only batch norms are swept. Left out of %s: %s", model, kinds)
+            log.warning("These layers of %s are no op that is swept: %s", model, kinds)
         return found.sizes
     if batch is not None or image_size is not None:
         raise ValueError("a batch or an image size applies only to a model")
@@ -37,4 +37,4 @@ def shapes(
         return read_sizes(Path(file))
     if suite is not None and suite not in SUITES:
         raise ValueError(f"no suite named {suite!r}: choose one of {', '.join(SUITES)}")
-    return list(SUITES[suite or "timm"])
+    return SUITES[suite or "timm"]()

@@ -1,5 +1,6 @@
 """Built-in lists of sizes."""
 
+from collections.abc import Callable, Iterable
 from itertools import product
 
 from shmoo.sizes.size import Size
@@ -9,10 +10,78 @@ _TIMM_GRIDS = (
     ((8, 16, 32, 64, 128, 256), (24, 40, 48, 56, 72, 152, 184, 200, 368), (7, 14, 28, 56, 112)),
     ((128, 256, 512, 1024, 2048), (24, 40, 48, 56, 72, 152), (7, 14, 28, 56)),
 )
-_TIMM = sorted({point for grid in _TIMM_GRIDS for point in product(*grid)})
 # From 19 KB to 116 MB: one block, a latency-bound exchange, all on chip, and read twice.
 _SAMPLE = ((8, 24, 7), (16, 40, 7), (32, 56, 14), (256, 368, 7), (64, 152, 28), (256, 72, 56))
 
-SUITES = {
-    name: [Size(n, c, h, h) for n, c, h in points] for name, points in (("sample", _SAMPLE), ("timm", _TIMM))
+# The batch norms of ResNet-50 and ResNeXt-50 32×4d on 224-pixel images, as (C, H).
+_RESNET = [(64, 112), (64, 56), (256, 56), (128, 56), (128, 28), (512, 28)]
+_RESNET += [(256, 28), (256, 14), (1024, 14), (512, 14), (512, 7), (2048, 7)]
+_RESNEXT = [(64, 112), (128, 56), (256, 56), (256, 28), (512, 28)]
+_RESNEXT += [(512, 14), (1024, 14), (1024, 7), (2048, 7)]
+
+# Tokens by model width, from a vision transformer to a large language model.
+_HIDDEN = ((25_216, 384), (16_384, 768), (8192, 1024), (2048, 2048), (8192, 4096), (4096, 5120), (2048, 8192))
+# Attention scores, with a vision transformer's 197 tokens among them, and two vocabularies.
+_SCORES = ((98_304, 128), (75_648, 197), (49_152, 512), (16_384, 2048), (2048, 32_000), (1024, 50_257))
+
+# Group norms of a Stable Diffusion U-Net on 64×64 latents, and of its decoder, as (C, H). All have 32 groups.
+_UNET = ((320, 64), (960, 64), (640, 32), (1280, 16), (2560, 8))
+_DECODER = ((512, 128), (128, 512))
+
+# Either extent runs from 2 to 64 million, on inputs from a launch's worth to four times the L2 and more.
+_EXTENTS = (2, 32, 1024, 32_768, 2**20, 2**26)
+_PLAIN_ELEMENTS = range(2**15, 2**27 + 1)
+
+
+def _square(points: Iterable[tuple[int, ...]], layout: str | None = None) -> list[Size]:
+    return [Size(n, c, h, h, layout=layout) for n, c, h in points]
+
+
+def _batches(batches: Iterable[int], layers: Iterable[tuple[int, int]]) -> list[tuple[int, int, int]]:
+    return [(n, c, h) for n, (c, h) in product(batches, layers)]
+
+
+def _group_norms(layout: str) -> list[Size]:
+    points = _batches((2, 16), _UNET) + _batches((1,), _DECODER)
+    return [Size(n, c, h, h, op="group_norm", layout=layout, groups=32) for n, c, h in points]
+
+
+def _transformer() -> list[Size]:
+    norms = [Size(n, c, op=op) for op in ("layer_norm", "rms_norm") for n, c in _HIDDEN]
+    return norms + [Size(n, c, op="softmax") for n, c in _SCORES]
+
+
+def _plain(dim: int) -> list[Size]:
+    shapes = [(n, c) for n, c in product(_EXTENTS, repeat=2) if n * c in _PLAIN_ELEMENTS]
+    others = [Size(4096, 4096, op=op, dims=(dim,)) for op in ("amax", "argmax", "var", "logsumexp")]
+    return [Size(n, c, op="sum", dims=(dim,)) for n, c in shapes] + others
+
+
+def _slow_elsewhere() -> list[Size]:
+    return [
+        Size(100_000, 32),
+        Size(2**20, 128, op="layer_norm"),
+        Size(2**20, 16, op="layer_norm"),
+        Size(8192, 8192, op="softmax", dims=(0,)),
+        # In memory these are the two reductions of a column-major (4096, 8192).
+        *(Size(8192, 4096, label="column-major 4096x8192", op="amax", dims=(dim,)) for dim in (0, 1)),
+        Size(1, 2**15, op="sum"),
+        Size(1, 2**23, op="sum"),
+        Size(10**8, 2, op="sum", dims=(0,)),
+        Size(8, 320, 64, 64, op="group_norm", groups=32),
+    ]
+
+
+SUITES: dict[str, Callable[[], list[Size]]] = {
+    "sample": lambda: _square(_SAMPLE),
+    "timm": lambda: _square(sorted({point for grid in _TIMM_GRIDS for point in product(*grid)})),
+    "resnet": lambda: _square(_batches((256,), _RESNET)),
+    "resnext": lambda: _square(_batches((256,), _RESNEXT)),
+    "nchw": lambda: _square(_batches((32, 128), _RESNET), "contiguous"),
+    "transformer": _transformer,
+    "diffusion": lambda: _group_norms("channels_last"),
+    "diffusion-nchw": lambda: _group_norms("contiguous"),
+    "inner": lambda: _plain(1),
+    "outer": lambda: _plain(0),
+    "slow-elsewhere": _slow_elsewhere,
 }

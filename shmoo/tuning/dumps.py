@@ -7,7 +7,6 @@ from typing import Any
 
 from heuristics import Device
 from schedulers.files import write_atomically
-from schedulers.source import generated_source
 from shmoo.results.row import Row, short_name
 
 STAGES = ("compile", "run")
@@ -36,7 +35,7 @@ class Dump:
         result = {name: getattr(row, name) for name in ("status", "time_us", "spread_us")}
         files = {
             "params.json": _json(params.to_dict()),
-            "kernel.py": generated_source(row.workload.problem(), self.device, params),
+            "kernel.py": row.workload.program(self.device, params).source,
             "result.json": _json(result | row.environment._asdict()),
         }
         for number, launch in enumerate(launches, 1):

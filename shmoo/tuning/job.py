@@ -10,7 +10,7 @@ from itertools import islice
 from heuristics import ReductionParams
 from shmoo.measure.footprint import needed_bytes
 from shmoo.pool import Outcome
-from shmoo.results.row import LIMIT, PEERS, Contender, Row, short_name
+from shmoo.results.row import LIMIT, Contender, Row, peers_of, short_name
 from shmoo.results.store import Store
 from shmoo.results.table import rerun_command
 from shmoo.tuning.progress import Progress
@@ -64,7 +64,8 @@ class Job:
             self.search = Interpreted(problem, runner.device, exhaustive=settings.search == "exhaustive")
             if not any(self.search.wanted({})):
                 raise Skipped("it is too large for the interpreter")
-        self._peers = (*PEERS, LIMIT) if runner.timed and settings.peers else ()
+        peers = peers_of(workload, runner.station.info.get("liger", False))
+        self._peers: tuple[str, ...] = (*peers, LIMIT) if runner.timed and settings.peers else ()
         self._round: Mapping[ReductionParams, Future[Outcome]] = {}
         self._finalists: list[Contender] = []
         self._peer_builds: list[Future[Outcome]] | None = None
@@ -111,9 +112,8 @@ class Job:
         pick, entrants = self.search.pick, self.context.entrants
         best = entrants(self.runner, self.workload) if entrants else ranked(self._times())[:FINALISTS]
         latest = {row.contender: row.status for row in self.rows}
-        wanted: list[Contender] = [
-            c for c in dict.fromkeys((pick, *best, *self._peers)) if latest.get(c, "ok") == "ok"
-        ]
+        entered: list[Contender] = [pick, *best, *self._peers]
+        wanted = [c for c in dict.fromkeys(entered) if latest.get(c, "ok") == "ok"]
         finals = defaultdict(set)
         for row in self.rows:
             if row.final is not None:

@@ -7,7 +7,6 @@ from typing import Any
 
 from heuristics import Device, ReductionParams
 from schedulers.codegen.program import Code
-from schedulers.source import named_program
 from shmoo.pool import Outcome, Station, Task
 from shmoo.results.row import INPUTS, INTERPRETER, Contender, Environment, Row
 from shmoo.settings import Settings
@@ -32,7 +31,7 @@ class Runner:
         self.environment = Environment(
             info["card"], info["torch"], info["triton"], info["generator"], *timing
         )
-        self._builds: dict[Code, Future[Outcome]] = {}
+        self._builds: dict[tuple[Code, ...], Future[Outcome]] = {}
         self._prepared: Workload | None = None
 
     def build(self, workload: Workload, params: ReductionParams, urgent: bool = False) -> Future[Outcome]:
@@ -46,7 +45,7 @@ class Runner:
         task = Task(BUILD, arguments | {"inspect": dumping}, SLOW_STEP_TIMEOUTS * self.settings.timeout)
         if dumping:  # a night's PTX is too much to keep
             return self.station.compile(task, urgent)
-        code = named_program(workload.problem(), self.device, params).code
+        code = tuple(program.code for program in workload.program(self.device, params).chain)
         if code not in self._builds:
             self._builds[code] = self.station.compile(task, urgent)
         return self._builds[code]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 
+from schedulers import Plan
 from shmoo.pool import Launcher, Pool, PoolClosed, open_local_pool, open_ray_pool
 from shmoo.pool.cores import ranks_on_host, usable_cores
 from shmoo.results.comparison import comparisons
@@ -42,7 +43,7 @@ def open_pool(settings: Settings, launcher: Launcher, problems: int) -> Pool:
 class Session:
     def __init__(
         self,
-        sizes: Sequence[Size],
+        sizes: Sequence[Size | Plan],
         db: Path,
         settings: Settings,
         *,
@@ -50,7 +51,8 @@ class Session:
         entrants: Entrants | None = None,
         budget_with_no_gpu: float | None = None,
     ) -> None:
-        self.sizes, self.db, self.settings = sizes, db, settings
+        self.db, self.settings = db, settings
+        self.sizes = [size for size in sizes if isinstance(size, Size)]
         self.workloads = workloads(sizes, settings.directions, settings.dtype)
         self.stop, self.progress = Stop(settings.budget), Progress(shown)
         self._entrants, self._budget_with_no_gpu = entrants, budget_with_no_gpu

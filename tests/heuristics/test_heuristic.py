@@ -16,6 +16,9 @@ from tests.strategies import devices, problems, random_params
 H100 = Device.named("h100")
 BATCH_NORM = Problem.of("batch_norm", (256, 72, 28, 28), "float16", layout="channels_last")
 INNER_SUM = Problem.of("sum", (4096, 160), "float32", dims=1)
+GROUP_NORM_BACKWARD = Problem.of(
+    "group_norm_backward", (8, 320, 64, 64), "bfloat16", layout="channels_last", groups=32
+)
 
 small = st.integers(1, 70)
 any_extent = small | st.integers(1, 5000) | st.sampled_from([65_535, 65_536, 65_537, 2**20, 10**8, 2**31 + 1])
@@ -25,7 +28,7 @@ randoms = st.integers(0, 2**32).map(Random)
 def assert_within_hardware_limits(problem, device, params):
     """Worked out apart from the legality rules."""
     geometry = Geometry(problem, params)
-    x, y = geometry.grid
+    problem, (x, y) = geometry.problem, geometry.grid
     assert 1 <= x < 2**31
     assert 1 <= y <= 65_535
     assert params.vectorize_factor * max(operand.itemsize for operand in problem.full_size) <= 16
@@ -66,6 +69,7 @@ def test_tiles_cover_every_element_exactly_once(problem, device, random):
     params = random_params(random, problem, device)
     assert_within_hardware_limits(problem, device, params)
     geometry, visits = Geometry(problem, params), Counter()
+    problem = geometry.problem
     for x, y in product(*map(range, geometry.grid)):
         split, group = (x, y) if params.flip_grid else (y, x)
         steps = params.unroll_factor if params.persistent else geometry.streamed_steps + params.cached_tiles
@@ -124,6 +128,10 @@ def test_candidates_try_flipping_re_entrancy_and_several_vector_widths():
         (BATCH_NORM, {"exchange_hops": 3}, "field range"),
         (INNER_SUM, {"persistent": True}, "persistence"),
         (INNER_SUM, {"row_fold": 2}, "row folding"),
+        (INNER_SUM, {"grouped": True}, "grouping"),
+        (GROUP_NORM_BACKWARD, {"grouped": False}, "grouping"),
+        (GROUP_NORM_BACKWARD, {"cooperative": True, "exchange_hops": 0}, "grouping"),
+        (BATCH_NORM, {"rows_per_thread": 2}, "tile shape"),
         (
             Problem.of("sum", (64, 160), "float32", dims=0, alignment=8),
             {"vectorize_factor": 4},
@@ -180,3 +188,42 @@ def test_explain_gives_a_reason_for_every_field():
     for field in FIELD_TYPES:
         assert len(explanation.reasons[field].split()) > 2
         assert f"{field} = {getattr(explanation.params, field)}" in str(explanation)
+
+
+def test_a_channels_last_group_norm_is_a_batched_outer_reduction_with_whole_vectors():
+    problem = Problem.of("group_norm", (8, 320, 64, 64), "bfloat16", layout="channels_last", groups=32)
+    params = schedule(problem, H100)
+    assert (problem.max_vectorize_factor(), params.vectorize_factor, params.grouped) == (2, 8, True)
+    assert heuristics.outer_reduction_heuristic(problem, H100) == params
+    assert {candidate.grouped for candidate in candidates(problem, H100)} == {False, True}
+
+
+@pytest.mark.parametrize(("op", "groups"), [("batch_norm", None), ("group_norm", 2)])
+def test_a_contiguous_norm_too_large_for_the_chip_is_tried_in_waves_and_as_one_stream(op, groups):
+    problem = Problem.of(op, (128, 256, 56, 56), "float16", groups=groups)
+    space = candidates(problem, H100)
+    assert any(p.persistent and p.entrances > 1 and p.grid_splits > 1 for p in space)
+    assert any(not p.persistent and not p.reentrant for p in space)
+
+
+def test_short_rows_share_a_block_and_odd_ones_are_read_by_whole_warps():
+    short, odd = (Problem.of("layer_norm", (2**20, width), "bfloat16") for width in (16, 197))
+    assert Geometry(short, schedule(short, H100)).keep_tile >= 64
+    params = schedule(odd, H100)
+    assert (params.vectorize_factor, params.tile_width, params.persistent) == (1, 32, True)
+
+
+@settings(max_examples=100)
+@given(st.integers(1, 40), st.integers(2, 90), randoms)
+def test_a_wave_holds_whole_groups_and_their_partials_have_room(results, size, random):
+    problem = Problem.of(
+        "group_norm", (1, results * size, 9, 1), "float32", layout="channels_last", groups=results
+    )
+    geometry = Geometry(problem, random_params(random, problem, H100))
+    if not geometry.params.grouped:
+        return
+    width = geometry.keep_tile
+    touched = {(column // size, column // width) for column in range(results * size)}
+    assert max(Counter(result for result, _ in touched).values()) <= geometry.reach
+    assert max(Counter(tile for _, tile in touched).values()) <= geometry.tile_results
+    assert len({(result, tile // geometry.groups) for result, tile in touched}) == results

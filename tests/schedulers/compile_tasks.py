@@ -7,6 +7,7 @@ from functools import partial
 import triton
 
 from heuristics import Device, Problem, ReductionParams
+from schedulers.codegen.program import Argument, Code
 from schedulers.runtime.compiler import compile_code, resource_use
 from schedulers.source import named_program
 
@@ -36,6 +37,13 @@ def inspect(problem, params):
         "widest_load": max(map(_bytes, loads), default=0),
         **resource_use(kernel)._asdict(),
     }
+
+
+def compile_whole(code, launches):
+    code = Code(*code)
+    code = code._replace(arguments=tuple(Argument(*argument) for argument in code.arguments))
+    for phases in launches:
+        compile_code(code, phases, (9, 0))
 
 
 class _Parsed(Exception):

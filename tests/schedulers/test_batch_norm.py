@@ -126,7 +126,7 @@ def test_empty_and_single_value_inputs_leave_the_running_statistics_alone():
 @pytest.mark.parametrize(
     ("options", "error", "cause"),
     [
-        ({"training": False}, NotImplementedError, "training=True"),
+        ({"training": False}, RuntimeError, "evaluation mode"),
         ({"weight": torch.ones(3)}, RuntimeError, "should contain 4 elements"),
         ({"weight": torch.ones(4, device="meta")}, RuntimeError, "one device"),
         ({"running_mean": torch.ones(4)}, ValueError, "both be None"),

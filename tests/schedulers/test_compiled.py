@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from random import Random
 
 import pytest
@@ -10,10 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from heuristics import Device, Problem, schedule
-from heuristics.named_ops import OPS
+from heuristics.named_ops import CHANNEL_NORMS, OPS
 from heuristics.operand import ITEMSIZE
+from schedulers.runtime.launch import Launcher as KernelLauncher
 from shmoo.pool import Launcher, Task
 from shmoo.pool.roles import compile_worker
+from tests.schedulers import kinds
 from tests.strategies import random_params
 
 H100 = Device.named("h100")
@@ -30,6 +33,12 @@ def compiler():
         assert outcome.status == "ok", outcome.message
         return outcome.value
 
+    def whole(program):
+        arguments = {"code": program.code, "launches": program.launches(program.code.cooperative)}
+        outcome = worker.run(Task("tests.schedulers.compile_tasks:compile_whole", arguments, 300))
+        assert outcome.status == "ok", outcome.message
+
+    call.whole = whole
     yield call
     launcher.close()
 
@@ -66,18 +75,34 @@ def test_a_plain_reduction_loads_whole_vectors(compiler, dtype, dims, vector):
     assert compiler("inspect", problem, params)["widest_load"] == ITEMSIZE[dtype] * vector
 
 
+BATCH_NORMS = ("batch_norm", "batch_norm_backward")
+OTHERS = [
+    ("layer_norm", (16384, 768), {}),
+    ("layer_norm", (25216, 197), {}),
+    ("rms_norm", (2048, 8192), {}),
+    ("softmax", (512, 131072), {}),
+    ("batch_norm", (128, 256, 56, 56), {}),
+    ("batch_norm", (128, 2048, 7, 7), {}),
+    ("group_norm", (16, 320, 64, 64), {"groups": 32, "layout": "channels_last"}),
+    ("group_norm", (2, 640, 32, 32), {"groups": 32}),
+]
 SAMPLE = [(8, 24, 7), (16, 184, 7), (32, 56, 14), (128, 40, 14), (256, 368, 7), (64, 152, 28), (256, 72, 56)]
 
 
 @pytest.mark.parametrize(
     "problem",
     [
-        *(batch_norm(op, *size) for size in [*SAMPLE, (2048, 152, 56)] for op in OPS[2:]),
-        *(batch_norm(op, 64, 58, 28, dtype) for dtype in ("bfloat16", "float32") for op in OPS[2:]),
+        *(batch_norm(op, *size) for size in [*SAMPLE, (2048, 152, 56)] for op in BATCH_NORMS),
+        *(batch_norm(op, 64, 58, 28, dtype) for dtype in ("bfloat16", "float32") for op in BATCH_NORMS),
         *(
             {"op": op, "shape": (4096, 8192), "dtype": "bfloat16", "dims": d}
-            for op in OPS[:2]
+            for op in ("sum", "var_mean", "argmax")
             for d in (0, 1)
+        ),
+        *(
+            {"op": op + direction, "shape": shape, "dtype": "bfloat16"} | more
+            for op, shape, more in OTHERS
+            for direction in ("", "_backward")
         ),
     ],
     ids=lambda problem: str(Problem.of(**problem)),
@@ -88,7 +113,11 @@ def test_picks_do_not_spill_and_load_what_they_say(compiler, problem):
     assert kernel["spill_bytes"] == 0
     assert kernel["registers"] <= params.register_limit
     width = params.vectorize_factor * ITEMSIZE[problem["dtype"]]
-    assert kernel["loads"] == [width] or (not kernel["loads"] and kernel["widest_load"] == width)
+    # A pipeline of entrances also copies each row's fp32 statistics.
+    loads = [
+        size for size in kernel["loads"] if size != 4 or not (params.persistent and params.num_stages > 1)
+    ]
+    assert loads == [width] or (not loads and kernel["widest_load"] == width)
 
 
 @settings(max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 25)) * 4)
@@ -99,11 +128,26 @@ def test_picks_do_not_spill_and_load_what_they_say(compiler, problem):
     st.integers(0, 2**32).map(Random),
 )
 def test_random_params_pass_the_compilers_front_end(compiler, op, shape, dtype, random):
-    dims = None if op.startswith("batch_norm") else random.randrange(len(shape))
+    dims = None if op.startswith(CHANNEL_NORMS) else random.randrange(len(shape))
     problem = {"op": op, "shape": shape, "dtype": dtype, "dims": dims}
+    if op.startswith(CHANNEL_NORMS):
+        problem["layout"] = random.choice(["contiguous", "channels_last"])
+    if op.startswith("group_norm"):
+        problem["groups"] = random.choice([n for n in (1, 2, 3, 8) if shape[1] % n == 0])
     compiler(
         "type_check", problem, random_params(random, Problem.of(**problem), H100, splits=(1, 2, 40, 130))
     )
+
+
+@pytest.mark.parametrize("kind", kinds.KINDS)
+def test_every_kind_of_schedule_compiles_for_the_gpu(compiler, kind, monkeypatch):
+    codes = []
+    monkeypatch.setattr(KernelLauncher, "__call__", lambda self, *arguments: codes.extend(self.program.chain))
+    with suppress(AssertionError):  # nothing runs, so the results are wrong
+        kinds.run(kind)
+    assert codes
+    for program in codes:
+        compiler.whole(program)
 
 
 def test_a_cpu_tensor_needs_the_interpreter_and_the_error_says_so():

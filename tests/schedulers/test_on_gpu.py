@@ -42,9 +42,9 @@ def test_the_probe_agrees_with_torch_and_with_the_built_in_card():
     card, reported = probe_device(), torch.cuda.get_device_properties(0)
     assert (card.name, card.sm_count) == (reported.name, reported.multi_processor_count)
     if card.compute_capability == (9, 0):
-        assert card == replace(
-            Device.named("h100"), name=card.name, sm_count=card.sm_count, l2_bytes=card.l2_bytes
-        )
+        varying = ("name", "sm_count", "l2_bytes", "dram_bandwidth")
+        assert card == replace(Device.named("h100"), **{name: getattr(card, name) for name in varying})
+        assert 2e12 <= card.dram_bandwidth <= 5e12
 
 
 @pytest.mark.parametrize("hops", [0, 1, 2])

@@ -5,13 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from heuristics import Device, Problem, ReductionParams, schedule
+from heuristics import Device, Problem, ReductionParams
+from heuristics.named_ops import CHANNEL_NORMS, NORMALIZATIONS, PLAIN_OPS, ROW_NORMS
 from heuristics.params import FIELD_TYPES
 from schedulers import functional
 from schedulers.runtime import dispatch
 from schedulers.source import named_program
 from tests.conftest import DEVICE
-from tests.schedulers.support import CARD, channels_last, check_batch_norm, problem_for
+from tests.schedulers.support import CARD, channels_last, outcome, pinning, problem_for, randn
 
 H100 = Device.named("h100")
 PROBLEM = Problem.of("batch_norm", (8, 128, 8, 8), "float16", layout="channels_last")
@@ -34,24 +35,26 @@ CHANGES = {
     "unroll_factor": 2,
     "cached_tiles": 1,
     "num_stages": 2,
+    "rows_per_thread": 2,
+    "fastest_dim": True,
+    "grouped": True,
 }
 
 
 @pytest.mark.parametrize("field", FIELD_TYPES)
 def test_every_field_changes_the_kernel_or_its_launch(field):
-    base = replace(BASE, reentrant=field == "entrances")
+    problem, base = PROBLEM, replace(BASE, reentrant=field == "entrances", cooperative=field != "grouped")
     before = named_program(PROBLEM, H100, base)
-    if field == "fastest_dim":  # only one value is legal for a problem
-        after = named_program(
-            Problem.of("batch_norm", (8, 128, 8, 8), "float16"), H100, replace(base, fastest_dim=True)
-        )
-    else:
-        after = named_program(PROBLEM, H100, replace(base, **{field: CHANGES[field]}))
+    if field in ("fastest_dim", "grouped", "rows_per_thread"):  # these need an innermost axis that is reduced
+        problem, base = Problem.of("batch_norm", (256, 16, 8, 8), "float16"), replace(base, fastest_dim=True)
+        before = before if field == "fastest_dim" else named_program(problem, H100, base)
+    after = named_program(problem, H100, replace(base, **{field: CHANGES[field]}))
     assert (after.code, after.grid) != (before.code, before.grid)
 
 
-def test_changing_sizes_need_few_kernels():
-    problems = (Problem.of("batch_norm", (rows, 72), "float16") for rows in range(2000, 202_000, 1000))
+@pytest.mark.parametrize("op", ["batch_norm", "layer_norm", "layer_norm_backward", "softmax", "argmax"])
+def test_changing_sizes_need_few_kernels(op):
+    problems = (Problem.of(op, (rows, 72), "float16") for rows in range(2000, 202_000, 1000))
     assert len({named_program(problem, H100).code for problem in problems}) <= 30
 
 
@@ -74,11 +77,21 @@ def test_offsets_beyond_32_bits_reach_the_right_rows():
     assert functional.sum(x, 1).tolist() == [8, 160, 2400]
 
 
-def test_the_op_runs_the_kernels_that_a_sweep_measures(monkeypatch):
+@pytest.mark.parametrize("op", [*PLAIN_OPS, *NORMALIZATIONS])
+def test_an_op_runs_the_kernels_that_a_sweep_measures(monkeypatch, op):
     programs, launcher = [], dispatch.Launcher
     monkeypatch.setattr(dispatch, "Launcher", lambda p, device: programs.append(p) or launcher(p, device))
-    dispatch.launcher.cache_clear()
-    x = channels_last(2, 8, 5, 3)
-    check_batch_norm(x)
-    problems = [problem_for(op, x) for op in ("batch_norm", "batch_norm_backward")]
-    assert programs == [named_program(problem, CARD, schedule(problem, CARD)) for problem in problems]
+    x, problem, options = channels_last(2, 8, 5, 3), {"dims": 3}, {"dim": 3}
+    if op in (*CHANNEL_NORMS, *ROW_NORMS):
+        width, dtype = 3 if op in ROW_NORMS else 8, torch.float32 if op == "batch_norm" else x.dtype
+        vectors = ["weight", "bias", "running_mean", "running_var"][
+            : {"rms_norm": 1, "batch_norm": 4}.get(op, 2)
+        ]
+        options = {name: randn(width, dtype=dtype).abs() for name in vectors}
+        own = {"batch_norm": {"training": True}, "instance_norm": {}, "group_norm": {"num_groups": 2}}
+        options |= own.get(op, {"normalized_shape": (3,)})
+        problem = {"groups": options.get("num_groups")}
+    with pinning():
+        outcome(getattr(functional, op), [x], options)
+    named = [op, *[op + "_backward"] * (op in NORMALIZATIONS)]
+    assert programs[: len(named)] == [named_program(problem_for(name, x, **problem), CARD) for name in named]

@@ -1,23 +1,27 @@
-"""Any legal params give the float64 result."""
+"""Any op, on any layout and under any legal params, gives the float64 result."""
 
 import os
+from math import prod
 from random import Random
 
+import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from heuristics import schedule
 from heuristics.geometry import Geometry
-from heuristics.named_ops import OPS
+from heuristics.named_ops import CHANNEL_NORMS, NORMALIZATIONS, PLAIN_OPS, ROW_NORMS, SOFTMAXES
 from heuristics.operand import ITEMSIZE
-from tests.schedulers.support import CARD, check_batch_norm, check_reduction, problem_for, randn
-from tests.strategies import layouts, random_params, reduced_dims
+from tests.schedulers.support import check_op, picking, randn
+from tests.strategies import group_counts, layouts, random_params, reduced_dims
 
 EXAMPLES = int(os.environ.get("PROPERTY_EXAMPLES", 25))
-MOST_TILE_VISITS = 80  # the interpreter takes milliseconds for each
+MOST_TILE_VISITS = 60  # the interpreter takes milliseconds for each
+DTYPES = [getattr(torch, name) for name in ITEMSIZE]
 
 extents = st.sampled_from([1, 2, 3, 5, 8, 12, 16, 17, 24, 40, 58, 64, 100, 197])
-dtypes = st.sampled_from([getattr(torch, name) for name in ITEMSIZE])
+dtypes = st.sampled_from(DTYPES)
 randoms = st.integers(0, 2**32).map(Random)
 
 
@@ -26,32 +30,86 @@ def strided(shape, strides, dtype, offset, seed):
     return (randn(length, dtype=dtype, seed=seed) + 2).as_strided(shape, strides, offset)
 
 
-def check(op, x, dims, random):
-    problem = problem_for(op, x, dims)
-    geometries = (Geometry(problem, random_params(random, problem, CARD)) for _ in range(8))
-    quick = (g.params for g in geometries if g.tiles * g.params.grid_splits * g.steps <= MOST_TILE_VISITS)
-    params = next(quick, None)
-    if op == "batch_norm":
-        check_batch_norm(x, params=params)
-    elif op == "batch_norm_backward":
-        dy = strided(x.shape, x.stride(), x.dtype, x.storage_offset(), seed=1)
-        check_batch_norm(x, dy, backward_params=params)
+def any_quick_params(random):
+    def choose(problem, device):
+        tried = (Geometry(problem, random_params(random, problem, device)) for _ in range(8))
+        quick = (g.params for g in tried if g.tiles * g.params.grid_splits * g.steps <= MOST_TILE_VISITS)
+        return next(quick, None) or schedule(problem, device)
+
+    return picking(choose)
+
+
+def norm_options(draw, op, x):
+    """Arguments for a normalization, if its input varies enough not to amplify rounding."""
+    options, grouped = {}, x.double()
+    affine, dims = x.shape[1:2], (0,) * (op == "batch_norm") + tuple(range(2, x.dim()))
+    if op in ROW_NORMS:
+        options["normalized_shape"] = affine = x.shape[-draw(st.integers(1, x.dim())) :]
+        dims = tuple(range(x.dim() - len(affine), x.dim()))
+    elif op == "group_norm":
+        options["num_groups"] = draw(group_counts(x.shape[1]))
+        grouped, dims = grouped.reshape(len(x), options["num_groups"], -1), (2,)
     else:
-        check_reduction(op, x, dims, params)
+        batch_statistics = draw(st.sampled_from([True, True, False]))
+        options["training" if op == "batch_norm" else "use_input_stats"] = batch_statistics
+        given = not batch_statistics or draw(st.booleans())
+        for name in ("running_mean", "running_var"):
+            options[name] = randn(*affine, dtype=x.dtype, seed=len(name)).abs() + 0.5 if given else None
+    assume(prod(grouped.shape[d] for d in dims) >= 3 and grouped.var(dims, correction=0).min() > 0.03)
+    for name in ("weight", "bias")[: 1 + (op != "rms_norm")]:
+        if draw(st.sampled_from([True, True, False])):
+            dtype = draw(st.sampled_from([x.dtype, torch.promote_types(x.dtype, torch.float32)]))
+            options[name] = randn(prod(affine) + 1, dtype=dtype, seed=len(name))[1:].view(affine)
+    if draw(st.sampled_from([False, False, True])):
+        options["residual"] = strided(x.shape, x.stride(), x.dtype, 0, seed=5) - 2
+    return options | {"activation": draw(st.sampled_from([None, None, "relu", "silu", "gelu"]))}
 
 
-@settings(max_examples=EXAMPLES)
-@given(st.data(), st.sampled_from(OPS), dtypes, st.sampled_from([0, 0, 0, 1, 2]), randoms)
-def test_any_layout(data, op, dtype, offset, random):
-    normalizes = op.startswith("batch_norm")
-    shape, strides = data.draw(layouts(extents, 1500, least_rank=1 + normalizes))
-    x = strided(shape, strides, dtype, offset, seed=0)
-    if normalizes and (x[:, 0].numel() < 8 or x.double().var((0, *range(2, x.dim()))).min() < 0.05):
-        op = "var_mean"  # with so little variance, batch norm amplifies rounding
-    check(op, x, data.draw(reduced_dims(op, len(shape))), random)
+def check(draw, op, x, random):
+    if op in (*ROW_NORMS, *CHANNEL_NORMS):
+        options = norm_options(draw, op, x)
+    elif op in SOFTMAXES or op.startswith("arg"):
+        options = {"dim": draw(st.sampled_from([*range(x.dim()), *[None] * op.startswith("arg")]))}
+    else:
+        options = {"dim": draw(reduced_dims(x.dim())), "keepdim": draw(st.booleans())}
+        options |= {"correction": 0} if op.startswith("var") else {}
+    with any_quick_params(random):
+        # A softmax's gradient comes from its rounded result.
+        check_op(op, x, slack=4 if op in SOFTMAXES else 1, **options)
+
+
+@pytest.mark.parametrize("op", [*PLAIN_OPS, *NORMALIZATIONS])
+@settings(max_examples=EXAMPLES // 2)
+@given(st.data(), dtypes, st.sampled_from([0, 0, 0, 1, 2]), randoms)
+def test_any_layout(op, data, dtype, offset, random):
+    least_rank = 3 if op == "instance_norm" else 1 + (op in CHANNEL_NORMS)
+    shape, strides = data.draw(layouts(extents, 1500, least_rank))
+    check(data.draw, op, strided(shape, strides, dtype, offset, seed=0), random)
 
 
 @settings(max_examples=2 * EXAMPLES)
-@given(st.sampled_from(OPS), st.integers(20, 400), st.sampled_from([1, 3, 6, 8, 12, 20, 24]), dtypes, randoms)
-def test_rows_with_no_gaps_which_can_fold(op, rows, columns, dtype, random):
-    check(op, randn(rows, columns, dtype=dtype) * 2 + 1, (0,), random)
+@given(st.data(), st.integers(20, 400), st.sampled_from([1, 3, 6, 8, 12, 20, 24]), dtypes, randoms)
+def test_rows_with_no_gaps_which_can_fold(data, rows, columns, dtype, random):
+    op, x = (
+        data.draw(st.sampled_from(["sum", "var_mean", "amin", "softmax", "batch_norm"])),
+        randn(rows, columns, dtype=dtype),
+    )
+    if op == "batch_norm":
+        check(data.draw, op, x * 2 + 1, random)
+    else:
+        with any_quick_params(random):
+            check_op(op, x * 2 + 1, 0)
+
+
+@settings(max_examples=EXAMPLES)
+@given(
+    st.data(),
+    st.sampled_from(["group_norm", "batch_norm"]),
+    st.sampled_from([6, 12, 20, 40]),
+    dtypes,
+    randoms,
+)
+def test_short_runs_which_can_be_grouped(data, op, channels, dtype, random):
+    x = randn(data.draw(st.integers(1, 9)), channels, data.draw(st.integers(1, 12)), 2, dtype=dtype) + 1
+    channels_last = op == "group_norm" and data.draw(st.sampled_from([True, True, False]))
+    check(data.draw, op, x.contiguous(memory_format=torch.channels_last) if channels_last else x, random)

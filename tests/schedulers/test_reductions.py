@@ -4,9 +4,18 @@ import pytest
 import torch
 
 from heuristics import schedule
+from heuristics.named_ops import PLAIN_OPS
 from schedulers import functional
 from tests.conftest import DEVICE
-from tests.schedulers.support import CARD, assert_close, check_reduction, problem_for, randn
+from tests.schedulers.support import (
+    CARD,
+    assert_close,
+    check_op,
+    check_reduction,
+    pinning,
+    problem_for,
+    randn,
+)
 
 BIG_TILES = {"num_warps": 16}  # few of them, for the interpreter's sake
 
@@ -19,10 +28,13 @@ def params_for(op, x, dims, **pins):
 @pytest.mark.parametrize("keepdim", [False, True])
 def test_shapes_and_values_match_torch(dim, keepdim):
     x = randn(3, 5, 8)
-    torch.testing.assert_close(functional.sum(x, dim, keepdim), torch.sum(x, dim, keepdim))
-    torch.testing.assert_close(
-        functional.var_mean(x, dim, keepdim=keepdim), torch.var_mean(x, dim, keepdim=keepdim)
-    )
+    for op in PLAIN_OPS:
+        if (op.startswith("arg") and isinstance(dim, tuple | list)) or (
+            op == "logsumexp" and dim in (None, ())
+        ):
+            continue  # torch takes no such dim
+        own, torchs = (getattr(module, op)(x, dim, keepdim=keepdim) for module in (functional, torch))
+        torch.testing.assert_close(own, torchs)
 
 
 @pytest.mark.parametrize("dim", [0, 1])
@@ -71,6 +83,8 @@ def test_nan_and_infinity_stay_in_their_own_results():
 def test_empty_and_size_one_inputs_give_what_torch_gives(shape, dim):
     x = randn(*shape)
     torch.testing.assert_close(functional.sum(x, dim), torch.sum(x, dim))
+    torch.testing.assert_close(functional.mean(x, dim), torch.mean(x, dim), equal_nan=True)
+    torch.testing.assert_close(functional.logsumexp(x, dim), x.exp().sum(dim).log())
     var, mean = functional.var_mean(x, dim)
     torch.testing.assert_close((var, mean), (x.var(dim), x.mean(dim)), equal_nan=True)
 
@@ -118,7 +132,7 @@ def test_a_re_entrant_split_reduction_needs_no_cooperative_launch(flip_grid):
         (lambda x: functional.sum(x, (0, -2)), RuntimeError, "multiple times"),
         (lambda x: functional.sum(x.int()), TypeError, "int32"),
         (lambda x: functional.sum(x.tolist()), TypeError, "must be a tensor"),
-        (lambda x: functional.sum(x.to("meta")), RuntimeError, "meta"),
+        (lambda x: functional.sum(x.to_sparse()), TypeError, "dense"),
         (lambda x: functional.sum(x, params={}), TypeError, "ReductionParams"),
         (lambda x: functional.sum(x, 0, params=params_for("sum", x, 1)), ValueError, "reduction kind"),
     ],
@@ -126,3 +140,87 @@ def test_a_re_entrant_split_reduction_needs_no_cooperative_launch(flip_grid):
 def test_bad_input_names_its_cause(call, error, cause):
     with pytest.raises(error, match=cause):
         call(randn(4, 8))
+
+
+@pytest.mark.parametrize("op", ["amax", "amin", "argmax", "argmin"])
+@pytest.mark.parametrize(("shape", "dim"), [((0,), None), ((0, 5), 0), ((0, 5), 1), ((), None), ((1, 5), 0)])
+def test_an_extreme_of_nothing_raises_what_torch_raises(op, shape, dim):
+    x, options = randn(*shape), {} if dim is None else {"dim": dim}
+    try:
+        expected = getattr(torch, op)(x, **options)
+    except (IndexError, RuntimeError) as error:
+        with pytest.raises(type(error), match="Expected reduction dim"):
+            getattr(functional, op)(x, **options)
+    else:
+        torch.testing.assert_close(getattr(functional, op)(x, **options), expected)
+
+
+def test_nan_wins_a_maximum():
+    x = torch.tensor([[math.nan, 6, 8], [6, math.nan, math.nan], [-math.inf] * 3], device=DEVICE)
+    assert functional.argmax(x, 1).tolist() == functional.argmin(x, 1).tolist() == [0, 1, 0]
+    for op in ("amax", "amin"):
+        torch.testing.assert_close(getattr(functional, op)(x, 1), getattr(torch, op)(x, 1), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_ties_across_a_grid_split_give_the_first_index(dtype, transposed):
+    x = torch.zeros(2, 300, dtype=dtype, device=DEVICE)
+    x[0, [250, 70, 131]] = x[1, [3, 299]] = 1
+    x = x.t().contiguous().t() if transposed else x
+    with pinning(grid_splits=3, num_warps=1, vectorize_factor=1):
+        assert functional.argmax(x, 1).tolist() == [70, 3]
+        assert functional.argmin(x, 1).tolist() == [0, 0]
+        assert functional.argmax(x).item() == 70  # in the order of the axes, not of memory
+    check_op("amax", x, 1)  # ties share the gradient
+
+
+def test_an_index_beyond_what_fp32_or_int32_holds_is_exact():
+    x = randn(3, 2)[:, None].expand(3, 2**30, 2)
+    problem = problem_for("argmax", x)
+    assert (problem.operands[-1].dtype, problem.accumulator_dtype) == ("int64", "float64")
+    if DEVICE == "cuda":
+        row, column = divmod(x[:, 0].argmax().item(), 2)
+        assert functional.argmax(x).item() == row * 2**31 + column
+
+
+SPLIT_ROWS = [{"grid_splits": 1, "persistent": persistent} for persistent in (True, False)]
+SPLIT_ROWS += [{"grid_splits": 2, "tile_width": 64, "exchange_hops": hops} for hops in (0, 1, 2)]
+
+
+@pytest.mark.parametrize("pins", SPLIT_ROWS, ids=str)
+@pytest.mark.parametrize("op", ["softmax", "log_softmax"])
+def test_infinities_in_a_softmax(op, pins):
+    x = randn(6, 128) * 30
+    x[0, :64] = x[1] = x[2, 1:] = -math.inf
+    x[3, 70], x[4, 5], x[5] = math.inf, math.nan, x[5] - 1000
+    with pinning(num_warps=1, vectorize_factor=2, **pins):
+        y = getattr(functional, op)(x, 1)
+    torch.testing.assert_close(y, getattr(torch, op)(x.double(), 1).float(), equal_nan=True)
+    assert (y[0, :64] == (0 if op == "softmax" else -math.inf)).all()
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_infinities_in_a_logsumexp(splits):
+    x = randn(5, 128) * 300
+    x[0, :64] = x[1] = -math.inf
+    x[2, 70], x[3, 5], x[4, 3:90] = math.inf, math.nan, math.inf
+    with pinning(num_warps=1, vectorize_factor=1, grid_splits=splits):
+        torch.testing.assert_close(functional.logsumexp(x, 1), x.logsumexp(1), equal_nan=True)
+
+
+def test_a_dtype_argument_rounds_first_as_torch_does():
+    x = randn(4, 50) * 5
+    for dtype in (torch.bfloat16, torch.float64):
+        torch.testing.assert_close(functional.softmax(x, 1, dtype), torch.softmax(x, 1, dtype))
+        torch.testing.assert_close(functional.mean(x, 1, dtype=dtype), x.to(dtype).mean(1))
+
+
+def test_out_is_resized_and_filled():
+    x, out = randn(4, 6), randn(0)
+    assert functional.amax(x, 1, out=out) is out
+    assert torch.equal(out, x.amax(1))
+    with pytest.raises(RuntimeError, match="must be torch.int64"):
+        functional.argmax(x, 1, out=out)
+    with pytest.raises(RuntimeError, match="automatic differentiation"):
+        functional.sum(x.requires_grad_(), 1, out=out)

@@ -6,6 +6,7 @@ import pytest
 import schedulers
 from heuristics import schedule
 from schedulers import functional
+from schedulers.ops.norm_operators import NORMS
 from schedulers.runtime import dispatch
 from schedulers.tuned import Winners, problem_key
 from tests.schedulers.support import CARD, problem_for, randn
@@ -22,7 +23,7 @@ def used(monkeypatch):
     monkeypatch.setattr(
         dispatch, "generate", lambda *arguments: seen.append(arguments[2]) or generate(*arguments)
     )
-    dispatch.launcher.cache_clear()
+    monkeypatch.setattr(NORMS["batch_norm"], "_prepared", {})
     yield lambda: (functional.batch_norm(X, None, None, training=True), seen[-1])[1]
     schedulers.load_winners(None)
 

@@ -3,12 +3,13 @@ import pytest
 from heuristics import schedule
 from shmoo.measure import timing
 from shmoo.pool import Launcher
-from shmoo.results.row import LIMIT, PEERS
+from shmoo.results.row import LIMIT, peers_of
 from shmoo.settings import CHOICES, Settings
 from shmoo.tuning.runner import Runner
 from shmoo.tuning.session import open_pool
-from shmoo.workload import OPS, Workload
+from shmoo.workload import DIRECTIONS, Workload, workloads
 from tests.schedulers.support import CARD
+from tests.shmoo.measure.test_case import ONE_OF_EACH
 
 
 class Scripted(timing.Timer):
@@ -56,7 +57,9 @@ def test_every_timer_gives_a_time_and_a_spread(station, timer, l2):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", OPS.values())
-def test_the_peers_compute_the_same_thing(station, op):
-    for peer in PEERS:
-        assert Runner(station, Settings()).check(Workload(op, "float16", 8, 24, 7, 7), peer).status == "ok"
+@pytest.mark.parametrize("workload", workloads(ONE_OF_EACH, DIRECTIONS, None), ids=str)
+def test_each_peer_gives_the_reference_and_can_be_timed(station, workload):
+    runner = Runner(station, Settings())
+    for peer in (*peers_of(workload, station.info["liger"]), LIMIT):
+        row = runner.measure(workload, peer, None)
+        assert row.time, (peer, row.message)

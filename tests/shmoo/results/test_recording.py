@@ -1,6 +1,7 @@
 """The recording that ships in the package."""
 
 import shmoo
+from heuristics import Device, predicted_us
 from shmoo.results.locating import RECORDING, locate
 from shmoo.results.row import PEERS
 
@@ -18,3 +19,10 @@ def test_it_covers_every_timm_size_both_ways_with_no_failure():
             r.interleaved and r.regret and r.limit_us and set(r.peers_us) == set(PEERS) for r in results
         )
     assert RECORDING.stat().st_size < 1 << 20
+
+
+def test_the_predicted_time_of_the_recorded_picks_is_as_close_as_the_manual_says():
+    (comparison,) = shmoo.compare(RECORDING)
+    h200 = Device.named("h200")
+    ratios = [predicted_us(r.workload.problem(), h200, r.pick) / r.heuristic_us for r in comparison.problems]
+    assert 0.65 <= min(ratios) <= max(ratios) <= 1.35

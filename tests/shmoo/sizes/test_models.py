@@ -4,6 +4,7 @@ import pytest
 
 from shmoo.sizes.models import model_sizes
 from shmoo.sizes.size import Size
+from shmoo.sizes.suites import SUITES
 
 
 @pytest.fixture
@@ -53,10 +54,26 @@ def test_one_and_three_dimensions(timm, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "left_out"), [("mobilevit_xxs", {"LayerNorm": 21}), ("efficientvit_b0", {"LayerNorm": 1})]
+    ("name", "first"),
+    [
+        ("vit_tiny_patch16_224", Size(2 * 197, 192, label="blocks.0.norm1", op="layer_norm")),
+        ("convnext_tiny", Size(2 * 56 * 56, 96, label="stem.1", op="layer_norm")),
+        ("resnet50_gn", Size(2, 64, 112, 112, "bn1", op="group_norm", groups=32)),
+    ],
 )
-def test_other_normalizations_are_counted(timm, name, left_out):
-    assert model_sizes(name, 2, None).left_out == left_out
+def test_other_normalizations(timm, name, first):
+    assert model_sizes(name, 2, None).sizes[0] == first
+
+
+def test_normalizations_that_are_no_op_here_are_counted(timm):
+    assert model_sizes("convnextv2_atto", 2, None).left_out == {"GlobalResponseNorm": 12}
+
+
+@pytest.mark.parametrize(("suite", "name"), [("resnet", "resnet50"), ("resnext", "resnext50_32x4d")])
+def test_a_suite_has_the_layers_of_its_model(timm, suite, name):
+    assert {size.shape for size in SUITES[suite]()} == {
+        size.shape for size in model_sizes(name, 256, 224).sizes
+    }
 
 
 def test_nothing_is_allocated(timm):
@@ -66,8 +83,6 @@ def test_nothing_is_allocated(timm):
 @pytest.mark.parametrize(
     ("name", "batch", "image_size", "message"),
     [
-        ("convnext_tiny", 2, None, r"no batch norm \(it has 5 LayerNorm2d, 18 LayerNorm\)"),
-        ("vit_tiny_patch16_224", 2, 64, r"no batch norm \(it has 25 LayerNorm\)"),
         ("vgg11", 2, None, "it has no normalization layers"),
         ("ResNet-50", 2, None, "close names: resnet50,"),
         ("resnet50.a1_in1", 2, None, r"close names: resnet50\.a1_in1k"),

@@ -1,0 +1,101 @@
+"""Kinds of reduction, each as Triton source for a tuple of running state."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Reducer:
+    """In the templates, `{name}` is a part of the state, and `{name_a}`, `{name_b}` two to be merged."""
+
+    name: str
+    state: tuple[str, ...]
+    identity: tuple[float, ...]
+    update: tuple[str, ...]
+    """Takes `{value}` into a lane where `mask` is set. The lane has taken `{seen}` values before."""
+    merge: tuple[str, ...]
+    counter: str | None = None
+    """The part that counts values. The schedule knows each lane's count, so `update` need not keep it."""
+    index: str | None = None
+    """The part that holds an element's number. It is an integer, which `update` gets as `{number}`."""
+
+    @property
+    def uncounted(self) -> int:
+        """Parts of the state beside the counter."""
+        return len(self.state) - (self.counter is not None)
+
+
+SUM = Reducer(
+    name="sum",
+    state=("total",),
+    identity=(0.0,),
+    update=("{total} = tl.where(mask, {total} + {value}, {total})",),
+    merge=("{total} = {total_a} + {total_b}",),
+)
+
+# Deviations are taken from the running mean, so neither a large mean nor an outlier cancels.
+WELFORD = Reducer(
+    name="welford",
+    state=("count", "mean", "squares"),
+    identity=(0.0, 0.0, 0.0),
+    counter="count",
+    update=(
+        "share = reciprocal({seen} + 1, {acc})",
+        "delta = {value} - {mean}",
+        "{mean} = tl.where(mask, {mean} + delta * share, {mean})",
+        "{squares} = tl.where(mask, {squares} + delta * (1.0 - share) * delta, {squares})",
+    ),
+    merge=(
+        "{count} = {count_a} + {count_b}",
+        # An exact 1 beside an empty side keeps the mean of constant data exact.
+        "share = tl.where({count_a} == 0.0, 1.0, ratio({count_b}, {count}))",
+        "delta = {mean_b} - {mean_a}",
+        "{mean} = {mean_a} + delta * share",
+        "{squares} = {squares_a} + {squares_b} + delta * ({count_a} * share) * delta",
+    ),
+)
+
+MAX = Reducer(
+    name="max",
+    state=("peak",),
+    identity=(-math.inf,),
+    update=("{peak} = tl.where(mask, maximum({peak}, {value}), {peak})",),
+    merge=("{peak} = maximum({peak_a}, {peak_b})",),
+)
+
+ARGMAX = Reducer(
+    name="argmax",
+    state=("best", "first"),
+    identity=(-math.inf, math.inf),
+    index="first",
+    update=(
+        "wins = mask & precedes({value}, {number}, {best}, {first})",
+        "{best}, {first} = tl.where(wins, {value}, {best}), tl.where(wins, {number}, {first})",
+    ),
+    merge=(
+        "wins = precedes({best_b}, {first_b}, {best_a}, {first_a})",
+        "{best}, {first} = tl.where(wins, {best_b}, {best_a}), tl.where(wins, {first_b}, {first_a})",
+    ),
+)
+
+# The sum of exp(value - peak). Only the smaller side is rescaled, which takes one exponential, and equal
+# infinities are no distance apart, so a part that is all -inf leaves no NaN.
+EXPONENTIALS = Reducer(
+    name="exponentials",
+    state=("peak", "total"),
+    identity=(-math.inf, 0.0),
+    update=(
+        "gap = tl.where({value} == {peak}, 0.0, {value} - {peak})",
+        "scale = tl.exp(-tl.abs(gap))",
+        "{total} = tl.where(mask, tl.where(gap > 0.0, {total} * scale + 1.0, {total} + scale), {total})",
+        "{peak} = tl.where(mask, maximum({peak}, {value}), {peak})",
+    ),
+    merge=(
+        "gap = tl.where({peak_b} == {peak_a}, 0.0, {peak_b} - {peak_a})",
+        "scale = tl.exp(-tl.abs(gap))",
+        "{total} = tl.where(gap > 0.0, {total_a} * scale + {total_b}, {total_a} + {total_b} * scale)",
+        "{peak} = maximum({peak_a}, {peak_b})",
+    ),
+)
+
+REDUCERS = {reducer.name: reducer for reducer in (SUM, WELFORD, MAX, ARGMAX, EXPONENTIALS)}

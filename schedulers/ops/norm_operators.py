@@ -1,0 +1,166 @@
+"""The torch ops behind the normalizations."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heuristics.named_ops import BACKWARD, CHANNEL_NORMS, ROW_NORMS
+from schedulers import formulas
+from schedulers.ops.operator import Binding, Call, Named, Operator, Tensors, needs_gradient
+from schedulers.ops.tensors import empty_in_order_of
+
+_FULL_SIZE = ("x", "y", "dy", "dx", "residual", "dresidual")
+_STATISTICS = ("mean", "rstd", "var")
+_RUNNING = ("running_mean", "running_var")
+
+
+class Axes:
+    """How a norm sees its input. `extent` is a group norm's groups, or the axes that a row norm takes in."""
+
+    def __init__(self, op: str, x: Tensor, extent: int) -> None:
+        self.shape = list(x.shape)
+        self.groups = extent if op == "group_norm" else None
+        rank = x.dim() + (self.groups is not None)
+        self.dims: tuple[int, ...] = (0,) * op.startswith("batch_norm") + tuple(range(2, rank))
+        self.affine: tuple[int, ...] = (1,)
+        if self.groups:
+            self.shape[1:2], self.affine = [extent, x.shape[1] // extent], (1, 2)
+        elif op in ROW_NORMS:
+            self.dims = self.affine = tuple(range(rank - extent, rank))
+
+    @property
+    def statistics_shape(self) -> list[int]:
+        return [1 if axis in self.dims else extent for axis, extent in enumerate(self.shape)]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.dims)
+
+    def views(self, tensors: Named, order: str) -> dict[str, Tensor]:
+        along = [extent if axis in self.affine else 1 for axis, extent in enumerate(self.shape)]
+        return {
+            name: tensors[name]
+            if name in _STATISTICS
+            else tensors[name].view(self.shape if name in _FULL_SIZE else along)
+            for name in order.split()
+            if name in tensors
+        }
+
+
+def _kind(op: str, tensors: Named, activation: str | None) -> formulas.Norm:
+    return formulas.Norm(op, "weight" in tensors, "bias" in tensors, "residual" in tensors, activation)
+
+
+def _check_running(given: Named) -> None:
+    for name in _RUNNING:
+        if name in given and given[name].numel() > 1 and 0 in given[name].stride():
+            raise RuntimeError(f"{name} is updated in place, so it cannot be an expanded view")
+
+
+class _Updating(Operator):
+    def scalars(self, numbers: tuple[float, ...]) -> dict[str, float]:
+        return {"momentum": numbers[0], "retained": 1 - numbers[0], "eps": numbers[-1]}
+
+
+class NormBackward(Operator):
+    """Its results are dx, then dresidual if it is given a residual, then dweight and dbias if wanted."""
+
+    def __init__(self, op: str) -> None:
+        tensors = (
+            "Tensor x, Tensor dy, Tensor? mean, Tensor rstd, Tensor? weight, Tensor? bias, Tensor? residual"
+        )
+        options = "int extent, str? activation, bool dweight, bool dbias"
+        super().__init__(op + BACKWARD, tensors, options, results=None)
+
+    def allocate(self, given: Named, *options: Any) -> dict[str, Tensor]:
+        results = {"dx": empty_in_order_of(given["x"])}
+        if "residual" in given:
+            results["dresidual"] = empty_in_order_of(given["x"], given["residual"].dtype)
+        wanted = (name for name, flag in zip(("weight", "bias"), options[2:], strict=True) if flag)
+        return results | {f"d{name}": given[name].new_empty(given[name].shape) for name in wanted}
+
+    def bind(self, tensors: Named, *options: Any) -> Binding:
+        (extent, activation, dweight, dbias), op = options, self.name.removesuffix(BACKWARD)
+        axes = Axes(op, tensors["x"], extent)
+        views = axes.views(tensors, "x dy dx mean rstd weight bias residual dresidual dweight dbias")
+        return Binding(
+            formulas.norm_backward(_kind(op, tensors, activation), dweight, dbias), axes.dims, views
+        )
+
+
+class Norm(_Updating):
+    """Its results are y and the saved statistics."""
+
+    def __init__(self, op: str) -> None:
+        self.statistics = {"rms_norm": ("rstd",), "instance_norm": _STATISTICS}.get(op, _STATISTICS[:2])
+        tensors = "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual"
+        if op == "batch_norm":
+            tensors += ", Tensor(a!)? running_mean, Tensor(b!)? running_var"
+        elif op == "batch_norm_eval":
+            tensors += ", Tensor running_mean, Tensor running_var"
+        numbers = "float momentum, float eps" if op == "batch_norm" else "float eps"
+        super().__init__(
+            op, tensors, "int extent, str? activation, ScalarType dtype", numbers, 1 + len(self.statistics)
+        )
+        self._backward = NormBackward(op)
+
+    def allocate(self, given: Named, *options: Any) -> dict[str, Tensor]:
+        (extent, _, dtype), x = options, given["x"]
+        if self.name == "batch_norm":
+            _check_running(given)
+        shape, wide = Axes(self.name, x, extent).statistics_shape, torch.promote_types(dtype, torch.float32)
+        return {"y": empty_in_order_of(x, dtype)} | {
+            name: x.new_empty(shape, dtype=wide) for name in self.statistics
+        }
+
+    def bind(self, tensors: Named, *options: Any) -> Binding:
+        axes = Axes(self.name, tensors["x"], options[0])
+        running = self.name == "batch_norm" and "running_mean" in tensors
+        fusion = formulas.norm(_kind(self.name, tensors, options[1]), running)
+        views = axes.views(tensors, "x y weight bias residual running_mean running_var mean rstd var")
+        return Binding(fusion, axes.dims, views, {"per_degree": formulas.per_degree(axes.count)})
+
+    def save(self, ctx: Any, tensors: Tensors, results: Sequence[Tensor]) -> None:
+        (x, weight, bias, residual), statistics = (
+            tensors[:4],
+            dict(zip(self.statistics, results[1:], strict=True)),
+        )
+        ctx.mark_non_differentiable(*results[1:])
+        activated = ctx.call.options[1] is not None
+        ctx.save_for_backward(
+            x, statistics.get("mean"), statistics["rstd"], weight, bias, residual if activated else None
+        )
+
+    def gradients(self, ctx: Any, call: Call, *incoming: Any) -> Tensors:
+        (x, *saved), dy = ctx.saved_tensors, incoming[0]
+        wanted = [needs_gradient(ctx, name) for name in ("weight", "bias")]
+        dx, *rest = self._backward(
+            (x, dy, *saved), Call((*call.options[:2], *wanted), (), call.backward_params)
+        )
+        dresidual = dy if saved[-1] is None else rest.pop(0)
+        dweight, dbias = (rest.pop(0) if flag else None for flag in wanted)
+        return dx, dweight, dbias, dresidual if needs_gradient(ctx, "residual") else None
+
+
+class InstanceNormUpdate(_Updating):
+    """Moves the running statistics toward the batch's average of an instance norm's."""
+
+    def __init__(self) -> None:
+        tensors = "Tensor mean, Tensor var, Tensor(a!) running_mean, Tensor(b!) running_var"
+        super().__init__("instance_norm_update", tensors, "SymInt count", "float momentum", results=0)
+
+    def allocate(self, given: Named, *options: Any) -> dict[str, Tensor]:
+        _check_running(given)
+        return {}
+
+    def bind(self, tensors: Named, *options: Any) -> Binding:
+        views = {name: tensor.view(-1, tensors["mean"].shape[1]) for name, tensor in tensors.items()}
+        scalars = {"unbiasing": options[0] * formulas.per_degree(options[0])}
+        return Binding(formulas.INSTANCE_NORM_UPDATE, (0,), views, scalars)
+
+
+NORMS = {op: Norm(op) for op in (*CHANNEL_NORMS, *ROW_NORMS, "batch_norm_eval")}
+INSTANCE_NORM_UPDATE = InstanceNormUpdate()

@@ -1,0 +1,223 @@
+"""A fusion as a torch op: registered with torch.library, differentiable, and quick to call eagerly."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from heuristics import ReductionParams
+from heuristics.device import MAX_ACCESS_BYTES
+from heuristics.params import FIELD_TYPES
+from schedulers import tuned
+from schedulers.ir.fusion import Fusion
+from schedulers.ops.tensors import check_dense, check_dtype
+from schedulers.ops.torch_internals import below_autograd, in_forward_mode, is_plain_call
+from schedulers.runtime.dispatch import Scheduled, check_runnable, common_device, layouts
+
+KEPT_CALLS = 4096  # far more layers than a model has, and still a bound when sizes keep changing
+
+Tensors = Sequence[Tensor | None]
+Named = Mapping[str, Tensor]
+
+_library = torch.library.Library("schedulers", "DEF")
+
+
+class Call(NamedTuple):
+    """The arguments beside the tensors."""
+
+    options: tuple[Any, ...] = ()
+    numbers: tuple[float, ...] = ()  # these may change from call to call at no cost
+    params: ReductionParams | None = None
+    backward_params: ReductionParams | None = None
+
+
+class Binding(NamedTuple):
+    fusion: Fusion
+    dims: tuple[int, ...]
+    views: Named
+    """Of the arguments and results of the same names, and starting where those do."""
+    scalars: Mapping[str, float] = {}
+
+
+class _Prepared(NamedTuple):
+    results: list[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype]]
+    device: torch.device
+    kernel: Scheduled | None
+    scalars: Mapping[str, float]
+
+
+class Operator(ABC):
+    """A subclass says what its results look like, which fusion fills them, and what their gradients are.
+
+    All but the launch happens once for each pattern of shapes, strides, types and options.
+    """
+
+    if_empty = 0.0
+    """What results hold when the input has no elements."""
+
+    def __init__(
+        self, name: str, tensors: str, options: str, numbers: str = "", results: int | None = 1
+    ) -> None:
+        """The three strings are parts of a schema. With `results=None`, their number depends on the call."""
+        self.name = name
+        self.tensor_names = [argument.split()[1] for argument in tensors.split(", ")]
+        self.number_names = [argument.split()[1] for argument in numbers.split(", ") if argument]
+        self._results = results
+        self._prepared: dict[tuple[Any, ...], _Prepared] = {}
+        arguments = ", ".join(
+            filter(None, (tensors, options, numbers, "int[]? params, int[]? backward_params"))
+        )
+        returns = "Tensor[]" if results is None else f"({', '.join(['Tensor'] * results)})"
+        _library.define(f"{name}({arguments}) -> {returns}", tags=[torch.Tag.needs_exact_strides])
+        _library.impl(name, self._kernel(self.launch), "CompositeExplicitAutograd")
+        # Not register_autograd, which refuses an op that updates running statistics.
+        _library.impl(name, self._kernel(self._with_autograd), "Autograd")
+        torch.library.register_fake(f"schedulers::{name}", self._kernel(self._fake), lib=_library)
+        self.op = getattr(torch.ops.schedulers, name).default
+
+    @abstractmethod
+    def allocate(self, given: Named, *options: Any) -> dict[str, Tensor]:
+        """Checks the arguments, and makes the results. It also runs on fake tensors of symbolic size."""
+
+    @abstractmethod
+    def bind(self, tensors: Named, *options: Any) -> Binding:
+        """`tensors` are the arguments and the results."""
+
+    def scalars(self, numbers: tuple[float, ...]) -> dict[str, float]:
+        return dict(zip(self.number_names, numbers, strict=True))
+
+    def save(self, ctx: Any, tensors: Tensors, results: Sequence[Tensor]) -> None:  # noqa: B027
+        """Keeps what `gradients` needs."""
+
+    def gradients(self, ctx: Any, call: Call, *incoming: Any) -> Tensors:
+        """For the first tensors. A backward op keeps this default."""
+        forward = self.name.removesuffix("_backward")
+        raise RuntimeError(f"schedulers' {forward} has no second derivative: use torch's own for that")
+
+    def __call__(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
+        for params in (call.params, call.backward_params):
+            if params is not None and not isinstance(params, ReductionParams):
+                raise TypeError(f"params must be a ReductionParams, not {type(params).__name__}")
+        if torch.compiler.is_compiling() or not is_plain_call(tensors):
+            for name, tensor in zip(self.tensor_names, tensors, strict=True):
+                if tensor is not None:
+                    check_dense(name, tensor)
+            return self._dispatch(tensors, call)
+        return self._differentiable(self.launch, tensors, call)
+
+    def launch(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
+        described = [
+            t is not None and (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % MAX_ACCESS_BYTES)
+            for t in tensors
+        ]
+        key = (call.options, call.params, tuned.current(), *described)
+        prepared = self._prepared.get(key)
+        if prepared is None:
+            prepared, results = self._prepare(tensors, call)
+            if len(self._prepared) >= KEPT_CALLS:
+                self._prepared.clear()
+            self._prepared[key] = prepared
+        else:
+            results = {
+                name: torch.empty_strided(shape, strides, dtype=dtype, device=prepared.device)
+                for name, shape, strides, dtype in prepared.results
+            }
+        if prepared.kernel is None:
+            return [result.fill_(self.if_empty) for result in results.values()]
+        named: dict[str, Any] = dict(zip(self.tensor_names, tensors, strict=True), **results)
+        prepared.kernel(named, {**prepared.scalars, **self.scalars(call.numbers)})
+        return list(results.values())
+
+    def _given(self, tensors: Tensors) -> dict[str, Tensor]:
+        given = {name: t for name, t in zip(self.tensor_names, tensors, strict=True) if t is not None}
+        for name, tensor in given.items():
+            check_dtype(name, tensor.dtype)
+        return given
+
+    def _prepare(self, tensors: Tensors, call: Call) -> tuple[_Prepared, dict[str, Tensor]]:
+        given = self._given(tensors)
+        results = self.allocate(given, *call.options)
+        device = common_device(given)
+        check_runnable(device)
+        made = [(name, tuple(t.shape), t.stride(), t.dtype) for name, t in results.items()]
+        if not next(iter(given.values())).numel():
+            return _Prepared(made, device, None, {}), results
+        fusion, dims, views, scalars = self.bind(given | results, *call.options)
+        used = {name: view for name, view in views.items() if name in fusion.inputs or name in fusion.outputs}
+        kernel = Scheduled(fusion, dims, layouts(used), device, call.params)
+        return _Prepared(made, device, kernel, scalars), results
+
+    def _fake(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
+        given = self._given(tensors)
+        common_device(given)
+        return list(self.allocate(given, *call.options).values())
+
+    def _differentiable(self, run: "_Run", tensors: Tensors, call: Call) -> Sequence[Tensor]:
+        tracked = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+        if self._results != 0 and (tracked or in_forward_mode()):
+            results: Sequence[Tensor] = Fused.apply(self, run, call, *tensors)
+            return results
+        return run(tensors, call)
+
+    def _with_autograd(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
+        def run(tensors: Tensors, call: Call) -> Sequence[Tensor]:
+            with below_autograd():
+                return self._dispatch(tensors, call)
+
+        return self._differentiable(run, tensors, call)
+
+    def _dispatch(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
+        params = (_encoded(call.params), _encoded(call.backward_params))
+        results = self.op(*tensors, *call.options, *call.numbers, *params)
+        return [results] if self._results == 1 else results or []
+
+    def _kernel(self, run: "_Run") -> Callable[..., Any]:
+        """`run`, with the arguments and results of the schema."""
+
+        def kernel(*arguments: Any) -> Any:
+            first, last = len(self.tensor_names), len(arguments) - len(self.number_names) - 2
+            options = tuple(tuple(o) if isinstance(o, list) else o for o in arguments[first:last])
+            results = run(
+                arguments[:first], Call(options, arguments[last:-2], *map(_decoded, arguments[-2:]))
+            )
+            if self._results is None:
+                return list(results)
+            return results[0] if self._results == 1 else tuple(results) or None
+
+        return kernel
+
+
+_Run = Callable[[Tensors, Call], Sequence[Tensor]]
+
+
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operator: Operator, run: _Run, call: Call, *tensors: Tensor | None) -> Any:
+        results = run(tensors, call)
+        ctx.operator, ctx.call = operator, call
+        ctx.set_materialize_grads(False)
+        operator.save(ctx, tensors, results)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
+        unused = all(gradient is None for gradient in incoming)
+        gradients = () if unused else ctx.operator.gradients(ctx, ctx.call, *incoming)
+        return (None, None, None, *gradients, *[None] * (len(ctx.operator.tensor_names) - len(gradients)))
+
+
+def needs_gradient(ctx: Any, name: str) -> bool:
+    return bool(ctx.needs_input_grad[3 + ctx.operator.tensor_names.index(name)])
+
+
+def _encoded(params: ReductionParams | None) -> list[int] | None:
+    return None if params is None else [int(getattr(params, name)) for name in FIELD_TYPES]
+
+
+def _decoded(values: Sequence[int] | None) -> ReductionParams | None:
+    if values is None:
+        return None
+    kinds: Mapping[str, Any] = FIELD_TYPES
+    return ReductionParams(**{name: kind(n) for (name, kind), n in zip(kinds.items(), values, strict=True)})

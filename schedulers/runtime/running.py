@@ -1,0 +1,82 @@
+"""Run a plan on a caller's tensors, once it is certain that they lie as planned."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from heuristics import ReductionParams
+from schedulers.inference import layout_of
+from schedulers.ir.fusion import Fusion
+from schedulers.layouts import Layout
+from schedulers.runtime.dispatch import Scheduled, check_runnable, common_device
+
+
+class Runner:
+    def __init__(
+        self, fusion: Fusion, dims: Sequence[int], layouts: Sequence[Layout], params: ReductionParams
+    ) -> None:
+        self.fusion, self.dims, self.layouts, self.params = fusion, dims, layouts, params
+        self._tensors = {layout.name for layout in layouts}
+        self._scalars = [name for name in fusion.scalars if not name.startswith("_")]
+        self._needed = [*(name for name in fusion.inputs if name in self._tensors), *self._scalars]
+        self._kernels: dict[torch.device, Scheduled] = {}
+
+    def __call__(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        if missing := [name for name in self._needed if name not in arguments]:
+            raise TypeError(f"{self.fusion.name} needs {', '.join(missing)}")
+        if unknown := [name for name in arguments if name not in self._tensors and name not in self._scalars]:
+            raise TypeError(f"{self.fusion.name} has no tensor or scalar named {unknown[0]!r}")
+        for name in self._scalars:
+            if not isinstance(arguments[name], int | float):
+                raise TypeError(f"the scalar {name} must be a number, not {type(arguments[name]).__name__}")
+        tensors = {t.name: _checked(arguments[t.name], t) for t in self.layouts if t.name in arguments}
+        device = common_device(tensors)
+        check_runnable(device)
+        self._check_overlap(tensors)
+        for name, dtype, shape, strides, _ in self.layouts:
+            if name not in tensors:
+                tensors[name] = torch.empty_strided(
+                    shape, strides, dtype=getattr(torch, dtype), device=device
+                )
+        if device not in self._kernels:
+            self._kernels[device] = Scheduled(self.fusion, self.dims, self.layouts, device, self.params)
+        self._kernels[device](tensors, arguments)
+        return {name: tensors[name] for name in self.fusion.outputs}
+
+    def _check_overlap(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Like torch, this judges only tensors with no gaps: ones with gaps may interleave."""
+        spans = {name: span for name, tensor in tensors.items() if (span := _span(tensor))}
+        for name in self.fusion.outputs.keys() & spans.keys():
+            for other, (start, stop) in spans.items():
+                if other != name and start < spans[name][1] and spans[name][0] < stop:
+                    raise ValueError(
+                        f"the output {name} shares memory with {other}: "
+                        "to update a tensor in place, give the output its name"
+                    )
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int] | None:
+    axes = [(extent, stride) for extent, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride]
+    length = 1 + sum((extent - 1) * stride for extent, stride in axes)
+    dense = length == torch.Size(extent for extent, _ in axes).numel()
+    return (tensor.data_ptr(), tensor.data_ptr() + length * tensor.element_size()) if dense else None
+
+
+def _checked(tensor: torch.Tensor, planned: Layout) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{planned.name} must be a tensor, not {type(tensor).__name__}")
+    found = layout_of(planned.name, tensor, len(planned.shape))
+    if tensor.untyped_storage().device.type == "meta":
+        raise ValueError(f"{planned.name} is a fake or meta tensor, which has no memory to run on")
+    for part in ("dtype", "shape", "strides"):
+        if getattr(found, part) != getattr(planned, part):
+            raise ValueError(
+                f"{planned.name} has {part} {getattr(found, part)}, "
+                f"and the plan is for {getattr(planned, part)}"
+            )
+    if found.alignment % planned.alignment:
+        raise ValueError(
+            f"{planned.name} is aligned to {found.alignment} bytes, and the plan is for {planned.alignment}"
+        )
+    return tensor

@@ -1,0 +1,77 @@
+"""A small call for each kind of schedule, with the pins that force it."""
+
+import torch
+
+from tests.schedulers.support import channels_last, check_op, pinning, randn
+
+SMALL = {"num_warps": 1, "vectorize_factor": 2}
+SPLIT = SMALL | {"grid_splits": 2}
+
+
+def _affine(*shape):
+    return {"weight": randn(*shape, seed=1), "bias": randn(*shape, seed=2)}
+
+
+def _rows(op="layer_norm", rows=13, width=100, **options):
+    return lambda: check_op(op, randn(rows, width) + 1, (width,), weight=randn(width, seed=1), **options)
+
+
+def _layer_norm(rows=13, width=100):
+    return _rows("layer_norm", rows, width, bias=randn(width, seed=2))
+
+
+def _batch_norm(x, **options):
+    running = {name: randn(x.shape[1]).abs() for name in ("running_mean", "running_var")}
+    return lambda: check_op("batch_norm", x, **running, **_affine(x.shape[1]), **{"training": True} | options)
+
+
+def _group_norm(x, groups, **options):
+    return lambda: check_op("group_norm", x, groups, **_affine(x.shape[1]), **options)
+
+
+NCHW, NHWC = randn(6, 4, 6, 6) + 1, channels_last(2, 20, 5, 4, dtype=torch.float32) + 1
+MATRIX = randn(70, 12)
+
+KINDS = {
+    "one block": (lambda: check_op("var_mean", MATRIX, 0), SMALL | {"grid_splits": 1}),
+    "last arriver": (lambda: check_op("argmax", MATRIX, 0), SPLIT | {"tile_width": 8}),
+    "last arriver, folded": (lambda: check_op("sum", MATRIX, 0), SPLIT | {"row_fold": 2, "tile_width": 8}),
+    "a middle axis": (lambda: check_op("softmax", randn(3, 30, 6), 1), SPLIT | {"tile_width": 8}),
+    "barrier": (_batch_norm(MATRIX), SPLIT | {"tile_width": 8, "exchange_hops": 0, "cooperative": True}),
+    "relayed, folded": (_batch_norm(MATRIX), SPLIT | {"tile_width": 8, "exchange_hops": 2, "row_fold": 2}),
+    "eval": (_batch_norm(MATRIX, training=False, activation="relu"), SPLIT | {"tile_width": 8}),
+    "short rows": (_layer_norm(40, 4), SMALL | {"tile_width": 4, "rows_per_thread": 2}),
+    "odd rows": (_layer_norm(5, 197), {}),
+    "sums in registers": (_layer_norm(), SMALL | {"tile_width": 32, "entrances": 3, "persistent": True}),
+    "sums, pipelined": (
+        _layer_norm(),
+        SMALL | {"tile_width": 64, "entrances": 5, "persistent": True, "num_stages": 3},
+    ),
+    "sums in memory": (_rows("rms_norm"), SMALL | {"tile_width": 32, "entrances": 3, "cached_tiles": 1}),
+    "split rows in waves": (_layer_norm(5), SPLIT | {"tile_width": 32, "entrances": 2, "cooperative": True}),
+    "split rows, relayed": (_layer_norm(3), SPLIT | {"tile_width": 64, "exchange_hops": 2}),
+    "split rows in launches": (_layer_norm(5), SPLIT | {"tile_width": 32, "cooperative": False}),
+    "columns of a transposed input": (
+        lambda: check_op("layer_norm", MATRIX.t(), (70,), **_affine(70)),
+        SMALL | {"tile_width": 4, "entrances": 2},
+    ),
+    "3-D": (_batch_norm(NCHW), SMALL | {"grouped": False, "tile_width": 64, "grid_splits": 1}),
+    "3-D in waves": (_batch_norm(NCHW), SPLIT | {"grouped": False, "tile_width": 64, "entrances": 2}),
+    "3-D, grouped": (_batch_norm(NCHW), SPLIT | {"grouped": True, "tile_width": 32}),
+    "groups within a tile": (_group_norm(NHWC, 5), SMALL | {"tile_width": 8, "grid_splits": 1}),
+    "groups across tiles": (
+        _group_norm(NHWC, 4, residual=NHWC.cos(), activation="silu"),
+        SPLIT | {"tile_width": 8, "cooperative": True},
+    ),
+    "groups in waves": (_group_norm(NHWC, 4), SPLIT | {"tile_width": 4, "entrances": 2, "cooperative": True}),
+    "groups in launches": (_group_norm(NHWC, 2), SPLIT | {"tile_width": 8, "cooperative": False}),
+    "contiguous groups": (_group_norm(NCHW[:2], 2), SMALL | {"tile_width": 16}),
+    "instances": (lambda: check_op("instance_norm", NHWC, **_affine(20)), SPLIT | {"tile_width": 16}),
+}
+
+
+def run(kind):
+    """Forward and backward against float64. Returns the results, and each problem with its params."""
+    call, pins = KINDS[kind]
+    with pinning(**pins) as used:
+        return call(), used
