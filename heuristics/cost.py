@@ -25,9 +25,10 @@ def predicted_us(problem: Problem, device: Device, params: ReductionParams) -> f
     problem = geometry.problem
     elements = prod(problem.extents)
     moved = sum(
-        o.itemsize * prod(n for n, stride in zip(problem.extents, o.strides, strict=True) if stride)
+        (o.is_read + o.output)
+        * o.itemsize
+        * prod(n for n, stride in zip(problem.extents, o.strides, strict=True) if stride)
         for o in problem.operands
-        if not o.virtual
     )
     # Of what one entrance streams, the tail is still in L2 when the next pass reads it backwards.
     streamed = problem.input_bytes * geometry.streamed_steps / geometry.steps

@@ -14,7 +14,7 @@ from heuristics.device import (
     WARP_SIZE,
 )
 from heuristics.geometry import Geometry
-from heuristics.resources import resident_blocks, tile_room
+from heuristics.resources import blocks_per_sm, resident_blocks, tile_room
 
 # A thread adds this many vectors by itself before lanes combine, which costs a shuffle for each halving.
 LOADS_PER_THREAD = 4
@@ -104,6 +104,9 @@ class InnerHeuristic(Heuristic):
     def register_limit(self, draft: Geometry) -> Options:
         problem, p = self.problem, draft.params
         for limit in REGISTER_LIMITS if problem.sums_across else ():
+            # A lower limit is worth its risk of spills only if more blocks are then resident.
+            blocks = [blocks_per_sm(self.device, p.num_warps, n) for n in (limit, MAX_REGISTERS_PER_THREAD)]
+            limit = limit if blocks[0] > blocks[1] else MAX_REGISTERS_PER_THREAD
             if tile_room(problem, replace(p, register_limit=limit)) >= draft.max_splits:
                 yield limit, f"holds a row's {draft.max_splits} tiles and their running sums"
         if self.mostly_on_chip and self._spans_blocks and p.num_warps <= PAIRED_WARPS:

@@ -21,6 +21,8 @@ class Operand:
     """A number of bytes that divides the address. Only its powers of two up to 16 count."""
     output: bool = False
     _: KW_ONLY
+    in_place: bool = False
+    """An output that is read first."""
     late: bool = False
     """An input that no reduction needs. It is read as it is used, and never kept on chip."""
     summed: bool = False
@@ -36,14 +38,18 @@ class Operand:
                 f"the alignment of {self.name} must be a multiple of its {self.itemsize}-byte elements, "
                 f"not {self.alignment!r}"
             )
-        if (self.summed and not self.output) or (self.late and self.output):
-            raise ValueError(f"{self.name}: only an output can be summed, and only an input late")
+        if ((self.summed or self.in_place) and not self.output) or (self.late and self.output):
+            raise ValueError(f"{self.name}: only an output can be summed or in place, and only an input late")
         object.__setattr__(self, "strides", tuple(self.strides))
         object.__setattr__(self, "alignment", gcd(self.alignment, MAX_ACCESS_BYTES))
 
     @property
     def itemsize(self) -> int:
         return ITEMSIZE.get(self.dtype) or INDEX_ITEMSIZE[self.dtype]
+
+    @property
+    def is_read(self) -> bool:
+        return (self.in_place or not self.output) and not self.virtual
 
     @property
     def is_index(self) -> bool:

@@ -60,7 +60,7 @@ class Problem:
         """Any fusion that reduces `dims` of `shape`. The first operand is its main input."""
         shape = checked_shape(shape)
         dims = checked_dims(dims, len(shape))
-        if not operands or operands[0].output or operands[0].virtual:
+        if not operands or not operands[0].is_read:
             raise ValueError("the first operand must be an input")
         if any(type(count) is not int or count < 1 for count in accumulators):
             raise ValueError(f"accumulators must be positive counts, not {accumulators!r}")
@@ -139,7 +139,7 @@ class Problem:
 
     @cached_property
     def _loaded(self) -> tuple[Operand, ...]:
-        return tuple(o for o in self.tiled if not (o.output or o.late or o.virtual))
+        return tuple(o for o in self.tiled if o.is_read and not o.late)
 
     @cached_property
     def loaded_itemsizes(self) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ REGISTER_BYTES = 4
 REGISTER_GRANULE = 8  # a thread's registers are allocated in eights
 REGISTER_BANKS = 4  # an SM's register file is four quarters, and a warp lives in one
 BASE_REGISTERS = 28  # pointers, indices and temporaries, as read from kernels compiled for sm_90
+DIVISION_REGISTERS = 5  # for an index that is split over several axes
 RESERVED_SHARED_BYTES = KIB  # the driver's share of each block
 MIN_ASYNC_COPY_BYTES = 4  # cp.async moves 4, 8 or 16 bytes
 ASYNC_COPY_CAPABILITY = (8, 0)
@@ -30,20 +31,21 @@ def fixed_registers(problem: Problem, params: ReductionParams) -> int:
     """An estimate of the registers in use beside the tiles."""
     # Each element of a vector has its own state, and later its own coefficients for the epilogue.
     values = problem.state_size + (len(problem.loaded_itemsizes) if problem.passes > 1 else 0)
+    values += len(problem.loaded_itemsizes) > 2  # a residual comes with an activation, which needs the bias
     if problem.sums_across:
         values = problem.state_size
     elif problem.summed:
         values += len(problem.summed) + 1
-    late = sum(_vector_registers(params, o.itemsize) for o in problem.tiled if o.late)
-    return (
-        BASE_REGISTERS + values * _vector_registers(params, problem.accumulator_itemsize) + LATE_TILES * late
-    )
+    late = LATE_TILES * sum(_vector_registers(params, o.itemsize) for o in problem.tiled if o.late)
+    indexing = DIVISION_REGISTERS * (sum(problem.reduced) > 1 or problem.group_size > 1)
+    return BASE_REGISTERS + indexing + late + values * _vector_registers(params, problem.accumulator_itemsize)
 
 
 def tile_room(problem: Problem, params: ReductionParams) -> int:
     """Tiles that fit in a thread's registers at once. Each also takes one for each input's address."""
     each = tile_registers(problem, params) + len(problem.loaded_itemsizes)
-    if problem.sums_across:  # each tile has its own running sums
+    if problem.sums_across:  # each tile has its own running sums, and addresses that outlive an entrance
+        each += 2 * len(problem.loaded_itemsizes)
         each += len(problem.summed) * _vector_registers(params, problem.accumulator_itemsize)
     return (params.register_limit - fixed_registers(problem, params)) // each
 

@@ -28,6 +28,7 @@ def problem_of(fusion: Fusion, dims: Sequence[int], tensors: Sequence[Layout]) -
             raise ValueError(f"{name} has shape {own}, which does not broadcast to {shape}")
         spread = tuple(stride if extent > 1 else 0 for extent, stride in zip(own, strides, strict=True))
         roles = {"late": name in fusion.late, "summed": name in fusion.summed}
+        roles["in_place"] = name in fusion.outputs and name in fusion.inputs
         operands.append(Operand(name, dtype, spread, alignment, name in fusion.outputs, **roles))
     if INDEX in fusion.inputs:
         operands.append(index_operand(shape, dims))

@@ -33,6 +33,8 @@ def batch_norm(
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`."""
     x = checked("input", input)
+    if x.dim() == 1 and x.numel() == 0:  # torch takes this for a batch with no channels
+        return batch_norm(x[None], running_mean, running_var, weight, bias, training, momentum, eps)[0]
     vectors = _channel_vectors("batch_norm", x, weight, bias, running_mean, running_var, training)
     if training and x.numel() == x.shape[1] and x.numel() > 0:
         raise ValueError(f"Expected more than 1 value per channel when training, got input size {x.shape}")

@@ -16,6 +16,10 @@ DTYPES = tuple(getattr(torch, name) for name in ITEMSIZE)
 Dims = int | Sequence[int] | None
 
 
+class UnsupportedType(TypeError, NotImplementedError):
+    """torch raises the second, which is a RuntimeError, for a type that has no kernel."""
+
+
 def checked(name: str, tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
@@ -29,7 +33,7 @@ def check_dense(name: str, tensor: Tensor) -> None:
 
 def check_dtype(name: str, dtype: torch.dtype) -> None:
     if dtype not in DTYPES:
-        raise TypeError(f"{name} has type {dtype}; the supported types are {', '.join(ITEMSIZE)}")
+        raise UnsupportedType(f"{name} has type {dtype}; the supported types are {', '.join(ITEMSIZE)}")
 
 
 def result_dtype(op: str, x: Tensor) -> torch.dtype:

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from functools import partial
+from unittest import mock
 
 import triton
 
@@ -56,11 +57,7 @@ def type_check(problem, params):
     def stop(*arguments, **options):
         raise _Parsed
 
-    backend = triton.backends.backends["nvidia"].compiler
-    whole, backend.make_ttgir = backend.make_ttgir, stop
-    try:
+    with mock.patch.object(triton.backends.backends["nvidia"].compiler, "make_ttgir", stop):
         for step in _compile_steps(problem, params):
             with suppress(_Parsed):
                 step()
-    finally:
-        backend.make_ttgir = whole

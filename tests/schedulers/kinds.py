@@ -1,5 +1,7 @@
 """A small call for each kind of schedule, with the pins that force it."""
 
+import sys
+
 import torch
 
 from tests.schedulers.support import channels_last, check_op, pinning, randn
@@ -75,3 +77,9 @@ def run(kind):
     call, pins = KINDS[kind]
     with pinning(**pins) as used:
         return call(), used
+
+
+if __name__ == "__main__":  # for a sanitizer
+    for name in sys.argv[1:]:
+        run(name)
+        print("ran", name)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from schedulers import functional
-from tests.conftest import DEVICE, HAS_GPU
+from tests.conftest import DEVICE
 from tests.schedulers import kinds
 from tests.schedulers.support import channels_last, check_op, outcome, pinning, randn, torch_op
 
@@ -27,9 +27,9 @@ def options_for(op, x, affine=("weight", "bias"), dtype=None):
 
 @pytest.mark.parametrize("kind", kinds.KINDS)
 def test_every_kind_of_schedule_gives_the_reference(kind):
-    first, _ = kinds.run(kind)
-    for _ in range(20 * HAS_GPU):  # only there can blocks race
-        assert all(map(torch.equal, first, kinds.run(kind)[0]))
+    _, used = kinds.run(kind)
+    assert all(vars(params).items() >= kinds.KINDS[kind][1].items() for _, params in used)
+    assert used
 
 
 @every_norm

@@ -1,5 +1,9 @@
 """What the interpreter cannot show: blocks that really wait, graphs, streams and sizes of gigabytes."""
 
+import os
+import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -10,14 +14,16 @@ from schedulers import functional, probe_device
 from schedulers.runtime import flags
 from schedulers.runtime.launch import Launcher, TooManyBlocks
 from schedulers.source import named_program
+from shmoo import Size
 from shmoo.measure.case import Case
-from shmoo.workload import Workload
+from shmoo.workload import DIRECTIONS, Workload, workloads
+from tests.schedulers import kinds
 from tests.schedulers.support import CARD, assert_close, channels_last, check_batch_norm, problem_for, randn
 from tests.schedulers.test_batch_norm import pinned
 
 pytestmark = pytest.mark.gpu
 
-KINDS = ["split sum", "barrier", "one hop", "two hops"]
+KINDS = ["split sum", "barrier", "one hop", "two hops", "groups", "rows in waves"]
 
 
 def kernel(kind, x):
@@ -25,6 +31,16 @@ def kernel(kind, x):
     if kind == "split sum":
         params = schedule(problem_for("sum", x, 0), CARD, grid_splits=8)
         return lambda: functional.sum(x, 0, params=params)
+    if kind == "groups":
+        images = x.view(4, 32, 32, -1).permute(0, 3, 1, 2)
+        problem = problem_for("group_norm", images, groups=2)
+        params = schedule(problem, CARD, grouped=True, grid_splits=4, tile_width=32, cooperative=True)
+        return lambda: functional.group_norm(images, 2, params=params)
+    if kind == "rows in waves":
+        rows = x.view(32, -1)
+        pins = {"grid_splits": 4, "tile_width": 512, "entrances": 4, "cooperative": True}
+        params = schedule(problem_for("softmax", rows), CARD, **pins)
+        return lambda: functional.softmax(rows, 1, params=params)
     pins = {"grid_splits": 8, "tile_width": 32, "cooperative": True, "exchange_hops": KINDS.index(kind) - 1}
     params = schedule(problem_for("batch_norm", x), CARD, **pins)
     return lambda: functional.batch_norm(x, None, None, training=True, params=params)
@@ -67,11 +83,64 @@ def test_the_largest_timm_size(op):
     torch.cuda.empty_cache()
 
 
+FULL_SIZE = [
+    Size(16_384, 768, op="layer_norm"),
+    Size(2048, 8192, op="rms_norm"),
+    Size(256, 131_072, op="layer_norm"),
+    Size(25_216, 197, op="softmax"),
+    Size(8192, 4096, op="log_softmax", dims=(0,)),
+    Size(64, 256, 56, 56, layout="contiguous"),
+    Size(128, 2048, 7, 7, layout="contiguous"),
+    Size(16, 320, 64, 64, op="group_norm", groups=32),
+    Size(8, 2560, 8, 8, op="group_norm", groups=32),
+    Size(16, 320, 64, 64, op="group_norm", groups=32, layout="contiguous"),
+    Size(8, 64, 128, 128, op="instance_norm"),
+    Size(2**24, 2, op="argmax", dims=(0,)),
+    Size(4096, 4096, op="logsumexp"),
+]
+
+
+@pytest.mark.parametrize("workload", workloads(FULL_SIZE, DIRECTIONS, None), ids=str)
+def test_a_pick_that_fills_the_card_is_right_and_repeats_its_bits(workload):
+    case = Case(workload, torch.device("cuda", 0), sets=1)
+    (call,), (tensors,) = case.calls(schedule(workload.problem(), CARD)), case.sets
+    assert case.check_call(call) is None
+    first = {name: tensors[name].clone() for name in case.fusion.outputs}
+    for _ in range(20):
+        case.restore()
+        call()
+        assert all(torch.equal(tensors[name], result) for name, result in first.items())
+
+
+@pytest.mark.parametrize("kind", kinds.KINDS)
+def test_every_kind_of_schedule_is_right_and_repeats_its_bits(kind):
+    first, _ = kinds.run(kind)
+    for _ in range(10):
+        assert all(map(torch.equal, first, kinds.run(kind)[0]))
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("share", range(4))
+def test_memcheck_is_clean_on_every_kind_of_schedule(share):
+    names = list(kinds.KINDS)[share::4]
+    command = ["compute-sanitizer", "--error-exitcode=1", sys.executable, "-m", kinds.__name__, *names]
+    # torch's allocator would hide an overrun inside one of its large blocks.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    if "Device not supported" in result.stdout:
+        pytest.skip("compute-sanitizer does not support this GPU's driver or sandbox")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert (result.stdout.count("ran "), result.stdout.count("ERROR SUMMARY: 0 errors")) == (len(names), 1)
+
+
 def test_more_than_2_to_the_31_elements_with_a_marked_last_row():
     x = torch.zeros(2**25 + 3, 72, dtype=torch.float16, device="cuda")
     x[-1] = marks = torch.arange(1, 73, device="cuda")
     assert functional.sum(x, 0).tolist() == marks.tolist()
     assert functional.sum(x, 1)[-2:].tolist() == [0, 2628]
+    assert functional.argmax(x).item() == x.numel() - 1
+    assert functional.argmax(x, 0).tolist() == [len(x) - 1] * 72
+    assert_close(functional.layer_norm(x, (72,))[-1], torch.layer_norm(marks.double(), (72,)))
     y, mean = functional.batch_norm(x, None, None, training=True), marks.double() / len(x)
     expected = (marks - mean) / (mean * marks - mean**2 + 1e-5).sqrt()
     torch.testing.assert_close(y[-1].double(), expected, rtol=2e-3, atol=0)

@@ -61,7 +61,8 @@ def test_specs_and_fake_and_meta_tensors_give_one_plan():
 def test_planning_needs_no_torch():
     script = (
         "import sys, schedulers as s; f = s.Fusion('f', y=s.tensor('x').softmax());"
-        "assert s.plan(f, {'x': s.TensorSpec((4, 8), 'float16')}, 1).source; assert 'torch' not in sys.modules"
+        "assert s.plan(f, {'x': s.TensorSpec((4, 8), 'float16')}, 1).source;"
+        "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
 
@@ -236,5 +237,5 @@ def test_any_fusion_over_any_two_sets_of_axes_under_any_params(random):
     "values", [[["input", [], "x'); print('"]], [["sin", [], None]], [["add", [3, 4], None]], 7], ids=str
 )
 def test_a_damaged_saved_fusion_is_refused(values):
-    with pytest.raises(ValueError, match="no saved fusion|ASCII letters"):
+    with pytest.raises(ValueError, match=r"no saved fusion|ASCII letters"):
         saving.from_data({"name": "f", "values": values, "outputs": [["y", 0]]})

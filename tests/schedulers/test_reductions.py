@@ -220,7 +220,7 @@ def test_out_is_resized_and_filled():
     x, out = randn(4, 6), randn(0)
     assert functional.amax(x, 1, out=out) is out
     assert torch.equal(out, x.amax(1))
-    with pytest.raises(RuntimeError, match="must be torch.int64"):
+    with pytest.raises(RuntimeError, match=r"must be torch\.int64"):
         functional.argmax(x, 1, out=out)
     with pytest.raises(RuntimeError, match="automatic differentiation"):
         functional.sum(x.requires_grad_(), 1, out=out)
