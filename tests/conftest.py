@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import os
 import tempfile
 
@@ -34,6 +35,13 @@ settings.register_profile(
     phases=[Phase.explicit, Phase.generate],  # shrinking a kernel's failure takes minutes
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """The interpreter makes garbage fast, and each collection would walk all that torch has imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

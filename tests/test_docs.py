@@ -17,7 +17,8 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run(page):
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     exec("\n".join(EXAMPLE.findall(page.read_text("utf-8"))), {})
 
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from heuristics.named_ops import BACKWARD, CHANNEL_NORMS, ROW_NORMS
 from schedulers import formulas
+from schedulers.ops.norm_checks import check_shapes, check_vectors
 from schedulers.ops.operator import Binding, Call, Named, Operator, Tensors, needs_gradient
 from schedulers.ops.tensors import empty_in_order_of
 
 _FULL_SIZE = ("x", "y", "dy", "dx", "residual", "dresidual")
 _STATISTICS = ("mean", "rstd", "var")
-_RUNNING = ("running_mean", "running_var")
 
 
 class Axes:
@@ -54,12 +54,6 @@ def _kind(op: str, tensors: Named, activation: str | None) -> formulas.Norm:
     return formulas.Norm(op, "weight" in tensors, "bias" in tensors, "residual" in tensors, activation)
 
 
-def _check_running(given: Named) -> None:
-    for name in _RUNNING:
-        if name in given and given[name].numel() > 1 and 0 in given[name].stride():
-            raise RuntimeError(f"{name} is updated in place, so it cannot be an expanded view")
-
-
 class _Updating(Operator):
     def scalars(self, numbers: tuple[float, ...]) -> dict[str, float]:
         return {"momentum": numbers[0], "retained": 1 - numbers[0], "eps": numbers[-1]}
@@ -94,6 +88,8 @@ class NormBackward(Operator):
 class Norm(_Updating):
     """Its results are y and the saved statistics."""
 
+    differentiable_inputs, differentiable_results = 4, 1
+
     def __init__(self, op: str) -> None:
         self.statistics = {"rms_norm": ("rstd",), "instance_norm": _STATISTICS}.get(op, _STATISTICS[:2])
         tensors = "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual"
@@ -109,8 +105,7 @@ class Norm(_Updating):
 
     def allocate(self, given: Named, *options: Any) -> dict[str, Tensor]:
         (extent, _, dtype), x = options, given["x"]
-        if self.name == "batch_norm":
-            _check_running(given)
+        check_shapes(self.name, given, extent)
         shape, wide = Axes(self.name, x, extent).statistics_shape, torch.promote_types(dtype, torch.float32)
         return {"y": empty_in_order_of(x, dtype)} | {
             name: x.new_empty(shape, dtype=wide) for name in self.statistics
@@ -124,15 +119,9 @@ class Norm(_Updating):
         return Binding(fusion, axes.dims, views, {"per_degree": formulas.per_degree(axes.count)})
 
     def save(self, ctx: Any, tensors: Tensors, results: Sequence[Tensor]) -> None:
-        (x, weight, bias, residual), statistics = (
-            tensors[:4],
-            dict(zip(self.statistics, results[1:], strict=True)),
-        )
-        ctx.mark_non_differentiable(*results[1:])
-        activated = ctx.call.options[1] is not None
-        ctx.save_for_backward(
-            x, statistics.get("mean"), statistics["rstd"], weight, bias, residual if activated else None
-        )
+        mean, rstd = (None, results[1]) if self.name == "rms_norm" else results[1:3]
+        residual = tensors[3] if ctx.call.options[1] else None  # only an activation's gradient reads it
+        ctx.save_for_backward(tensors[0], mean, rstd, tensors[1], tensors[2], residual)
 
     def gradients(self, ctx: Any, call: Call, *incoming: Any) -> Tensors:
         (x, *saved), dy = ctx.saved_tensors, incoming[0]
@@ -149,11 +138,11 @@ class InstanceNormUpdate(_Updating):
     """Moves the running statistics toward the batch's average of an instance norm's."""
 
     def __init__(self) -> None:
-        tensors = "Tensor mean, Tensor var, Tensor(a!) running_mean, Tensor(b!) running_var"
+        tensors = "Tensor mean, Tensor var, Tensor(a!)? running_mean, Tensor(b!)? running_var"
         super().__init__("instance_norm_update", tensors, "SymInt count", "float momentum", results=0)
 
     def allocate(self, given: Named, *options: Any) -> dict[str, Tensor]:
-        _check_running(given)
+        check_vectors(given, given["mean"].shape[1], updated=True)
         return {}
 
     def bind(self, tensors: Named, *options: Any) -> Binding:

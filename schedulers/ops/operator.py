@@ -13,7 +13,7 @@ from heuristics.params import FIELD_TYPES
 from schedulers import tuned
 from schedulers.ir.fusion import Fusion
 from schedulers.ops.tensors import check_dense, check_dtype
-from schedulers.ops.torch_internals import below_autograd, in_forward_mode, is_plain_call
+from schedulers.ops.torch_internals import below_autograd, in_forward_mode, is_watched, unchecked_apply
 from schedulers.runtime.dispatch import Scheduled, check_runnable, common_device, layouts
 
 KEPT_CALLS = 4096  # far more layers than a model has, and still a bound when sizes keep changing
@@ -21,6 +21,7 @@ KEPT_CALLS = 4096  # far more layers than a model has, and still a bound when si
 Tensors = Sequence[Tensor | None]
 Named = Mapping[str, Tensor]
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 _library = torch.library.Library("schedulers", "DEF")
 
 
@@ -42,10 +43,11 @@ class Binding(NamedTuple):
 
 
 class _Prepared(NamedTuple):
-    results: list[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype]]
+    names: list[str]  # of the arguments, and then of the results
+    results: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
     device: torch.device
     kernel: Scheduled | None
-    scalars: Mapping[str, float]
+    scalars: dict[str, float]
 
 
 class Operator(ABC):
@@ -56,6 +58,9 @@ class Operator(ABC):
 
     if_empty = 0.0
     """What results hold when the input has no elements."""
+    differentiable_inputs: int | None = None
+    differentiable_results: int | None = None
+    """How many of the first tensors take part in autograd; by default all."""
 
     def __init__(
         self, name: str, tensors: str, options: str, numbers: str = "", results: int | None = 1
@@ -71,7 +76,7 @@ class Operator(ABC):
         )
         returns = "Tensor[]" if results is None else f"({', '.join(['Tensor'] * results)})"
         _library.define(f"{name}({arguments}) -> {returns}", tags=[torch.Tag.needs_exact_strides])
-        _library.impl(name, self._kernel(self.launch), "CompositeExplicitAutograd")
+        _library.impl(name, self._kernel(self._launch), "CompositeExplicitAutograd")
         # Not register_autograd, which refuses an op that updates running statistics.
         _library.impl(name, self._kernel(self._with_autograd), "Autograd")
         torch.library.register_fake(f"schedulers::{name}", self._kernel(self._fake), lib=_library)
@@ -92,43 +97,49 @@ class Operator(ABC):
         """Keeps what `gradients` needs."""
 
     def gradients(self, ctx: Any, call: Call, *incoming: Any) -> Tensors:
-        """For the first tensors. A backward op keeps this default."""
+        """For the differentiable inputs. A backward op keeps this default."""
         forward = self.name.removesuffix("_backward")
         raise RuntimeError(f"schedulers' {forward} has no second derivative: use torch's own for that")
 
     def __call__(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
+        """A pattern that has run before goes straight to its kernel, with no dispatcher and no checks."""
+        if not (torch.compiler.is_compiling() or is_watched()):
+            try:
+                prepared = self._prepared.get(_pattern(tensors, call))
+            except (AttributeError, RuntimeError, TypeError):  # no dense tensor, or no params
+                prepared = None
+            if prepared:
+                return self._tracked(attach_directly, tensors, call, self._run(prepared, tensors, call))
         for params in (call.params, call.backward_params):
             if params is not None and not isinstance(params, ReductionParams):
                 raise TypeError(f"params must be a ReductionParams, not {type(params).__name__}")
-        if torch.compiler.is_compiling() or not is_plain_call(tensors):
-            for name, tensor in zip(self.tensor_names, tensors, strict=True):
-                if tensor is not None:
-                    check_dense(name, tensor)
-            return self._dispatch(tensors, call)
-        return self._differentiable(self.launch, tensors, call)
+        for name, tensor in zip(self.tensor_names, tensors, strict=True):
+            if tensor is not None:
+                check_dense(name, tensor)
+        return self._dispatch(tensors, call)
 
-    def launch(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
-        described = [
-            t is not None and (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % MAX_ACCESS_BYTES)
-            for t in tensors
-        ]
-        key = (call.options, call.params, tuned.current(), *described)
-        prepared = self._prepared.get(key)
+    def _launch(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
+        """The op's kernel. The dispatcher has already turned unusual tensors into plain ones."""
+        pattern = _pattern(tensors, call)
+        if any(type(tensor) not in _PLAIN_TYPES for tensor in tensors):  # a subclass must see every call
+            pattern = (pattern,)
+        prepared = self._prepared.get(pattern)
         if prepared is None:
-            prepared, results = self._prepare(tensors, call)
             if len(self._prepared) >= KEPT_CALLS:
                 self._prepared.clear()
-            self._prepared[key] = prepared
-        else:
-            results = {
-                name: torch.empty_strided(shape, strides, dtype=dtype, device=prepared.device)
-                for name, shape, strides, dtype in prepared.results
-            }
-        if prepared.kernel is None:
-            return [result.fill_(self.if_empty) for result in results.values()]
-        named: dict[str, Any] = dict(zip(self.tensor_names, tensors, strict=True), **results)
-        prepared.kernel(named, {**prepared.scalars, **self.scalars(call.numbers)})
-        return list(results.values())
+            prepared = self._prepared[pattern] = self._prepare(tensors, call)
+        return self._run(prepared, tensors, call)
+
+    def _run(self, prepared: _Prepared, tensors: Tensors, call: Call) -> list[Tensor]:
+        names, made, device, kernel, scalars = prepared
+        results = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in made
+        ]
+        if kernel is None:
+            return [result.fill_(self.if_empty) for result in results]
+        named: dict[str, Any] = dict(zip(names, (*tensors, *results)))  # noqa: B905
+        kernel(named, scalars | self.scalars(call.numbers) if call.numbers else scalars)
+        return results
 
     def _given(self, tensors: Tensors) -> dict[str, Tensor]:
         given = {name: t for name, t in zip(self.tensor_names, tensors, strict=True) if t is not None}
@@ -136,37 +147,42 @@ class Operator(ABC):
             check_dtype(name, tensor.dtype)
         return given
 
-    def _prepare(self, tensors: Tensors, call: Call) -> tuple[_Prepared, dict[str, Tensor]]:
+    def _prepare(self, tensors: Tensors, call: Call) -> _Prepared:
         given = self._given(tensors)
         results = self.allocate(given, *call.options)
         device = common_device(given)
         check_runnable(device)
-        made = [(name, tuple(t.shape), t.stride(), t.dtype) for name, t in results.items()]
+        made = [(tuple(t.shape), t.stride(), t.dtype) for t in results.values()]
+        prepared = _Prepared([*self.tensor_names, *results], made, device, None, {})
         if not next(iter(given.values())).numel():
-            return _Prepared(made, device, None, {}), results
+            return prepared
         fusion, dims, views, scalars = self.bind(given | results, *call.options)
         used = {name: view for name, view in views.items() if name in fusion.inputs or name in fusion.outputs}
         kernel = Scheduled(fusion, dims, layouts(used), device, call.params)
-        return _Prepared(made, device, kernel, scalars), results
+        return prepared._replace(kernel=kernel, scalars=dict(scalars))
 
     def _fake(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
         given = self._given(tensors)
         common_device(given)
         return list(self.allocate(given, *call.options).values())
 
-    def _differentiable(self, run: "_Run", tensors: Tensors, call: Call) -> Sequence[Tensor]:
-        tracked = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-        if self._results != 0 and (tracked or in_forward_mode()):
-            results: Sequence[Tensor] = Fused.apply(self, run, call, *tensors)
+    def _tracked(
+        self, attach: Callable[..., Any], tensors: Tensors, call: Call, results: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        """The results, with their place in the autograd graph if they need one."""
+        inputs, tracked = tensors[: self.differentiable_inputs], in_forward_mode()
+        if torch.is_grad_enabled():
+            for tensor in inputs:
+                tracked = tracked or (tensor is not None and tensor.requires_grad)
+        if not tracked or not results:
             return results
-        return run(tensors, call)
+        attached = attach((self, tensors, call, results), *inputs)
+        return (*attached, *results[len(attached) :])
 
     def _with_autograd(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
-        def run(tensors: Tensors, call: Call) -> Sequence[Tensor]:
-            with below_autograd():
-                return self._dispatch(tensors, call)
-
-        return self._differentiable(run, tensors, call)
+        with below_autograd():
+            results = self._dispatch(tensors, call)
+        return self._tracked(Fused.apply, tensors, call, results)
 
     def _dispatch(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
         params = (_encoded(call.params), _encoded(call.backward_params))
@@ -193,23 +209,43 @@ _Run = Callable[[Tensors, Call], Sequence[Tensor]]
 
 
 class Fused(torch.autograd.Function):
+    """Joins results that already exist to the graph. Each tensor that passes through costs a microsecond."""
+
     @staticmethod
-    def forward(ctx: Any, operator: Operator, run: _Run, call: Call, *tensors: Tensor | None) -> Any:
-        results = run(tensors, call)
-        ctx.operator, ctx.call = operator, call
+    def forward(
+        ctx: Any, done: tuple[Operator, Tensors, Call, Sequence[Tensor]], *inputs: Tensor | None
+    ) -> Any:
+        ctx.operator, tensors, ctx.call, results = done
         ctx.set_materialize_grads(False)
-        operator.save(ctx, tensors, results)
-        return tuple(results)
+        ctx.operator.save(ctx, tensors, results)
+        return tuple(results[: ctx.operator.differentiable_results])
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        unused = all(gradient is None for gradient in incoming)
-        gradients = () if unused else ctx.operator.gradients(ctx, ctx.call, *incoming)
-        return (None, None, None, *gradients, *[None] * (len(ctx.operator.tensor_names) - len(gradients)))
+        if all(gradient is None for gradient in incoming):
+            return (None,) * len(ctx.needs_input_grad)
+        return (None, *ctx.operator.gradients(ctx, ctx.call, *incoming))
+
+
+attach_directly = unchecked_apply(Fused)
 
 
 def needs_gradient(ctx: Any, name: str) -> bool:
-    return bool(ctx.needs_input_grad[3 + ctx.operator.tensor_names.index(name)])
+    return bool(ctx.needs_input_grad[1 + ctx.operator.tensor_names.index(name)])
+
+
+def _pattern(tensors: Tensors, call: Call) -> tuple[Any, ...]:
+    """All that a launch depends on. A subclass, a lazy negation and a lazy zero match no plain tensor."""
+    described = [
+        t is not None
+        and (type(t), t.shape, t.stride(), t.dtype, t.device, t.is_neg(), _alignment(t.data_ptr()))
+        for t in tensors
+    ]
+    return (call.options, call.params, type(call.backward_params), tuned.current(), *described)
+
+
+def _alignment(address: int) -> int | None:
+    return address % MAX_ACCESS_BYTES if address else None
 
 
 def _encoded(params: ReductionParams | None) -> list[int] | None:

@@ -1,19 +1,13 @@
 """All that the ops use of torch's private API."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import reduce
-from operator import or_
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 _C: Any = torch._C
-
-_PLAIN_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA")
-_UNUSUAL = ~reduce(or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr() for key in _PLAIN_KEYS))
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 # The ops that autocast runs in fp32 on a GPU. Releases of torch differ in this.
 AUTOCAST_TO_FP32 = frozenset(
@@ -23,14 +17,19 @@ AUTOCAST_TO_FP32 = frozenset(
 )
 
 
-def is_plain_call(tensors: Iterable[torch.Tensor | None]) -> bool:
-    """Whether nothing is watching, and every tensor's values are simply in its memory."""
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES or _C._dispatch_keys(tensor).raw_repr() & _UNUSUAL
-        ):
-            return False
-    return not (_C._len_torch_dispatch_stack() or _C._is_tracing() or _C._are_functorch_transforms_active())
+def is_watched() -> bool:
+    """Whether a mode, a tracer, a transform or the profiler expects to see each op in the dispatcher."""
+    modes = _C._len_torch_dispatch_stack() or _C._len_torch_function_stack()
+    return bool(
+        modes or _C._is_tracing() or _C._are_functorch_transforms_active() or profiler._is_profiler_enabled
+    )
+
+
+def unchecked_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its 4 µs of checks for transforms. Only for a call that nothing watches."""
+    base: Any = super(torch.autograd.Function, function)
+    apply: Callable[..., Any] = base.apply
+    return apply
 
 
 def in_forward_mode() -> bool:

@@ -42,18 +42,19 @@ class Launcher:
             kernels = [_loaded_kernel(program.code, phases, device.index) for phases in self._launches]
             if program.code.cooperative:
                 _check_resident(program, kernels[0], device)
-            self._runners = [kernel[(*program.grid, 1)] for kernel in kernels]
+            self._kernels = list(zip(kernels, self._launches, strict=True))
+            self._stream_of = triton.runtime.driver.active.get_current_stream
 
     def __call__(self, tensors: Mapping[str, torch.Tensor], scalars: Mapping[str, float]) -> None:
-        program = self.program
+        program, constants = self.program, self._constants
         if self._partials:
             made = {
                 name: torch.empty(n, dtype=dtype, device=self.device) for name, n, dtype in self._partials
             }
             tensors = {**tensors, **made}
-        given = {**scalars, **self._constants}
         salt = LEAST_SALT | _salts.getrandbits(61)
-        numbers = [salt, *[float(given[name]) for name in program.scalars], *program.sizes]
+        given = [float(constants.get(name) or scalars[name]) for name in program.scalars]
+        numbers = [salt, *given, *program.sizes]
         if INTERPRETED:
             self._interpret([tensors[name] for name in program.tensors], numbers)
         elif torch.cuda.current_device() == self.device.index:
@@ -65,21 +66,23 @@ class Launcher:
             self._tail(tensors, {})
 
     def _launch(self, tensors: Mapping[str, torch.Tensor], numbers: list[float]) -> None:
-        stream = triton.runtime.driver.active.get_current_stream(self.device.index)
+        stream, (x, y) = self._stream_of(self.device.index), self.program.grid
         scratch = self._scratch(stream)
         # Given a tensor, Triton would ask the driver about its address on every launch.
         pointers = [tensors[name].data_ptr() for name in self.program.tensors]
         pointers += [0 if tensor is None else tensor.data_ptr() for tensor in scratch]
-        for runner, phases in zip(self._runners, self._launches, strict=True):
-            try:
-                runner(*pointers, *numbers, *phases, stream=stream)
-            except RuntimeError as error:
-                # Under MPS or in a green context, a process has fewer SMs than the card reports.
-                if "too many blocks in cooperative launch" in str(error):
-                    raise TooManyBlocks(
-                        f"the driver refused a cooperative grid of {self.program.grid}"
-                    ) from error
-                raise
+        try:
+            for kernel, phases in self._kernels:
+                if _is_profiled():
+                    kernel[x, y, 1](*pointers, *numbers, *phases, stream=stream)
+                else:  # the same, with no metadata and no hooks
+                    handles = (kernel.function, kernel.packed_metadata, None, None, None)
+                    kernel.run(x, y, 1, stream, *handles, *pointers, *numbers, *phases)
+        except RuntimeError as error:
+            # Under MPS or in a green context, a process has fewer SMs than the card reports.
+            if "too many blocks in cooperative launch" in str(error):
+                raise TooManyBlocks(f"the driver refused a cooperative grid of {x} × {y}") from error
+            raise
 
     def _scratch(self, stream: int) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         """The workspace and the flags, or None for what the kernel does not use."""
@@ -112,6 +115,12 @@ class Launcher:
                 function[program.grid](
                     *(p.detach() for p in pointers), workspace, counters, *numbers, *phases
                 )
+
+
+def _is_profiled() -> bool:
+    """Whether a tool such as Proton has asked Triton to tell it of each launch."""
+    hook = triton.knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
 
 
 @cache

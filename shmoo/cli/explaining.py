@@ -9,6 +9,7 @@ import heuristics
 import schedulers
 from heuristics.device import BUILT_IN, MAX_ACCESS_BYTES
 from heuristics.named_ops import CHANNEL_NORMS, OPS
+from schedulers.source import named_program
 
 
 def explain(
@@ -46,8 +47,10 @@ def explain(
     card = _live_device() if device == "live" else heuristics.Device.named(device)
     explanation = heuristics.explain(problem, card, **dict(map(_pin, pin or ())))
     print(explanation)
+    program = named_program(problem, card, explanation.params)
+    print(f"Its workspace is {program.workspace_bytes:,} bytes.")
     if source:
-        print(f"\n{schedulers.generated_source(problem, card, explanation.params)}", end="")
+        print(f"\n{program.source}", end="")
 
 
 def _live_device() -> heuristics.Device:

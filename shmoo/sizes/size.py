@@ -39,13 +39,13 @@ class Size:
             )
         if self.rows < 2 and self.op == "batch_norm":
             raise ValueError("batch norm in training needs more than one value per channel (N × H × W is 1)")
-        if self.rows * self.c > MAX_ELEMENTS:
-            raise ValueError(f"{self} has more than the limit of {MAX_ELEMENTS:,} elements")
         channels, rank = self.op in CHANNEL_NORMS, len(self.tensor_shape)
         object.__setattr__(self, "layout", self.layout or ("channels_last" if channels else "contiguous"))
         if not channels:
             usual = range(rank) if self.op in PLAIN_OPS else -1
             object.__setattr__(self, "dims", checked_dims(usual if self.dims is None else self.dims, rank))
+        if self.rows * self.c > MAX_ELEMENTS:
+            raise ValueError(f"{self} has more than the limit of {MAX_ELEMENTS:,} elements")
         if not self.is_usual:
             self._check()
 

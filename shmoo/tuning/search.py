@@ -66,7 +66,7 @@ class Interpreted(Exhaustive):
 
     def wanted(self, times: Times) -> Iterator[ReductionParams]:
         work = {
-            params: _work(self.problem, params)
+            params: interpreter_work(self.problem, params)
             for params in self.space
             if interpretable(self.problem, params)
         }
@@ -78,10 +78,10 @@ class Interpreted(Exhaustive):
 
 
 def interpretable(problem: Problem, params: ReductionParams) -> bool:
-    return _work(problem, params) <= MOST_WORK_EACH
+    return interpreter_work(problem, params) <= MOST_WORK_EACH
 
 
-def _work(problem: Problem, params: ReductionParams) -> int:
+def interpreter_work(problem: Problem, params: ReductionParams) -> int:
     geometry = Geometry(problem, params)
     tiles = max(geometry.steps, params.held_tiles + params.unroll_factor * (not params.persistent))
     phases = 1 if geometry.exchange == "none" else 1 + max(1, params.exchange_hops)

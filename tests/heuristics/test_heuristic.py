@@ -164,7 +164,8 @@ def test_each_heuristic_takes_its_own_kind_of_problem():
 @pytest.mark.parametrize("tiles", [65_535, 65_536, 65_537])
 def test_a_flipped_grid_loops_over_the_tiles_that_grid_y_cannot_hold(tiles):
     problem = Problem.of("sum", (tiles, 128), "float32", dims=1)
-    params = schedule(problem, H100, flip_grid=True, tile_width=128, vectorize_factor=4, num_warps=1)
+    tile = {"tile_width": 128, "vectorize_factor": 4, "num_warps": 1, "rows_per_thread": 1}
+    params = schedule(problem, H100, flip_grid=True, **tile)
     assert params.reentrant == (tiles > 65_535)
     assert_within_hardware_limits(problem, H100, params)
 

@@ -154,7 +154,8 @@ def test_grid_limits(tiles, flip_grid):
     x = randn(tiles, 128)
     pins = {"flip_grid": flip_grid, "tile_width": 64, "vectorize_factor": 2, "num_warps": 1, "grid_splits": 2}
     assert_close(
-        functional.sum(x, 1, params=schedule(problem_for("sum", x, 1), CARD, **pins)), x.double().sum(1)
+        functional.sum(x, 1, params=schedule(problem_for("sum", x, 1), CARD, rows_per_thread=1, **pins)),
+        x.double().sum(1),
     )
 
 

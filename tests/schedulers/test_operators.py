@@ -76,14 +76,14 @@ def test_the_ops_pass_opcheck(name):
 
 
 @every_call
-def test_one_graph_with_no_breaks_serves_every_size(name, monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
+def test_one_graph_with_no_breaks_serves_every_size(name):
     torch.compiler.reset()
     backend = "inductor" if HAS_GPU else "aot_eager"
     compiled = torch.compile(lambda *t: CALLS[name](ours, *t), fullgraph=True, dynamic=True, backend=backend)
     for sizes in ((3, 5), (2, 7)):
         expected = step(lambda *tensors: CALLS[name](torch_op, *tensors), *sizes)
-        torch.testing.assert_close(step(compiled, *sizes), expected, rtol=1e-4, atol=1e-4)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            torch.testing.assert_close(step(compiled, *sizes), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_compiled_call_follows_its_numbers():
@@ -136,6 +136,27 @@ def test_tensors_whose_memory_does_not_hold_their_values():
     assert functional.layer_norm(x.to("meta"), (8,)).shape == x.shape
 
 
+def test_a_tensor_like_one_that_ran_before_is_still_told_apart():
+    class Marked(torch.Tensor):
+        pass
+
+    x = randn(4, 8)
+    assert_close(functional.sum(x, 1), x.sum(1))
+    assert_close(functional.sum(x._neg_view(), 1), -x.sum(1))
+    assert not functional.sum(torch._efficientzerotensor((4, 8), device=DEVICE), 1).any()
+    assert [type(functional.sum(x.as_subclass(Marked), 1)) for _ in range(2)] == [Marked] * 2
+    with torch.profiler.profile() as profile:
+        functional.sum(x, 1)
+    assert "schedulers::sum" in [event.name for event in profile.events()]
+
+
+@every_call
+def test_the_quick_way_and_the_dispatchers_agree(name):
+    with pinning():  # so that the first call is new
+        first, second = (step(lambda *tensors: CALLS[name](ours, *tensors)) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
 def test_a_result_can_be_changed_in_place():
     x = randn(4, 8).requires_grad_()
     (functional.layer_norm(x, (8,)).relu_().sum() + functional.sum(x, 1).mul_(2).sum()).backward()
@@ -185,7 +206,7 @@ def test_a_call_allocates_only_its_results_and_its_stated_workspace(name, view, 
     )
     results = ours(name)(x, *rest)
     program = made[0]._launch.program
-    monkeypatch.setattr(operator, "is_plain_call", lambda tensors: True)
+    monkeypatch.setattr(operator, "is_watched", lambda: False)
     monkeypatch.setattr(type(made[0]._launch), "_interpret", lambda self, *a: self._workspace())
     with Recorded() as mode:
         ours(name)(x, *rest)

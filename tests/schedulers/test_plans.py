@@ -13,14 +13,12 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
 from heuristics import Device
-from heuristics.geometry import Geometry
 from schedulers import Fusion, TensorSpec, plan, scalar, tensor, where, why_not
 from schedulers.ir import saving
 from shmoo.measure.reference import evaluate
 from tests.conftest import DEVICE
 from tests.schedulers.support import CARD, assert_close, randn
-from tests.schedulers.test_random_params import EXAMPLES, MOST_TILE_VISITS
-from tests.strategies import random_params
+from tests.schedulers.test_random_params import EXAMPLES, quick_params
 
 x, w = tensor("x"), tensor("w")
 SCALED = Fusion("scaled", y=x / x.abs().amax() * w * scalar("gain"), peak=x.abs().amax())
@@ -224,9 +222,7 @@ def test_any_fusion_over_any_two_sets_of_axes_under_any_params(random):
         data = randn(*(own[axis] for axis in order), dtype=dtype, seed=seed)
         tensors |= {name: data.permute([order.index(axis) for axis in axes])} if name in fusion.inputs else {}
     options = {"second_dims": second or None, "device": CARD}
-    params = random_params(random, problem := plan(fusion, tensors, dims, **options).problem, CARD)
-    geometry = Geometry(problem, params)
-    assume(geometry.tiles * params.grid_splits * geometry.steps <= MOST_TILE_VISITS)
+    params = quick_params(random, plan(fusion, tensors, dims, **options).problem, CARD)
     scalars = {"s": 0.25} if "s" in fusion.scalars else {}
     results = plan(fusion, tensors, dims, params=params, **options).run(**tensors, **scalars)
     for name, expected in evaluate(fusion, (dims, second), tensors, scalars, torch.float64).items():

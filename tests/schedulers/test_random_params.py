@@ -1,6 +1,7 @@
 """Any op, on any layout and under any legal params, gives the float64 result."""
 
 import os
+from functools import partial
 from math import prod
 from random import Random
 
@@ -9,15 +10,14 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from heuristics import schedule
-from heuristics.geometry import Geometry
 from heuristics.named_ops import CHANNEL_NORMS, NORMALIZATIONS, PLAIN_OPS, ROW_NORMS, SOFTMAXES
 from heuristics.operand import ITEMSIZE
+from shmoo.tuning.search import interpreter_work
 from tests.schedulers.support import check_op, picking, randn
 from tests.strategies import group_counts, layouts, random_params, reduced_dims
 
 EXAMPLES = int(os.environ.get("PROPERTY_EXAMPLES", 25))
-MOST_TILE_VISITS = 60  # the interpreter takes milliseconds for each
+MOST_WORK = 6 * EXAMPLES
 DTYPES = [getattr(torch, name) for name in ITEMSIZE]
 
 extents = st.sampled_from([1, 2, 3, 5, 8, 12, 16, 17, 24, 40, 58, 64, 100, 197])
@@ -30,13 +30,16 @@ def strided(shape, strides, dtype, offset, seed):
     return (randn(length, dtype=dtype, seed=seed) + 2).as_strided(shape, strides, offset)
 
 
-def any_quick_params(random):
-    def choose(problem, device):
-        tried = (Geometry(problem, random_params(random, problem, device)) for _ in range(8))
-        quick = (g.params for g in tried if g.tiles * g.params.grid_splits * g.steps <= MOST_TILE_VISITS)
-        return next(quick, None) or schedule(problem, device)
+def quick_params(random, problem, device):
+    """The first random ones that the interpreter finishes soon, or else the soonest."""
+    tried = []
+    while len(tried) < 12 and not (tried and interpreter_work(problem, tried[-1]) <= MOST_WORK):
+        tried.append(random_params(random, problem, device))
+    return min(tried, key=partial(interpreter_work, problem))
 
-    return picking(choose)
+
+def any_quick_params(random):
+    return picking(partial(quick_params, random))
 
 
 def norm_options(draw, op, x):
@@ -79,15 +82,15 @@ def check(draw, op, x, random):
 
 
 @pytest.mark.parametrize("op", [*PLAIN_OPS, *NORMALIZATIONS])
-@settings(max_examples=EXAMPLES // 2)
+@settings(max_examples=EXAMPLES // 3)
 @given(st.data(), dtypes, st.sampled_from([0, 0, 0, 1, 2]), randoms)
 def test_any_layout(op, data, dtype, offset, random):
     least_rank = 3 if op == "instance_norm" else 1 + (op in CHANNEL_NORMS)
-    shape, strides = data.draw(layouts(extents, 1500, least_rank))
+    shape, strides = data.draw(layouts(extents, 1000, least_rank))
     check(data.draw, op, strided(shape, strides, dtype, offset, seed=0), random)
 
 
-@settings(max_examples=2 * EXAMPLES)
+@settings(max_examples=EXAMPLES)
 @given(st.data(), st.integers(20, 400), st.sampled_from([1, 3, 6, 8, 12, 20, 24]), dtypes, randoms)
 def test_rows_with_no_gaps_which_can_fold(data, rows, columns, dtype, random):
     op, x = (

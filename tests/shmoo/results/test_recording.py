@@ -3,7 +3,7 @@
 import shmoo
 from heuristics import Device, predicted_us
 from shmoo.results.locating import RECORDING, locate
-from shmoo.results.row import PEERS
+from shmoo.results.row import peers_of
 
 
 def test_it_covers_every_timm_size_both_ways_with_no_failure():
@@ -16,7 +16,8 @@ def test_it_covers_every_timm_size_both_ways_with_no_failure():
         assert len(results) == 132
         assert {size for result in results for size in result.sizes} == set(shmoo.shapes(suite="timm"))
         assert all(
-            r.interleaved and r.regret and r.limit_us and set(r.peers_us) == set(PEERS) for r in results
+            r.interleaved and r.regret and r.limit_us and list(r.peers_us) == peers_of(r.workload, True)
+            for r in results
         )
     assert RECORDING.stat().st_size < 1 << 20
 

@@ -2,7 +2,7 @@ import pytest
 
 import shmoo
 from heuristics import candidates, schedule
-from shmoo.results.row import LIMIT, PEERS
+from shmoo.results.row import LIMIT
 from shmoo.tuning.backlog import Backlog
 from shmoo.tuning.search import HOPELESS, Exhaustive, Interpreted, Walk
 from shmoo.workload import Workload
@@ -52,7 +52,7 @@ def test_a_lucky_time_does_not_pick_the_winner(fake):
     fake.script(luck={"1": 9.0})
     (result,) = fake.sweep(search="exhaustive").comparisons[0].problems
     final = [row for row in fake.rows() if row.final]
-    assert {SPACE[0], SPACE[1], *PEERS, LIMIT} <= {row.contender for row in final}
+    assert {SPACE[0], SPACE[1], "cudnn", "aten", "torch.compile", LIMIT} <= {row.contender for row in final}
     assert len({row.final for row in final}) == len(fake.log("final")) == 1
     assert all(row.spread_us and row.environment.timer == "graph" for row in final)
     assert result.interleaved
@@ -140,7 +140,7 @@ def test_bench_times_the_pick_the_stored_best_and_the_peers_in_one_final(fake):
     before = len(fake.rows())
     (benched,) = shmoo.bench([SIZE], db=fake.db, direction="forward").comparisons[0].problems
     new = fake.rows()[before:]
-    assert [row.contender for row in new] == [swept.pick, swept.best, *PEERS, LIMIT]
+    assert [row.contender for row in new] == [swept.pick, swept.best, "cudnn", "aten", "torch.compile", LIMIT]
     assert len({row.final for row in new}) == 1
     assert benched.ratios()["best_speedup"] == 3
     assert benched.ratios()["heuristic_speedup"] == 2.5
