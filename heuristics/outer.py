@@ -13,6 +13,7 @@ from heuristics.geometry import Geometry
 from heuristics.named_ops import WELFORD_STATE
 
 WIDEST_TILE = 1024
+SMALL_BLOCK = 4 * WARP_SIZE  # fewer threads cannot fill an SM, which holds only 16 to 32 blocks
 # Masked lanes below this share of a row cost less than the extra partials of folding.
 TOLERATED_WASTE = 1 / 16
 # One block reads a narrow strip of this many rows in the 0.5 µs that polling for partials costs.
@@ -114,8 +115,8 @@ class OuterHeuristic(Heuristic):
     def _tile_bytes(self, vector: int) -> tuple[int, str]:
         problem, rung = self.problem, self._rung
         if problem.keep_size * problem.itemsize >= self.device.sm_count * LINE_BYTES:
-            # Few rows leave a narrow tile's lanes idle.
-            lanes = 4 * WARP_SIZE // ceil_pow2(problem.reduce_size)
+            # With few rows, a narrow tile would leave a block less to do than its start costs.
+            lanes = min(SMALL_BLOCK, 4 * SMALL_BLOCK // ceil_pow2(problem.reduce_size))
             return max(
                 LINE_BYTES, lanes * vector * problem.itemsize
             ), "whole cache lines, and a tile for every SM"

@@ -104,9 +104,14 @@ def generate(fusion: Fusion, problem: Problem, params: ReductionParams, device: 
     indexing.wide = wide
     sizes = indexing.sizes() | exchange.sizes | (exchange.grouping.sizes if exchange.grouping else {})
 
+    # With few rows, the results of a plain outer reduction are a good part of its traffic.
+    wide_results = (
+        not indexing.inner and geometry.partials == problem.passes == len(problem.accumulators) == 1
+    )
+
     def pointer(operand: Operand) -> Argument:
         # The compiler takes the widest access that it can prove, so it is told of no more than a vector.
-        vector = params.vectorize_factor if operand in geometry.problem.tiled else 1
+        vector = params.vectorize_factor if operand in geometry.problem.tiled or wide_results else 1
         divisor = min(operand.alignment, vector * operand.itemsize)
         return Argument(f"{operand.name}_ptr", f"*{_TRITON_TYPES[operand.dtype]}", divisor)
 

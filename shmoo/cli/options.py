@@ -13,7 +13,10 @@ def _choice(name: str, help: str) -> Any:
     return Option(metavar="|".join(CHOICES[name]), help=help)
 
 
-Suite = Annotated[str | None, Option(metavar="NAME", help=f"A built-in list of sizes: {', '.join(SUITES)}.")]
+Suite = Annotated[
+    str | None,
+    Option(metavar="NAME", help=f"Built-in sizes, with commas between several: {', '.join(SUITES)}."),
+]
 ShapesFile = Annotated[
     Path | None, Option("--shapes", metavar="FILE", help="CSV, TSV or JSON with N, C, H, W.")
 ]

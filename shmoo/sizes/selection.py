@@ -35,6 +35,7 @@ def shapes(
         raise ValueError("a batch or an image size applies only to a model")
     if file is not None:
         return read_sizes(Path(file))
-    if suite is not None and suite not in SUITES:
-        raise ValueError(f"no suite named {suite!r}: choose one of {', '.join(SUITES)}")
-    return SUITES[suite or "timm"]()
+    names = dict.fromkeys(name.strip() for name in ("timm" if suite is None else suite).split(","))
+    if unknown := [name for name in names if name not in SUITES]:
+        raise ValueError(f"no suite named {unknown[0]!r}: choose from {', '.join(SUITES)}")
+    return [size for name in names for size in SUITES[name]()]

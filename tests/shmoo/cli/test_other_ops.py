@@ -51,6 +51,12 @@ def test_the_plain_suites_run_from_2_to_64_million_in_either_extent():
             assert (min(extents), max(extents)) == (2, 2**26)
 
 
+def test_suites_can_be_joined():
+    assert shmoo.shapes(suite="inner, outer") == shmoo.shapes(suite="inner") + shmoo.shapes(suite="outer")
+    with pytest.raises(ValueError, match="no suite named 'middle'"):
+        shmoo.shapes(suite="inner,middle")
+
+
 def test_shapes_says_which_op_each_size_is_for():
     (first, *_) = csv.DictReader(io.StringIO(run("shapes", "--suite", "diffusion").stdout))
     assert [first[name] for name in ("C", "op", "layout", "groups")] == [
