@@ -103,7 +103,10 @@ def quotient(position: tl.tensor, magic: tl.tensor, shift: tl.tensor, alike: tl.
     Wide loads need the promise that the quotients are equal in runs of `alike`.
     """
     product = tl.umulhi(position.to(tl.uint32) << 1, tl.full(position.shape, magic, tl.int32).to(tl.uint32))
-    return tl.max_constancy(product >> shift.to(tl.uint32), [1, alike]).to(tl.int32)
+    result = product >> shift.to(tl.uint32)
+    if alike > 1:  # a tile of one position becomes a scalar, and a promise about that fails the compiler
+        result = tl.max_constancy(result, [1, alike])
+    return result.to(tl.int32)
 
 
 @device_function

@@ -52,12 +52,12 @@ class _Parsed(Exception):
 
 
 def type_check(problem, params):
-    """Only the front end, which is quick, and which refuses much that the interpreter runs."""
+    """Only Triton's own passes, which are quick, and which refuse much that the interpreter runs."""
 
     def stop(*arguments, **options):
         raise _Parsed
 
-    with mock.patch.object(triton.backends.backends["nvidia"].compiler, "make_ttgir", stop):
+    with mock.patch.object(triton.backends.backends["nvidia"].compiler, "make_llir", stop):
         for step in _compile_steps(problem, params):
             with suppress(_Parsed):
                 step()

@@ -68,6 +68,7 @@ KINDS = {
     "groups in waves": (_group_norm(NHWC, 4), SPLIT | {"tile_width": 4, "entrances": 2, "cooperative": True}),
     "groups in launches": (_group_norm(NHWC, 2), SPLIT | {"tile_width": 8, "cooperative": False}),
     "contiguous groups": (_group_norm(NCHW[:2], 2), SMALL | {"tile_width": 16}),
+    "a tile one vector wide": (_group_norm(NCHW[:2, :, :2, :2], 2), SMALL | {"tile_width": 2}),
     "instances": (lambda: check_op("instance_norm", NHWC, **_affine(20)), SPLIT | {"tile_width": 16}),
 }
 

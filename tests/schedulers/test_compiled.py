@@ -127,7 +127,7 @@ def test_picks_do_not_spill_and_load_what_they_say(compiler, problem):
     st.sampled_from(list(ITEMSIZE)),
     st.integers(0, 2**32).map(Random),
 )
-def test_random_params_pass_the_compilers_front_end(compiler, op, shape, dtype, random):
+def test_random_params_pass_tritons_own_compiler_stages(compiler, op, shape, dtype, random):
     dims = None if op.startswith(CHANNEL_NORMS) else random.randrange(len(shape))
     problem = {"op": op, "shape": shape, "dtype": dtype, "dims": dims}
     if op.startswith(CHANNEL_NORMS):
