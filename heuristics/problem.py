@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import gcd, prod
 
+from heuristics import grouping
 from heuristics.axes import Axis, canonical, checked_dims, checked_shape, layout_strides
 from heuristics.device import MAX_ACCESS_BYTES
 from heuristics.named_ops import describe
@@ -175,46 +176,15 @@ class Problem:
     @cached_property
     def group_axes(self) -> tuple[int, ...]:
         """The reduced axes that a `grouped` schedule lays along a tile's results, and merges afterwards."""
-        if self.sums_across or self.group_size > 1 or (self.accumulators and self.passes == 1):
-            return ()
-        if self.needs_groups:
-            return tuple(a for a, stride in enumerate(self.summed[0].strides) if stride and self.reduced[a])
-        first = len(self.reduced) - self.reduced[::-1].index(False)
-        apart = any(
-            reduced and extent > 1
-            for extent, reduced in zip(self.extents[:first], self.reduced, strict=False)
-        )
-        return tuple(range(first, len(self.reduced))) if apart else ()
+        return grouping.group_axes(self)
 
     @cached_property
     def needs_groups(self) -> bool:
-        """Whether a summed output keeps some reduced axes, as a group norm's weight gradient does."""
-        along = () if self.sums_across else self.summed
-        return any(
-            stride and reduced for o in along for stride, reduced in zip(o.strides, self.reduced, strict=True)
-        )
+        return bool(grouping.required_axes(self))
 
     @cached_property
     def grouped_view(self) -> "Problem":
-        """The same tensors, with `group_axes` as the last kept axes."""
-        axes, grouped = range(len(self.extents)), self.group_axes
-        if not grouped:
-            return self
-        columns = [*(axis for axis in axes if not self.reduced[axis] and self.extents[axis] > 1), *grouped]
-        # None stands for an axis of extent 1, where no reduced one is left.
-        rows: list[int | None] = [axis for axis in axes if self.reduced[axis] and axis not in grouped]
-        order = [*columns, *rows] if axes[-1] in rows else [*(rows or [None]), *columns]
-
-        def ordered(values: Sequence[int], filler: int) -> tuple[int, ...]:
-            return tuple(filler if axis is None else values[axis] for axis in order)
-
-        return replace(
-            self,
-            extents=ordered(self.extents, 1),
-            reduced=tuple(axis not in columns for axis in order),
-            operands=tuple(replace(o, strides=ordered(o.strides, 0)) for o in self.operands),
-            group_size=prod(self.extents[axis] for axis in grouped),
-        )
+        return grouping.grouped_view(self)
 
     @cached_property
     def _run_start(self) -> int:

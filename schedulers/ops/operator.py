@@ -209,7 +209,7 @@ _Run = Callable[[Tensors, Call], Sequence[Tensor]]
 
 
 class Fused(torch.autograd.Function):
-    """Joins results that already exist to the graph. Each tensor that passes through costs a microsecond."""
+    """Joins results that already exist to the graph. Saved statistics stay out, which is quicker."""
 
     @staticmethod
     def forward(

@@ -26,7 +26,7 @@ def is_watched() -> bool:
 
 
 def unchecked_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its 4 µs of checks for transforms. Only for a call that nothing watches."""
+    """`function.apply` without its checks for transforms. Only for a call that nothing watches."""
     base: Any = super(torch.autograd.Function, function)
     apply: Callable[..., Any] = base.apply
     return apply
