@@ -201,6 +201,8 @@ class Heuristic:
             room -= PIPELINE_TILES
         elif draft.partials * draft.merged_results > draft.threads and not self.mostly_on_chip:
             room -= POLLING_TILES
+        elif draft.params.grouped and draft.keep_tile > draft.threads:
+            room -= 1  # each thread keeps the results of several columns
         return max((n for n in HELD_TILE_COUNTS if n <= room and n < draft.steps), default=0)
 
     def cached_tiles(self, draft: Geometry) -> Options:

@@ -43,8 +43,10 @@ def batch_norm(
         )
     _check_constant(running_mean, running_var)
     numbers = (_number("momentum", momentum), _number("eps", eps))
-    if eps <= 0:
-        raise ValueError(f"batch_norm eps must be positive, but got {eps}")
+    if eps < 0 or (training and eps == 0):
+        raise ValueError(
+            f"batch_norm eps must be {'positive' if training else 'non-negative'}, but got {eps}"
+        )
     op, used = ("batch_norm", numbers) if training else ("batch_norm_eval", numbers[1:])
     tensors = [input, weight, bias, residual, running_mean, running_var]
     return _normalize(op, tensors, 0, used, activation, params, backward_params)[0]

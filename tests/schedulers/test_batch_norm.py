@@ -101,6 +101,11 @@ def test_mixed_types(dtype):
     assert [result.dtype for result in results] == [x.dtype, dtype, dtype, x.dtype, dtype, dtype]
 
 
+def test_eval_mode_takes_an_eps_of_zero():
+    x, mean, var = randn(6, 4), randn(4, seed=1), randn(4, seed=2).abs() + 1
+    assert_close(functional.batch_norm(x, mean, var, eps=0), (x - mean) / var.sqrt())
+
+
 def test_misaligned_views_after_an_aligned_call():
     flat, vectors = randn(1030, dtype=torch.float16), randn(4, 9).abs()
     for x_start, dy_start, vector_start in ((0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1)):

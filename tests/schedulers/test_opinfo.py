@@ -12,6 +12,8 @@ from tests.conftest import DEVICE
 from tests.schedulers.support import TOLERANCE, assert_close, outcome, torch_op
 
 OPS = [*PLAIN_OPS, *NORMALIZATIONS]
+# The ops have no limit on axes, and take a group norm with no elements, as torch 2.11 does.
+TORCHS_OWN_LIMITS = ("up to 64 dims", "number of channels to be greater than 0", "HxW to be greater than 0")
 
 
 @cache
@@ -70,7 +72,7 @@ def test_samples_of_every_type(name, dtype):
 def test_error_samples(name):
     for error in infos(name)[0].error_inputs(DEVICE):
         sample = error.sample_input
-        if "up to 64 dims" in error.error_regex:  # a limit of torch's alone
+        if any(limit in error.error_regex for limit in TORCHS_OWN_LIMITS):
             continue
         with pytest.raises(error.error_type):
             getattr(functional, name)(sample.input, *sample.args, **sample.kwargs)
