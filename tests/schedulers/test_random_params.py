@@ -56,8 +56,10 @@ def norm_options(draw, op, x):
         batch_statistics = draw(st.sampled_from([True, True, False]))
         options["training" if op == "batch_norm" else "use_input_stats"] = batch_statistics
         given = not batch_statistics or draw(st.booleans())
+        # A 16-bit mean can equal an element, and at ReLU's kink the reference's own rounding decides.
+        wide = torch.promote_types(x.dtype, torch.float32)
         for name in ("running_mean", "running_var"):
-            options[name] = randn(*affine, dtype=x.dtype, seed=len(name)).abs() + 0.5 if given else None
+            options[name] = randn(*affine, dtype=wide, seed=len(name)).abs() + 0.5 if given else None
     assume(prod(grouped.shape[d] for d in dims) >= 3 and grouped.var(dims, correction=0).min() > 0.03)
     for name in ("weight", "bias")[: 1 + (op != "rms_norm")]:
         if draw(st.sampled_from([True, True, False])):
