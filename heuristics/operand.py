@@ -7,6 +7,7 @@ from heuristics.device import MAX_ACCESS_BYTES
 
 ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 INDEX_ITEMSIZE = {"int32": 4, "int64": 8}
+ANY_ITEMSIZE = ITEMSIZE | INDEX_ITEMSIZE
 INDEX = "_index"  # the name of the virtual operand that numbers a reduction's elements
 
 
@@ -45,7 +46,7 @@ class Operand:
 
     @property
     def itemsize(self) -> int:
-        return ITEMSIZE.get(self.dtype) or INDEX_ITEMSIZE[self.dtype]
+        return ANY_ITEMSIZE[self.dtype]
 
     @property
     def is_read(self) -> bool:

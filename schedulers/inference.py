@@ -11,7 +11,7 @@ from heuristics.device import MAX_ACCESS_BYTES
 from heuristics.operand import INDEX, ITEMSIZE
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.value import Value, is_index, walk
-from schedulers.layouts import Layout
+from schedulers.layouts import Layout, full_shape
 
 Dims = int | Sequence[int]
 
@@ -69,7 +69,7 @@ def infer_layouts(
     rank = max(len(layout_of(name, tensors[name]).shape) for name in names)
     given = {name: layout_of(name, tensor, rank) for name, tensor in tensors.items()}
     inputs = [given[name] for name in names]
-    shape = tuple(map(max, zip(*(tensor.shape for tensor in inputs), strict=True)))
+    shape = full_shape(inputs)
     reduced, second = checked_dims(dims, rank), checked_dims(() if second_dims is None else second_dims, rank)
     if fusion.stages and rank and not reduced:
         raise ValueError(f"{fusion.name} reduces, so dims must name at least one axis")
@@ -84,7 +84,8 @@ def infer_layouts(
 
     outputs = []
     for name, value in fusion.outputs.items():
-        own = tuple(1 if axis in output_axes(name, value) else extent for axis, extent in enumerate(shape))
+        collapsed = output_axes(name, value)
+        own = tuple(1 if axis in collapsed else extent for axis, extent in enumerate(shape))
         order = memory_order(main.strides) if own == shape else range(rank)
         spec = TensorSpec(own, "int64" if is_index(value) else main.dtype, dense_strides(own, order))
         outputs.append(_checked_output(given.get(name), layout_of(name, spec)))

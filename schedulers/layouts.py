@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from heuristics import Operand, Problem
 from heuristics.named_ops import index_operand
-from heuristics.operand import INDEX
+from heuristics.operand import ANY_ITEMSIZE, INDEX
 from schedulers.ir.fusion import Fusion
 
 
@@ -18,10 +18,24 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]
     alignment: int
 
+    @property
+    def itemsize(self) -> int:
+        return ANY_ITEMSIZE[self.dtype]
+
+    @property
+    def span(self) -> int:
+        """Elements from the tensor's first to its last."""
+        return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+
+
+def full_shape(tensors: Sequence[Layout]) -> tuple[int, ...]:
+    """What tensors of one rank broadcast to."""
+    return tuple(map(max, zip(*(tensor.shape for tensor in tensors), strict=True)))
+
 
 def problem_of(fusion: Fusion, dims: Sequence[int], tensors: Sequence[Layout]) -> Problem:
     """The tensors have one rank, and broadcast together. The first is the main input."""
-    shape = tuple(max(extents) for extents in zip(*(tensor.shape for tensor in tensors), strict=True))
+    shape = full_shape(tensors)
     operands = []
     for name, dtype, own, strides, alignment in tensors:
         if any(extent not in (1, full) for extent, full in zip(own, shape, strict=True)):

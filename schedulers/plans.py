@@ -1,15 +1,15 @@
 """What a fuser asks: whether a fusion can run on these tensors, how, and how fast. Only `run` needs torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from heuristics import Device, Explanation, Problem, ReductionParams, check, explain, predicted_us
+from heuristics import Device, Explanation, Problem, ReductionParams, check, explain, predicted_us, schedule
 from heuristics.axes import checked_dims
 from schedulers import tuned
 from schedulers.codegen.program import Program, generate
-from schedulers.inference import TensorSpec, infer_layouts
+from schedulers.inference import Dims, TensorSpec, infer_layouts
 from schedulers.ir.fusion import Fusion
 from schedulers.layouts import Layout, problem_of
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
     from schedulers.runtime.running import Runner
 
-Dims = int | Sequence[int]
 Tensors = Mapping[str, "torch.Tensor | TensorSpec"]
 
 
@@ -101,7 +100,7 @@ def plan(
     reduced = checked_dims(dims, len(layouts[0].shape))
     problem, device = problem_of(fusion, reduced, layouts), device or _device_of(tensors)
     if params is None:
-        params = explain(problem, device, **pins).params if pins else tuned.pick(problem, device)
+        params = schedule(problem, device, **pins) if pins else tuned.pick(problem, device)
     check(problem, device, params)
     return Plan(fusion, problem, device, params, reduced, layouts, pins)
 

@@ -151,5 +151,7 @@ def workloads(inputs: Iterable[Size | Plan], directions: Sequence[str], dtype: s
         found += [Workload(op, chosen, *size.shape, size.spec) for d in directions if (op := ops[d])]
     if not found:
         raise ValueError("a plain reduction is measured only forward")
-    distinct = {workload.key: workload for workload in reversed(found)}
-    return sorted((w for w in dict.fromkeys(found) if distinct[w.key] == w), key=lambda w: w.tensor_bytes)
+    distinct: dict[str, Workload] = {}
+    for workload in found:
+        distinct.setdefault(workload.key, workload)
+    return sorted(distinct.values(), key=lambda workload: workload.tensor_bytes)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from heuristics import Device, Operand, Problem, ReductionParams, schedule
 from heuristics.device import MAX_ACCESS_BYTES
 from heuristics.geometry import Geometry
-from heuristics.operand import INDEX_ITEMSIZE, ITEMSIZE
+from heuristics.operand import ANY_ITEMSIZE
 from schedulers.codegen.counted import CountedExchange
 from schedulers.codegen.indexing import INT32_LIMIT, Indexing
 from schedulers.codegen.kernel import KernelWriter
@@ -18,7 +18,6 @@ from schedulers.ir.resident import resident_form
 from schedulers.ir.value import SHARE
 
 _TRITON_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64", "int64": "i64"}
-_ITEMSIZE = ITEMSIZE | INDEX_ITEMSIZE
 
 
 class Argument(NamedTuple):
@@ -80,8 +79,8 @@ class Program:
     @property
     def workspace_bytes(self) -> int:
         """All that a call allocates beside its outputs."""
-        own = self.workspace_elements * _ITEMSIZE[self.workspace_dtype]
-        partials = sum(buffer.elements * _ITEMSIZE[buffer.dtype] for buffer in self.partials)
+        own = self.workspace_elements * ANY_ITEMSIZE[self.workspace_dtype]
+        partials = sum(buffer.elements * ANY_ITEMSIZE[buffer.dtype] for buffer in self.partials)
         return own + partials + (self.tail.workspace_bytes if self.tail else 0)
 
 

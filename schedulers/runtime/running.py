@@ -1,6 +1,7 @@
 """Run a plan on a caller's tensors, once it is certain that they lie as planned."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ class Runner:
         self._tensors = {layout.name for layout in layouts}
         self._scalars = [name for name in fusion.scalars if not name.startswith("_")]
         self._needed = [*(name for name in fusion.inputs if name in self._tensors), *self._scalars]
+        self._dense_bytes = {t.name: t.span * t.itemsize for t in layouts if _has_no_gaps(t)}
         self._kernels: dict[torch.device, Scheduled] = {}
 
     def __call__(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -46,7 +48,8 @@ class Runner:
 
     def _check_overlap(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Like torch, this judges only tensors with no gaps: ones with gaps may interleave."""
-        spans = {name: span for name, tensor in tensors.items() if (span := _span(tensor))}
+        starts = {name: tensor.data_ptr() for name, tensor in tensors.items() if name in self._dense_bytes}
+        spans = {name: (start, start + self._dense_bytes[name]) for name, start in starts.items()}
         for name in self.fusion.outputs.keys() & spans.keys():
             for other, (start, stop) in spans.items():
                 if other != name and start < spans[name][1] and spans[name][0] < stop:
@@ -56,11 +59,8 @@ class Runner:
                     )
 
 
-def _span(tensor: torch.Tensor) -> tuple[int, int] | None:
-    axes = [(extent, stride) for extent, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride]
-    length = 1 + sum((extent - 1) * stride for extent, stride in axes)
-    dense = length == torch.Size(extent for extent, _ in axes).numel()
-    return (tensor.data_ptr(), tensor.data_ptr() + length * tensor.element_size()) if dense else None
+def _has_no_gaps(layout: Layout) -> bool:
+    return layout.span == prod(n for n, stride in zip(layout.shape, layout.strides, strict=True) if stride)
 
 
 def _checked(tensor: torch.Tensor, planned: Layout) -> torch.Tensor:

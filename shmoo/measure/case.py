@@ -16,7 +16,6 @@ from schedulers.layouts import Layout
 from schedulers.runtime.dispatch import card_of
 from schedulers.runtime.launch import Launcher
 from shmoo.measure import reference
-from shmoo.measure.footprint import itemsize, span
 from shmoo.workload import Workload
 
 Call = Callable[[], object]
@@ -33,10 +32,10 @@ LARGEST_SUM = 2**12
 
 def allocate(layout: Layout, device: torch.device) -> Tensor:
     """No better aligned than the layout says."""
-    skipped = layout.alignment % MAX_ACCESS_BYTES // itemsize(layout)
-    storage = torch.empty(skipped + span(layout), dtype=getattr(torch, layout.dtype), device=device)
+    skipped = layout.alignment % MAX_ACCESS_BYTES // layout.itemsize
+    storage = torch.empty(skipped + layout.span, dtype=getattr(torch, layout.dtype), device=device)
     # The strides of size-1 axes mean nothing to a kernel, but torch reads a memory format from them.
-    strides = [stride or span(layout) * (extent == 1) for extent, stride in zip(*layout[2:4], strict=True)]
+    strides = [stride or layout.span * (extent == 1) for extent, stride in zip(*layout[2:4], strict=True)]
     return storage.as_strided(layout.shape, strides, skipped)
 
 

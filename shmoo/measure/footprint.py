@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from math import prod
 
 from heuristics.arithmetic import cdiv, clamp
-from heuristics.operand import INDEX_ITEMSIZE, ITEMSIZE
-from schedulers.layouts import Layout
+from schedulers.layouts import full_shape
 from shmoo.workload import Workload
 
 # Inputs rotate over this many times the L2, so that a call does not find what the last one left there.
@@ -22,15 +21,6 @@ def input_sets(workload: Workload, l2_bytes: int, l2: str) -> int:
     return clamp(cdiv(L2_MULTIPLE * l2_bytes, workload.problem().input_bytes), 2, MOST_SETS)
 
 
-def itemsize(layout: Layout) -> int:
-    return (ITEMSIZE | INDEX_ITEMSIZE)[layout.dtype]
-
-
-def span(layout: Layout) -> int:
-    """Elements from a tensor's first to its last."""
-    return 1 + sum((extent - 1) * stride for extent, stride in zip(layout.shape, layout.strides, strict=True))
-
-
 def piece_axis(shape: Sequence[int], dims: Sequence[int]) -> tuple[int, int]:
     """The kept axis along which the reference is cut into pieces, and their length."""
     kept = [axis for axis in range(len(shape)) if axis not in dims]
@@ -43,10 +33,8 @@ def piece_axis(shape: Sequence[int], dims: Sequence[int]) -> tuple[int, int]:
 def needed_bytes(workload: Workload, l2_bytes: int, l2: str) -> int:
     """Our tensors and a peer's result for each set; the reference and a difference from it."""
     _, dims, layouts, _ = workload.subject()
-    own = sum(span(layout) * itemsize(layout) for layout in layouts)
-    shape: list[int] = [
-        max(extents) for extents in zip(*(layout.shape for layout in layouts), strict=True)
-    ] or [1]
+    own = sum(layout.span * layout.itemsize for layout in layouts)
+    shape = full_shape(layouts) or (1,)
     axis, length = piece_axis(shape, dims)
     pieces = _PIECES_ALIVE * 8 * (prod(shape) // shape[axis] * min(length, shape[axis]))
     return (

@@ -12,7 +12,6 @@ from torch import Tensor
 from heuristics.named_ops import NORMALIZATIONS
 from shmoo.measure import reference
 from shmoo.measure.case import Call, Case, allocate, axis_sets, scalars_of
-from shmoo.measure.footprint import itemsize
 from shmoo.measure.peers import aten, liger
 from shmoo.results.row import LIMIT
 from shmoo.workload import Workload
@@ -45,7 +44,7 @@ def _limit(workload: Workload, tensors: Mapping[str, Tensor]) -> Call:
     if workload.size and workload.op in NORMALIZATIONS:
         return partial(torch.neg, main, out=tensors["y"])
     layouts = workload.subject().layouts
-    moved = workload.tensor_bytes if workload.size else sum(prod(t.shape) * itemsize(t) for t in layouts)
+    moved = workload.tensor_bytes if workload.size else sum(prod(t.shape) * t.itemsize for t in layouts)
     source, copy = (main.new_zeros(max(1, moved // main.element_size() // 2)) for _ in range(2))
     return partial(torch.neg, source, out=copy)
 
