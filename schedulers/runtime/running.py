@@ -1,12 +1,13 @@
 """Run a plan on a caller's tensors, once it is certain that they lie as planned."""
 
 from collections.abc import Mapping, Sequence
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import torch
 
 from heuristics import ReductionParams
+from heuristics.device import MAX_ACCESS_BYTES
 from schedulers.inference import layout_of
 from schedulers.ir.fusion import Fusion
 from schedulers.layouts import Layout
@@ -75,7 +76,7 @@ def _checked(tensor: torch.Tensor, planned: Layout) -> torch.Tensor:
                 f"{planned.name} has {part} {getattr(found, part)}, "
                 f"and the plan is for {getattr(planned, part)}"
             )
-    if found.alignment % planned.alignment:
+    if found.alignment % gcd(planned.alignment, MAX_ACCESS_BYTES):
         raise ValueError(
             f"{planned.name} is aligned to {found.alignment} bytes, and the plan is for {planned.alignment}"
         )

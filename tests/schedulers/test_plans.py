@@ -56,6 +56,12 @@ def test_specs_and_fake_and_meta_tensors_give_one_plan():
     assert plan(SCALED, meta | {"x": meta["x"].view(-1)[1:201].view(5, 40)}, 1).params.vectorize_factor == 1
 
 
+def test_a_plan_for_more_alignment_than_an_access_needs_still_runs():
+    data = randn(6, 40)
+    total = plan(Fusion("total", y=x.sum()), {"x": TensorSpec((6, 40), "float32", alignment=64)}, 1)
+    assert_close(total.run(x=data)["y"], data.sum(1, True))
+
+
 def test_planning_needs_no_torch():
     script = (
         "import sys, schedulers as s; f = s.Fusion('f', y=s.tensor('x').softmax());"
