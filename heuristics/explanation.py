@@ -6,6 +6,7 @@ from typing import Any
 
 from heuristics.cost import predicted_us
 from heuristics.device import Device
+from heuristics.display import html_table
 from heuristics.geometry import Geometry
 from heuristics.heuristic import decision
 from heuristics.params import ReductionParams
@@ -30,20 +31,27 @@ class Explanation:
     reasons: Mapping[str, str]
 
     def __str__(self) -> str:
-        geometry = Geometry(self.problem, self.params)
         choices = [(f"{name} = {getattr(self.params, name)}", why) for name, why in self.reasons.items()]
         width = max(len(choice) for choice, _ in choices)
-        return "\n".join(
-            [
-                f"{self.problem} on {self.device.name}",
-                *(f"  {choice:<{width}}  {why}" for choice, why in choices),
-                f"Grid {geometry.grid[0]} × {geometry.grid[1]} of {geometry.threads} threads; tiles of "
-                f"{geometry.keep_tile} kept × {geometry.reduce_tile} reduced.",
-                f"It takes {_EXCHANGES[geometry.exchange]}.",
-                *["A second, small launch adds up the blocks' partial sums."] * bool(self.problem.summed),
-                f"A model predicts {predicted_us(self.problem, self.device, self.params):.1f} us.",
-            ]
-        )
+        lines = (f"  {choice:<{width}}  {why}" for choice, why in choices)
+        return "\n".join([self._title(), *lines, *self._consequences()])
+
+    def _repr_html_(self) -> str:
+        rows = ((name, getattr(self.params, name), why) for name, why in self.reasons.items())
+        return html_table(self._title(), ("Field", "Value", "Why"), rows, self._consequences())
+
+    def _title(self) -> str:
+        return f"{self.problem} on {self.device.name}"
+
+    def _consequences(self) -> list[str]:
+        geometry = Geometry(self.problem, self.params)
+        return [
+            f"Grid {geometry.grid[0]} × {geometry.grid[1]} of {geometry.threads} threads; tiles of "
+            f"{geometry.keep_tile} kept × {geometry.reduce_tile} reduced.",
+            f"It takes {_EXCHANGES[geometry.exchange]}.",
+            *["A second, small launch adds up the blocks' partial sums."] * bool(self.problem.summed),
+            f"A model predicts {predicted_us(self.problem, self.device, self.params):.1f} us.",
+        ]
 
 
 def explain(problem: Problem, device: Device, **pins: Any) -> Explanation:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from heuristics.display import html_table
 from heuristics.records import record_fields, to_record
 
 FORMAT_VERSION = 1
@@ -72,6 +73,11 @@ class ReductionParams:
 
     def __str__(self) -> str:
         return " ".join(f"{name}={value}" for name, value in self.in_use().items())
+
+    def _repr_html_(self) -> str:
+        used = self.in_use()
+        off = ", ".join(name for name in vars(self) if name not in used)
+        return html_table("ReductionParams", ("Field", "Value"), used.items(), [f"Off: {off}."] * bool(off))
 
 
 FIELD_TYPES = {field.name: field.type for field in fields(ReductionParams)}

@@ -1,0 +1,21 @@
+"""The tables that Jupyter shows for params and explanations."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+
+# Jupyter aligns cells to the right, which suits numbers and not sentences.
+_LEFT = 'style="text-align: left"'
+
+
+def html_table(
+    title: str, headers: Sequence[str], rows: Iterable[Sequence[object]], notes: Sequence[str] = ()
+) -> str:
+    """Everything is escaped, since the names of fusions and devices are the user's."""
+
+    def line(tag: str, cells: Sequence[object]) -> str:
+        return "<tr>" + "".join(f"<{tag} {_LEFT}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
+
+    body = "".join(line("td", row) for row in rows)
+    table = f"<table><thead>{line('th', headers)}</thead><tbody>{body}</tbody></table>"
+    footer = f"<p>{'<br>'.join(map(escape, notes))}</p>" if notes else ""
+    return f"<p><b>{escape(title)}</b></p>{table}{footer}"
