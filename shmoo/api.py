@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from schedulers import Plan
+from schedulers.files import write_atomically
 from schedulers.tuned import Winners, problem_key
 from shmoo.results import store, table
 from shmoo.results.comparison import Comparison, comparisons
@@ -67,10 +68,21 @@ def compare(db: PathLike | None = None) -> list[Comparison]:
 
 def load(db: PathLike | None = None) -> "pd.DataFrame":
     """A row for each measurement, with the columns of `export`."""
-    import pandas as pd
+    from shmoo.results.frame import to_frame  # pandas is slow to import, and few commands need it
 
     path = locate(db).path
-    return pd.DataFrame(table.records(store.read(path), path), columns=table.COLUMNS)
+    return to_frame(store.read(path), path)
+
+
+def save_report(db: PathLike | None, output: PathLike, *, baseline: PathLike | None = None) -> None:
+    """Write one self-contained HTML page. With a `baseline` database, it also shows what changed since."""
+    from shmoo.report.page import render
+    from shmoo.report.target import check_target
+
+    source, before = locate(db), None if baseline is None else locate(baseline)
+    check_target(Path(output))
+    page = render(load(source.path), source.description, before and load(before.path))
+    write_atomically(Path(output), page)
 
 
 def export(db: PathLike | None, output: TextIO) -> None:

@@ -19,7 +19,7 @@ app = typer.Typer(
 )
 for command in (
     *(measuring.sweep, reading.compare, explaining.explain, measuring.bench, reading.shapes),
-    *(reading.export, reading.winners, measuring.rerun, reading.pack),
+    *(reading.report, reading.export, reading.winners, measuring.rerun, reading.pack),
 ):
     app.command(short_help=command.__doc__)(command)
 

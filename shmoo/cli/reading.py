@@ -47,6 +47,19 @@ def compare(db: options.Source = None, as_json: options.Json = False) -> None:
         tables.print_comparisons(comparisons)
 
 
+def report(
+    output: Output,
+    db: options.Source = None,
+    baseline: Annotated[
+        Path | None, typer.Option(metavar="DB", help="An earlier sweep: also show what changed since.")
+    ] = None,
+) -> None:
+    """Write figures, plots, the worst sizes and failures as one page, FILE.html."""
+    _announced(db)
+    shmoo.save_report(db, output, baseline=baseline)
+    print(f"Wrote {output}")
+
+
 def winners(output: Output, db: options.Source = None) -> None:
     """Save each problem's best schedule, for schedulers.load_winners."""
     print(f"Saved {shmoo.save_winners(_announced(db), output)} winners to {output}")

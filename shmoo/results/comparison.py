@@ -4,10 +4,11 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from heuristics import ReductionParams
-from shmoo.results.row import LIMIT, PEERS, Environment, Row
+from shmoo.results.row import LIMIT, PEERS, Contender, Environment, Row
 from shmoo.sizes.size import Size
 from shmoo.workload import DIRECTIONS, Workload
 
@@ -141,18 +142,24 @@ def summary(results: Sequence[ProblemResult]) -> dict[str, float | None]:
 
 def comparisons(rows: Iterable[Row], sizes: Iterable[Size]) -> list[Comparison]:
     """One for each environment: those with times first, and among them the latest first."""
-    grouped: dict[Environment, dict[str, list[Row]]] = {}
-    for row in rows:
-        grouped[row.environment] = problems = grouped.pop(row.environment, {})
-        problems.setdefault(row.workload.key, []).append(row)
     named = sizes_by_problem(sizes)
     found = []
-    for environment, problems in reversed(grouped.items()):
-        results = filter(None, (_result(group, named) for group in problems.values()))
+    for environment, problems in rows_by_problem(rows).items():
+        results = filter(None, (problem_result(group, named) for group in problems.values()))
         latest = {(key, row.contender): row.status for key, group in problems.items() for row in group}
         ordered = sorted(results, key=lambda r: (r.workload.op, r.workload.tensor_bytes, r.workload.c))
         found.append(Comparison(environment, ordered, dict(Counter(latest.values()))))
     return sorted(found, key=lambda comparison: not comparison.problems)
+
+
+def rows_by_problem(rows: Iterable[Row]) -> dict[Environment, dict[str, list[Row]]]:
+    """The latest environment first."""
+    grouped: dict[Environment, dict[str, list[Row]]] = {}
+    key = cache(lambda workload: workload.key)  # slow to spell, and a problem has many rows
+    for row in rows:
+        grouped[row.environment] = problems = grouped.pop(row.environment, {})
+        problems.setdefault(key(row.workload), []).append(row)
+    return dict(reversed(grouped.items()))
 
 
 def sizes_by_problem(sizes: Iterable[Size]) -> dict[str, list[Size]]:
@@ -162,12 +169,15 @@ def sizes_by_problem(sizes: Iterable[Size]) -> dict[str, list[Size]]:
     return named
 
 
-def _result(rows: list[Row], named: dict[str, list[Size]]) -> ProblemResult | None:
+def latest_failures(rows: Iterable[Row]) -> dict[Contender, Row]:
+    """A contender whose latest row is a failure cannot win with an earlier time."""
+    latest = {row.contender: row for row in rows}
+    return {contender: row for contender, row in latest.items() if row.status != "ok"}
+
+
+def problem_result(rows: list[Row], named: dict[str, list[Size]]) -> ProblemResult | None:
     """From the latest final if there is one: the minimum of a whole search is partly luck."""
-    # A contender whose latest row is a failure cannot win with an earlier time.
-    failed = {
-        contender for contender, row in {row.contender: row for row in rows}.items() if row.status != "ok"
-    }
+    failed = latest_failures(rows)
     timed = [row for row in rows if row.time and row.contender not in failed]
     final = max((row.final for row in timed if row.final and row.params), default=None)
     counted = [row for row in timed if row.final == final]

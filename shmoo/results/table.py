@@ -11,11 +11,11 @@ from shmoo.results.row import Environment, Row
 from shmoo.results.store import Contents
 
 COLUMNS = (
-    *("id", "problem", "op", "dtype", "N", "C", "H", "W", "label", "family"),
+    *("id", "problem", "op", "dtype", "N", "C", "H", "W", "label", "family", "direction", "input_bytes"),
     *("contender", "stage", "is_pick", "status", "time_us", "spread_us"),
     *FIELD_TYPES,
     *Environment._fields,
-    *("final", "station", "measured_at", "message", "rerun"),
+    *("final", "station", "measured_at", "message", "rerun", "spec"),
 )
 
 
@@ -41,8 +41,11 @@ def records(contents: Contents, path: Path) -> Iterator[dict[str, Any]]:
             "dtype": workload.dtype,
             "label": labels.get(workload.size_key, ""),
             "family": workload.family,
+            "direction": workload.direction,
+            "input_bytes": workload.tensor_bytes,
             "contender": row.contender_name,
             "stage": "search" if row.final is None else "final",
             "rerun": rerun_command(row, path),
+            "spec": workload.spec,
         }
         yield {column: values.get(column) for column in COLUMNS}

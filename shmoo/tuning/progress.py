@@ -1,4 +1,4 @@
-"""What a sweep says on standard error while it runs."""
+"""What a sweep shows while it runs."""
 
 import logging
 import statistics
@@ -12,6 +12,7 @@ from rich import progress as bars
 
 from shmoo.results.row import Row, short_name
 from shmoo.terminal import console
+from shmoo.tuning.notebook import NotebookBar, in_notebook
 from shmoo.workload import Workload
 
 log = logging.getLogger("shmoo")
@@ -30,7 +31,7 @@ def describe(rows: Sequence[Row]) -> str:
 
 
 class Progress:
-    """A line for each problem and, on a terminal, a bar."""
+    """A line for each problem on standard error and, on a terminal or in a notebook, a bar."""
 
     def __init__(self, shown: bool) -> None:
         self.new_rows = self._finished = self._total = 0
@@ -38,19 +39,24 @@ class Progress:
         self._console = console(stderr=True, quiet=not shown)
         text = bars.TextColumn("{task.description}", markup=False)
         columns = (bars.BarColumn(20), bars.MofNCompleteColumn(), bars.TimeElapsedColumn(), text)
-        live = shown and self._console.is_terminal
+        self._notebook = NotebookBar() if shown and in_notebook() else None
+        # A kernel sets FORCE_COLOR, and so passes for a terminal, but it cannot move a cursor.
+        live = shown and self._console.is_terminal and not self._notebook
         self._bar = bars.Progress(*columns, console=self._console, transient=True, disable=not live)
-        self._task = self._bar.add_task("starting workers", total=None)
+        self._task = self._bar.add_task("", total=None)
 
     def __enter__(self) -> Self:
         if not self._bar.disable:
             self._bar.start()
+        self._show("starting workers")
         return self
 
     def __exit__(self, *exception: object) -> None:
         if not self._bar.disable:
             with suppress(OSError):
                 self._bar.stop()
+        if self._notebook:
+            self._notebook.close(self._finished, self._total, f"{self.new_rows} new rows")
 
     def say(self, text: str) -> None:
         with suppress(OSError):  # a closed terminal or pipe must not end a night's sweep
@@ -58,15 +64,14 @@ class Progress:
 
     def expect(self, problems: int) -> None:
         self._total = problems
-        self._bar.update(self._task, total=problems, description="compiling")
+        self._bar.update(self._task, total=problems)
+        self._show("compiling")
 
     def measured(self, rows: Sequence[Row], new: int) -> None:
         with self._lock:
             self.new_rows += new
-        if not self._bar.disable:
-            self._bar.update(
-                self._task, description=f"{rows[-1].workload}: {describe(rows)}".partition("; best is")[0]
-            )
+        if self._notebook or not self._bar.disable:
+            self._show(f"{rows[-1].workload}: {describe(rows)}".partition("; best is")[0])
 
     def finished(self, workload: Workload, rows: Sequence[Row], cut_short: bool) -> None:
         position = "so far" if cut_short else f"{self._count()}/{self._total}"
@@ -75,6 +80,11 @@ class Progress:
     def skipped(self, workload: Workload, reason: str) -> None:
         self._count()
         log.warning("Skipped %s: %s", workload, reason)
+
+    def _show(self, activity: str) -> None:
+        self._bar.update(self._task, description=activity)
+        if self._notebook:
+            self._notebook.update(self._finished, self._total, activity)
 
     def _count(self) -> int:
         self._bar.advance(self._task)
