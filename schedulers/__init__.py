@@ -11,7 +11,7 @@ from schedulers.source import generated_source
 from schedulers.tuned import load_winners
 
 if TYPE_CHECKING:
-    from schedulers import functional, nn
+    from schedulers import functional, fuser, nn
     from schedulers.runtime.probe import probe_device
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "TensorSpec",
     "Value",
     "functional",
+    "fuser",
     "generated_source",
     "load_winners",
     "nn",
@@ -34,7 +35,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # These import torch, which takes seconds, and which generating source does not need.
-    if name in ("functional", "nn"):
+    if name in ("functional", "fuser", "nn"):
         return import_module(f"schedulers.{name}")
     if name == "probe_device":
         return import_module("schedulers.runtime.probe").probe_device

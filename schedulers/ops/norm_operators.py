@@ -9,6 +9,8 @@ from torch import Tensor
 
 from heuristics.named_ops import BACKWARD, CHANNEL_NORMS, ROW_NORMS
 from schedulers import formulas
+from schedulers.ir.fusion import Fusion
+from schedulers.ir.value import scalar, tensor
 from schedulers.ops.norm_checks import check_shapes, check_vectors
 from schedulers.ops.operator import Binding, Call, Named, Operator, Tensors, needs_gradient
 from schedulers.ops.tensors import empty_in_order_of
@@ -101,7 +103,7 @@ class Norm(_Updating):
         super().__init__(
             op, tensors, "int extent, str? activation, ScalarType dtype", numbers, 1 + len(self.statistics)
         )
-        self._backward = NormBackward(op)
+        self.backward = NormBackward(op)
 
     def allocate(self, given: Named, *options: Any) -> dict[str, Tensor]:
         (extent, _, dtype), x = options, given["x"]
@@ -126,7 +128,7 @@ class Norm(_Updating):
     def gradients(self, ctx: Any, call: Call, *incoming: Any) -> Tensors:
         (x, *saved), dy = ctx.saved_tensors, incoming[0]
         wanted = [needs_gradient(ctx, name) for name in ("weight", "bias")]
-        dx, *rest = self._backward(
+        dx, *rest = self.backward(
             (x, dy, *saved), Call((*call.options[:2], *wanted), (), call.backward_params)
         )
         dresidual = dy if saved[-1] is None else rest.pop(0)
@@ -146,10 +148,34 @@ class InstanceNormUpdate(_Updating):
         return {}
 
     def bind(self, tensors: Named, *options: Any) -> Binding:
-        views = {name: tensor.view(-1, tensors["mean"].shape[1]) for name, tensor in tensors.items()}
+        views = {name: given.view(-1, tensors["mean"].shape[1]) for name, given in tensors.items()}
         scalars = {"unbiasing": options[0] * formulas.per_degree(options[0])}
         return Binding(formulas.INSTANCE_NORM_UPDATE, (0,), views, scalars)
 
 
+class BatchStatistics(Operator):
+    """A batch norm's first pass alone: its mean, inverse deviation and unbiased variance. No gradients."""
+
+    differentiable_inputs = 0
+
+    def __init__(self) -> None:
+        super().__init__("batch_norm_statistics", "Tensor x", "", "float eps", results=3)
+        var, mean = tensor("x").var_mean()
+        rstd = (var + scalar("eps")).rsqrt()
+        self._fusion = Fusion(self.name, mean=mean, rstd=rstd, var=var * scalar("unbiasing"))
+
+    def allocate(self, given: Named, *options: Any) -> dict[str, Tensor]:
+        x = given["x"]
+        check_shapes("batch_norm", given, 0)
+        shape, wide = Axes("batch_norm", x, 0).statistics_shape, torch.promote_types(x.dtype, torch.float32)
+        return {name: x.new_empty(shape, dtype=wide) for name in _STATISTICS}
+
+    def bind(self, tensors: Named, *options: Any) -> Binding:
+        axes = Axes("batch_norm", tensors["x"], 0)
+        scalars = {"unbiasing": axes.count * formulas.per_degree(axes.count)}
+        return Binding(self._fusion, axes.dims, tensors, scalars)
+
+
 NORMS = {op: Norm(op) for op in (*CHANNEL_NORMS, *ROW_NORMS, "batch_norm_eval")}
 INSTANCE_NORM_UPDATE = InstanceNormUpdate()
+BATCH_STATISTICS = BatchStatistics()

@@ -136,9 +136,13 @@ def rms_norm(
     """`torch.nn.functional.rms_norm`."""
     rank = _normalized_rank(input, normalized_shape, ValueError)
     if eps is None:
-        eps = _FP64_EPSILON if input.dtype == torch.float64 else _FP32_EPSILON
+        eps = default_rms_eps(input)
     tensors, numbers = [input, weight, None, residual], (_number("eps", eps),)
     return _normalize("rms_norm", tensors, rank, numbers, activation, params, backward_params)[0]
+
+
+def default_rms_eps(x: Tensor) -> float:
+    return _FP64_EPSILON if x.dtype == torch.float64 else _FP32_EPSILON
 
 
 def _normalize(
