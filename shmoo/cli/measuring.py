@@ -3,6 +3,7 @@
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +16,10 @@ from shmoo.results.locating import RECORDING
 from shmoo.results.row import short_name
 from shmoo.settings import Settings
 from shmoo.sizes.plans import read_plans
+from shmoo.sizes.selection import DEFAULT_BATCH
 from shmoo.sizes.size import Size
+from shmoo.training import benchmark, printing
+from shmoo.training.recipe import Recipe
 from shmoo.tuning.outcome import SweepInterrupted, SweepResult
 
 
@@ -60,7 +64,8 @@ def sweep(
 def bench(
     suite: options.Suite = None,
     file: options.ShapesFile = None,
-    model: options.Model = None,
+    model: options.Models = None,
+    layers: options.Layers = False,
     plans: options.Plans = None,
     batch: options.Batch = None,
     image_size: options.ImageSize = None,
@@ -71,9 +76,28 @@ def bench(
     timing_ms: options.TimingMs = Settings.timing_ms,
     direction: options.Direction = Settings.direction,
     dtype: options.Dtype = Settings.dtype,
+    force: options.Force = False,
+    profile: options.Profile = False,
     as_json: options.Json = False,
 ) -> None:
-    """Time the heuristic, the best stored schedule and the peers in one run. By default on all TIMM sizes."""
+    """Time kernels against their peers, by default on all TIMM sizes; with --model, a whole training step."""
+    if model is not None and not layers:
+        unused = {"suite": suite, "shapes": file, "plans": plans, "db": db}
+        chosen = {"timer": timer, "l2": l2, "timing_ms": timing_ms, "direction": direction}
+        unused |= {name: value for name, value in chosen.items() if value != getattr(Settings, name)}
+        if given := [name.replace("_", "-") for name, value in unused.items() if value is not None]:
+            raise ValueError(
+                f"--{given[0]} does not apply to a training step, which --model times without --layers"
+            )
+        names = dict.fromkeys(name.strip() for name in model.split(","))
+        size = DEFAULT_BATCH if batch is None else batch
+        recipes = [Recipe(name, size, image_size, dtype or Recipe.dtype, force) for name in names]
+        _bench_training(recipes, budget, profile, as_json)
+        return
+    if layers and model is None:
+        raise ValueError("--layers needs --model")
+    if force or profile:
+        raise ValueError("--force and --profile apply only to a training step: give --model without --layers")
     sizes = _chosen(plans, suite=suite, file=file, model=model, batch=batch, image_size=image_size)
     how = {"timer": timer, "l2": l2, "timing_ms": timing_ms, "budget": budget}
     result = _until_interrupted(
@@ -83,6 +107,19 @@ def bench(
         tables.print_json(result.comparisons, str(result.db))
     else:
         tables.print_sweep(result)
+
+
+def _bench_training(recipes: Sequence[Recipe], budget: float | None, profile: bool, as_json: bool) -> None:
+    """Exits with 1 if a model fails. With JSON on standard output, the text goes to standard error."""
+    results, text = [], sys.stderr if as_json else sys.stdout
+    for result in benchmark.run(recipes, partial(print, file=sys.stderr, flush=True), budget, profile):
+        results.append(result)
+        print(printing.model_text(result), file=text, flush=True)
+    print(printing.summary_text(results), file=text)
+    if as_json:
+        print(printing.json_text(results))
+    if any(result.failure for result in results):
+        sys.exit(1)
 
 
 def rerun(

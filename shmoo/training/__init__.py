@@ -1,0 +1,1 @@
+"""Time a whole training step with the fuser, against stock torch.compile."""
