@@ -16,9 +16,9 @@ from shmoo.plots import style
 from shmoo.plots.cells import LEAST_RANGE, Cell, Grid, colour_scale
 from shmoo.plots.fields import checked_fields
 from shmoo.results.cards import card_names
-from shmoo.results.recorded import Recorded, recorded
+from shmoo.results.recorded import Recorded, recorded, results_of
 
-TITLE = "Shmoo plot: the fastest schedule with each pair of values"
+TITLE = "Shmoo plot"
 # The fields that a search moves. The others mostly follow from these.
 SEARCHED = ("tile_width", "grid_splits", "vectorize_factor", "num_warps")
 # Hopeless schedules would otherwise leave one colour for all the good ones.
@@ -46,10 +46,9 @@ def shmoo(
         raise ValueError(
             f"the frame has no schedules for {problem!r}: give a value of frame.problem{example}"
         )
-    figure, cards = (
-        style.new_figure(TITLE, 0.6 + 3.8 * len(chosen)),
-        card_names(p.environment for p in chosen),
-    )
+    title = f"{TITLE}: the fastest schedule with each pair of values" if results_of(chosen) else TITLE
+    figure = style.new_figure(title, 0.6 + 3.8 * len(chosen))
+    cards = card_names(p.environment for p in chosen)
     handles: list[Artist] = []
     for axes, one in zip(figure.subplots(len(chosen), squeeze=False).flat, chosen, strict=True):
         lines = (f"{one.name}, on {cards[one.environment]}", _verdict(one))
@@ -107,7 +106,7 @@ def _draw(axes: Axes, problem: Recorded, x: str, y: str) -> list[Artist]:
             grid.fill(where, [(scale.to_rgba(np.array(time)), style.microseconds(time))])
     for where in passed - fastest.keys():
         grid.fill(where, [(style.PALE, "ok")])
-        handles.append(Patch(color=style.PALE, label="correct; no time from this round"))
+        handles.append(Patch(color=style.PALE, label="correct, with no time to show"))
     for where, statuses in failures.items():
         if where in passed:
             handles += _mark(grid, where, 0.38, "X", style.RED, "a schedule here failed")

@@ -28,6 +28,7 @@ TWICE = Kind("T", "split, read twice", style.BLUE)
 WAVES = Kind("W", "split, in re-entrant waves", style.PURPLE)
 MERGED = Kind("M", "split, merged by the last block", style.GREEN)
 LAUNCHES = Kind("L", "split, a launch for each pass", style.RED)
+NO_CONTEST = Kind("–", "only one schedule was timed", style.PALE)
 
 
 def winners(frame: pd.DataFrame) -> Figure:
@@ -51,11 +52,12 @@ def _draw(panel: Panel) -> list[Artist]:
     missed = False
     for cell, problems in cells.items():
         differs: dict[Kind, bool] = {}
-        for result in results_of(problems):
+        for result in results_of(problem for problem in problems if problem.contested):
             problem = result.workload.problem()
             kind = kind_of(problem, result.best)
             other = result.pick is not None and kind_of(problem, result.pick) != kind
             differs[kind] = differs.get(kind, False) or other
+        differs = differs or {NO_CONTEST: False}
         grid.fill(cell, [(kind.colour, kind.letter + "*" * other) for kind, other in differs.items()])
         seen |= differs.keys()
         missed |= any(differs.values())

@@ -90,9 +90,11 @@ def test_bandwidth_credits_everyone_with_the_same_bytes(tmp_path):
 def test_winners_stars_a_kind_that_the_heuristic_missed(tmp_path):
     split = replace(PICK, grid_splits=2, cooperative=True, persistent=True)
     rows = [row(PICK, 2), row(split, 1), row(PICK, 1, workload=WIDER), row(split, 2, workload=WIDER)]
+    rows.append(row(PICK, workload=WORKLOAD._replace(c=48)))
     assert cells(plots.winners(stored(tmp_path / "db", rows)).axes[0]) == {
         ("24", "392"): "P*",
         ("40", "392"): "S",
+        ("48", "392"): "–",
     }
 
 
