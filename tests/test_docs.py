@@ -1,29 +1,82 @@
-"""The Python in the manual and in the notebooks runs."""
+"""The manual's examples and the notebooks run, and their links lead somewhere."""
 
-import json
 import re
+import shlex
 from pathlib import Path
 
-import matplotlib
+import nbformat
 import pytest
+import typer
+from typer.testing import CliRunner
+
+from scripts.redraw import execute
+from shmoo.cli import app
+from shmoo.results.locating import remember_gpu_sweep
+from tests.shmoo.results.support import row
+from tests.shmoo.results.varied import stored
 
 ROOT = Path(__file__).parents[1]
-EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if EXAMPLE.search(page.read_text("utf-8"))
-]
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
+def text_of(path):
+    if path.suffix == ".md":
+        return path.read_text("utf-8")
+    return "\n".join(c.source for c in nbformat.read(path, as_version=4).cells if c.cell_type == "markdown")
+
+
+def blocks(path, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text_of(path), re.DOTALL | re.MULTILINE)
+
+
+def commands(path):
+    lines = "".join(blocks(path, "sh")).replace("\\\n", "").splitlines()
+    return [re.split(" [|>] ", line)[0] for line in lines if line.startswith("shmoo ")]
+
+
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if blocks(page, "python")])
+def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(EXAMPLE.findall(page.read_text("utf-8"))), {})
+    monkeypatch.setenv("REDUCTION_SCHEDULERS_HOME", str(tmp_path))
+    exec("\n".join(blocks(PAGES[name], "python")), {})
 
 
-@pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
-def test_notebooks_run(notebook):
-    matplotlib.use("agg")
-    cells = json.loads(notebook.read_bytes())["cells"]
-    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
+@pytest.mark.parametrize(
+    "line", sorted({c for page in [*PAGES.values(), *NOTEBOOKS] for c in commands(page)})
+)
+def test_commands_run(line, tmp_path, monkeypatch):
+    """On a small made-up sweep. Those that measure take up to an hour, and are only parsed."""
+    _, name, *arguments = shlex.split(line, comments=True)
+    if name in ("sweep", "bench", "rerun"):
+        assert typer.main.get_command(app).commands[name].make_context(name, arguments).args == []
+        return
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("REDUCTION_SCHEDULERS_HOME", str(tmp_path))
+    for db in ["last.sqlite", *(word for word in arguments if word.endswith(".sqlite"))]:
+        stored(tmp_path / db, [row(), row("aten")])
+    remember_gpu_sweep(tmp_path / "last.sqlite")
+    result = CliRunner().invoke(app, [name, *arguments], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    assert "--output" not in arguments or Path(arguments[arguments.index("--output") + 1]).stat().st_size
+
+
+def test_links_lead_to_files_and_headings():
+    for path in [*PAGES.values(), *NOTEBOOKS]:
+        prose = re.sub(r"^```.*?^```", "", text_of(path), flags=re.DOTALL | re.MULTILINE)
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+            target = path.parent / file if file else path
+            assert target.exists(), f"{path.name} links to {file}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", text_of(target), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+                assert anchor in anchors, f"{path.name} links to {file}#{anchor}"
+
+
+def pictures(notebook):
+    return sum("image/png" in o.get("data", {}) for cell in notebook.cells for o in cell.get("outputs", ()))
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_notebooks_run_and_are_committed_with_their_pictures(path, tmp_path):
+    assert pictures(execute(path, tmp_path)) == pictures(nbformat.read(path, as_version=4)) > 0
