@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from heuristics import ReductionParams
+from schedulers.ops.torch_internals import current_attempt
 
 log = logging.getLogger("schedulers.fuser")
 
@@ -44,6 +45,8 @@ class Report:
 
 
 _open: list[Report] = []
+_attempt: tuple[object, int] = (None, 0)
+_of_attempt: list[Decision] = []
 
 
 @contextmanager
@@ -57,6 +60,17 @@ def report() -> Iterator[Report]:
 
 
 def record(decision: Decision) -> None:
+    """When Dynamo starts a frame over, as it may to make a float constant, new decisions replace the old."""
+    global _attempt
+    if (attempt := current_attempt()) != _attempt or attempt[0] is None:
+        if attempt[0] is not None and attempt[0] is _attempt[0]:
+            for opened in _open:
+                opened.decisions[:] = [
+                    d for d in opened.decisions if not any(d is old for old in _of_attempt)
+                ]
+        _attempt = attempt
+        _of_attempt.clear()
+    _of_attempt.append(decision)
     log.info("%s", decision)
     for opened in _open:
         opened.decisions.append(decision)

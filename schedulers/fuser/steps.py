@@ -66,9 +66,8 @@ def _written(recipe: Recipe, momentum: float, eps: float, *tensors: Any) -> tupl
         y, mean, rstd = kernels.FORWARD(*tensors, momentum, eps, *options)
         return y, mean, rstd
     # A kernel that runs again must not see the running statistics: it fills blanks with the batch's own.
-    batch = [
-        torch.zeros_like(vector, dtype=torch.promote_types(vector.dtype, torch.float32)) for vector in running
-    ]
+    wide = torch.promote_types(running[0].dtype, torch.float32)
+    batch = [torch.zeros(vector.shape, dtype=wide, device=vector.device) for vector in running]
     y, mean, rstd = kernels.FORWARD(*tensors[:4], *batch, 1.0, eps, *options)
     _update(running, batch, momentum)
     return y, mean, rstd
@@ -77,13 +76,13 @@ def _written(recipe: Recipe, momentum: float, eps: float, *tensors: Any) -> tupl
 def _inlined(recipe: Recipe, momentum: float, eps: float, *tensors: Any) -> tuple[Tensor, Tensor, Tensor]:
     x, weight, bias, residual, *running = tensors
     mean, rstd, unbiased = kernels.STATISTICS(x, eps, recipe.cooperative)
-    if running[0] is not None:
-        _update(running, (mean, unbiased), momentum)
     # In the kernels' order of operations, so that backward finds the same side of an activation's kink.
     z = (x - mean) * (rstd if weight is None else rstd * weight.view(rstd.shape))
     z = z if bias is None else z + bias.view(rstd.shape)
     z = z if residual is None else z + residual
     z = z if recipe.activation is None else getattr(torch.nn.functional, recipe.activation)(z)
+    if running[0] is not None:  # last, or the partitioner takes `mean`'s uses to be far apart, and keeps z
+        _update(running, (mean, unbiased), momentum)
     return z.to(recipe.dtype), mean, rstd
 
 

@@ -167,7 +167,8 @@ def _normalize(
 
 def check_activation(activation: str | None) -> None:
     if not (activation is None or (isinstance(activation, str) and activation in ACTIVATIONS)):
-        raise ValueError(f'activation must be None, "relu", "silu" or "gelu", not {activation!r}')
+        *others, last = (f'"{name}"' if name else "None" for name in ACTIVATIONS)
+        raise ValueError(f"activation must be {', '.join(others)} or {last}, not {activation!r}")
 
 
 def _number(name: str, value: float) -> float:

@@ -69,6 +69,12 @@ def is_whole_frame(graph: fx.Graph) -> bool:
     return "dynamo_compile_id" in getattr(graph.owning_module, "meta", {})
 
 
+def current_attempt() -> tuple[object, int]:
+    """What stands for the compile in progress, if any, and how often that has started over."""
+    context = torch._guards.CompileContext.try_get()
+    return context, context.attempt if context else 0
+
+
 def is_plain_fake(tensor: torch.Tensor) -> bool:
     return type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
 

@@ -82,7 +82,7 @@ def bench(
 ) -> None:
     """Time kernels against their peers, by default on all TIMM sizes; with --model, a whole training step."""
     if model is not None and not layers:
-        unused = {"suite": suite, "shapes": file, "plans": plans, "db": db}
+        unused: dict[str, object] = {"suite": suite, "shapes": file, "plans": plans, "db": db}
         chosen = {"timer": timer, "l2": l2, "timing_ms": timing_ms, "direction": direction}
         unused |= {name: value for name, value in chosen.items() if value != getattr(Settings, name)}
         if given := [name.replace("_", "-") for name, value in unused.items() if value is not None]:

@@ -47,8 +47,8 @@ class ModelResult:
         return ratio(self.fused.peak_bytes, self.stock.peak_bytes) if self.stock and self.fused else None
 
     def to_dict(self) -> dict[str, Any]:
-        record = asdict(self)
-        record = record.pop("recipe") | {"speedup": self.speedup, "memory_ratio": self.memory_ratio} | record
+        record = asdict(self.recipe) | {"speedup": self.speedup, "memory_ratio": self.memory_ratio}
+        record |= {name: value for name, value in asdict(self).items() if name != "recipe"}
         for name, side in (("stock", self.stock), ("fused", self.fused)):
             if side:
                 record[name] |= {"step_ms": side.step_ms, "loss_gap": side.loss_gap(self.reference_losses)}
