@@ -1,6 +1,6 @@
 """Find a normalization, and the residual add and activation that can go with it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +8,8 @@ from torch.fx import Node
 
 from schedulers import formulas
 from schedulers.fuser.nodes import arguments_of, is_in_place, name_of, tensor_of
-from schedulers.ops.torch_internals import example_of, surely_equal
+from schedulers.ops.tensors import DTYPES
+from schedulers.ops.torch_internals import example_of, is_plain_fake, surely_equal
 
 _CHANNEL_ARGUMENTS = "input running_mean running_var weight bias training momentum eps"
 # Those of torch.nn.functional. The builtins of the same names take the running statistics second.
@@ -31,7 +32,7 @@ class Chain:
     nodes: list[Node]
     residual: Node | None = None
     activation: str | None = None
-    note: str = field(default="")  # why it goes no further, where it might have
+    note: str = ""  # why it goes no further, where it might have
 
     @property
     def last(self) -> Node:
@@ -102,7 +103,8 @@ def _next(chain: Chain) -> Node | None:
 def _follow_writes(node: Node) -> None:
     """After `y.relu_()` as a statement, later users still name `y`. Make them name the write."""
     writes = [user for user in node.users if is_in_place(user) and user.args[0] is node]
-    if writes and tensor_of(first := min(writes)) is not None:
+    if writes:
+        first = min(writes)
         for user in [user for user in node.users if user > first]:
             user.replace_input_with(node, first)
 
@@ -125,7 +127,7 @@ def _obstacle_to_add(chain: Chain, add: Node, residual: Any) -> str | None:
     other, x = tensor_of(residual), chain.x
     if other is None or not surely_equal(other.shape, x.shape) or other.device != x.device:
         return "its other term is no tensor of the same shape"
-    if not other.is_floating_point() or residual is chain.last:
+    if other.dtype not in DTYPES or not is_plain_fake(other) or residual is chain.last:
         return "its other term is no residual"
     if len(add.args) > 2 or add.kwargs.get("alpha", 1) != 1 or "out" in add.kwargs:
         return "it has `alpha` or `out`"
@@ -144,8 +146,8 @@ def _obstacle_to_moving(chain: Chain, user: Node) -> str | None:
     while node is not user:
         if node.op.startswith("call") and not node.users and example_of(node) is None:
             return f"{node.name} comes between, and may have side effects"
-        for given in map(tensor_of, node.all_input_nodes):
-            if given is not None and any(given.untyped_storage() is storage for storage in held):
+        for given in [t for t in map(tensor_of, node.all_input_nodes) if t is not None]:
+            if not is_plain_fake(given) or any(given.untyped_storage() is storage for storage in held):
                 return f"{node.name} comes between, and may change or read the norm's tensors"
         node = node.next
     return None

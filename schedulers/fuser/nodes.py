@@ -29,10 +29,9 @@ def name_of(node: Node) -> str:
 
 def is_in_place(node: Node) -> bool:
     """Whether the node writes into its first argument, and returns it."""
-    if not (node.args and isinstance(first := tensor_of(node.args[0]), Tensor)):
+    if not node.args or (result := tensor_of(node)) is None or result is not tensor_of(node.args[0]):
         return False
-    flagged = node.kwargs.get("inplace") is True or (node.args[-1] is True and tensor_of(node) is first)
-    return flagged or _spelling(node).endswith("_")
+    return node.kwargs.get("inplace", node.args[-1]) is True or _spelling(node).endswith("_")
 
 
 def arguments_of(node: Node, names: Sequence[str]) -> dict[str, Any]:

@@ -80,7 +80,8 @@ def twins(model, layout=torch.channels_last):
 
 def assert_same_step(compiled, eager, x):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        assert_close(step(compiled, x), step(eager, x), rtol=2e-3, atol=2e-3)
+        for found, expected in zip(step(compiled, x), step(eager, x), strict=True):
+            assert_close(found, expected, rtol=1e-3, atol=1e-3 * max(1, expected.abs().max().item()))
 
 
 def checked(model, *batches, layout=torch.channels_last, backend=None, **options):

@@ -70,6 +70,11 @@ def doubled(x, r):
     return y + y
 
 
+def special_method(x, r):
+    y = norm(x)
+    return y.__rsub__(1), y.relu()
+
+
 CASES = {
     "residual first": (lambda x, r: F.silu(r + norm(x)), ("add", "silu"), ""),
     "keywords": (lambda x, r: F.gelu(torch.add(input=norm(x), other=r)), ("add", "gelu"), ""),
@@ -83,6 +88,7 @@ CASES = {
     "another user": (shared, (), "another user"),
     "another user of the sum": (shared_sum, ("add",), "another user"),
     "written through a view": (written_through_a_view, (), "another user"),
+    "a special method is no write": (special_method, (), "another user"),
     "broadcast": (lambda x, r: norm(x) + r[:1], (), "same shape"),
     "number": (lambda x, r: norm(x) + 3, (), "same shape"),
     "doubled": (doubled, (), "no residual"),

@@ -91,8 +91,9 @@ def test_distributed_data_parallel_with_no_cooperative_launch(tmp_path):
     store = distributed.FileStore(str(tmp_path / "store"), 1)
     distributed.init_process_group("nccl" if DEVICE == "cuda" else "gloo", store=store, rank=0, world_size=1)
     try:
-        model, eager = twins(blocks())
-        parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.0005)  # several graphs
+        heavy = (nn.Conv2d(8, 512, 1), nn.Conv2d(512, 640, 1))  # over a bucket, so that the graph is split
+        model, eager = twins(followed(blocks(), *heavy, channels=640))
+        parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
         compiled = torch.compile(parallel, backend=fuser.backend, options={"schedulers.cooperative": False})
         with fuser.report() as report:
             for _ in range(3):
