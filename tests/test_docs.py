@@ -35,6 +35,18 @@ def commands(path):
     return [re.split(" [|>] ", line)[0] for line in lines if line.startswith("shmoo ")]
 
 
+@pytest.fixture(scope="module")
+def _backend():
+    """Installing registers it, and a bare checkout is not installed."""
+    import torch
+
+    from schedulers import fuser
+
+    if "schedulers" not in torch.compiler.list_backends():
+        torch._dynamo.register_backend(fuser.backend, name="schedulers")
+
+
+@pytest.mark.usefixtures("_backend")
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if blocks(page, "python")])
 def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
