@@ -7,4 +7,4 @@ def test_help_loads_nothing_heavy():
     result = run("--help", PYTHONPROFILEIMPORTTIME="1")
     loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "shmoo.cli" in loaded
-    assert not loaded & {"torch", "triton", "numpy", "pandas", "matplotlib", "jinja2"}
+    assert not loaded & {"torch", "triton", "numpy", "pandas", "matplotlib", "jinja2", "schedulers"}
