@@ -11,6 +11,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
 from torch.utils.checkpoint import checkpoint
 
+from schedulers import fuser
 from schedulers.ops import operator
 from schedulers.ops.torch_internals import compiling_backward_at_once
 from tests.schedulers.fuser.support import (
@@ -81,11 +82,13 @@ def test_a_smaller_last_batch_and_dynamic_shapes(dynamic):
 
 
 def test_a_cumulative_average_and_then_eval_mode():
-    model, eager = twins(nn.BatchNorm2d(8, momentum=None))
+    model, eager = twins(BatchNormAct2d(8, momentum=None))
     compiled = torch.compile(model, backend=rewriting())
-    for _ in range(3):
-        assert_same_step(compiled, eager, images())
-    assert_same_step(compiled.eval(), eager.eval(), images())
+    with fuser.report() as report:
+        for _ in range(3):
+            assert_same_step(compiled, eager, images())
+        assert_same_step(compiled.eval(), eager.eval(), images())
+    assert (report.decisions[0].taken, report.decisions[-1].taken) == (True, False)
     assert model.num_batches_tracked == 3
 
 
