@@ -47,7 +47,8 @@ class ModelResult:
         return ratio(self.fused.peak_bytes, self.stock.peak_bytes) if self.stock and self.fused else None
 
     def to_dict(self) -> dict[str, Any]:
-        record = asdict(self.recipe) | {"speedup": self.speedup, "memory_ratio": self.memory_ratio}
+        record: dict[str, Any] = asdict(self.recipe)
+        record |= {"speedup": self.speedup, "memory_ratio": self.memory_ratio}
         record |= {name: value for name, value in asdict(self).items() if name != "recipe"}
         for name, side in (("stock", self.stock), ("fused", self.fused)):
             if side:
