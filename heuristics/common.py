@@ -7,6 +7,7 @@ from heuristics.arithmetic import cdiv, clamp, powers_of_two
 from heuristics.backtracking import Options
 from heuristics.device import KIB, MAX_GRID_Y, MAX_REGISTERS_PER_THREAD, MAX_WARPS_PER_BLOCK, Device
 from heuristics.geometry import Geometry
+from heuristics.legality import MAX_STAGES
 from heuristics.problem import Problem
 from heuristics.resources import REGISTER_BYTES, can_pipeline, resident_blocks, tile_registers, tile_room
 
@@ -15,6 +16,8 @@ USUAL_REGISTER_LIMIT = 128
 ON_CHIP_SHARE = 0.7
 # An SM reads this much in about the 1.5 µs that an exchange through a flag costs.
 EXCHANGE_BYTES = 48 * KIB
+# Counting arrivals, and merging in the last block, cost a plain reduction more.
+COUNTED_EXCHANGE_BYTES = 64 * KIB
 # A thread polls for four partials at once. More than two rounds of that take longer than a relay.
 MOST_POLLED_SLOTS = 8
 # A slot carries 8 bytes of state, and a count needs none. More takes a second round of polling.
@@ -27,8 +30,8 @@ HELD_TILE_COUNTS = (1, 2, 4, 6, 8, 12, 16, 20, 24, 32)
 PIPELINED_L2S = 2
 PIPELINE_STAGES = 4
 PIPELINED_UNROLL = 2
-# Blocks with running sums are too few to cover each other's waits, so each loads two entrances ahead.
-ENTRANCE_STAGES = 3
+# A block with running sums has its SM to itself, so it loads this much ahead, and at least two entrances.
+AHEAD_BYTES = 48 * KIB
 # A pipeline, and polling for several partials at once, take this many tiles' registers. Caching more spills.
 PIPELINE_TILES = 5
 POLLING_TILES = 2
@@ -81,7 +84,8 @@ class Heuristic:
         most = clamp(resident // groups, 1, draft.max_splits)
         tile_bytes = draft.tile_elements * sum(problem.loaded_itemsizes)
         exchanges = problem.accumulators and p.row_fold == 1
-        if exchanges and draft.max_splits * tile_bytes <= EXCHANGE_BYTES and not p.reentrant:
+        alone = COUNTED_EXCHANGE_BYTES if problem.passes == 1 else EXCHANGE_BYTES
+        if exchanges and draft.max_splits * tile_bytes <= alone and not p.reentrant:
             yield 1, "one block reads a whole reduction sooner than several could exchange their results"
         if most == 1:
             yield (
@@ -96,6 +100,22 @@ class Heuristic:
             draft.max_splits, p.unroll_factor if "unroll_factor" in self.pins else self._room(draft)
         )
         yield from ((splits, FORCED) for splits in (holding, 2, 1))
+
+    def waves(self, draft: Geometry) -> Options:
+        """Splits that take a few output tiles at a time, each held in the registers of several blocks."""
+        holding, resident = (
+            cdiv(draft.max_splits, self._room(draft)),
+            resident_blocks(self.device, draft.params),
+        )
+        most = resident // (holding * draft.period) * draft.period
+        possible = self.problem.passes > 1 and self.device.cooperative_launch
+        if possible and holding > 1 and 0 < most < draft.tiles:
+            tiles = cdiv(draft.tiles, cdiv(draft.tiles, most) * draft.period) * draft.period
+            splits = min(resident // tiles, draft.max_splits)
+            yield (
+                splits,
+                f"{splits} blocks hold a tile's data, so that waves of {tiles} tiles read memory once",
+            )
 
     def cooperative(self, draft: Geometry) -> Options:
         if draft.partials == 1:
@@ -151,13 +171,20 @@ class Heuristic:
         yield from ((count, FORCED) for count in (1, draft.tiles))
 
     def flip_grid(self, draft: Geometry) -> Options:
+        if draft.params.cooperative and draft.params.entrances > 1:
+            yield (
+                True,
+                "splits on grid x: an SM's blocks serve different tiles, so one loads while another waits",
+            )
         yield False, "tiles on grid x: blocks that start together read neighbouring memory"
         yield True, f"grid y holds only {MAX_GRID_Y:,} splits"
 
+    def held(self, room: int) -> int:
+        return max((count for count in self.held_tile_counts if count <= room), default=1)
+
     def _room(self, draft: Geometry) -> int:
         """The most tiles that a block can hold."""
-        room = tile_room(self.problem, draft.params)
-        return max((count for count in self.held_tile_counts if count <= room), default=1)
+        return self.held(tile_room(self.problem, draft.params))
 
     def persistent(self, draft: Geometry) -> Options:
         if self.problem.passes == 1:
@@ -218,8 +245,11 @@ class Heuristic:
         yield 0, FORCED
 
     def num_stages(self, draft: Geometry) -> Options:
-        if draft.params.persistent and self.problem.sums_across and draft.params.entrances > ENTRANCE_STAGES:
-            yield ENTRANCE_STAGES, "the next rows load while these are reduced"
+        problem, p = self.problem, draft.params
+        if p.persistent and problem.sums_across and p.entrances >= PIPELINE_STAGES:
+            each = problem.input_bytes // draft.tiles // p.grid_splits
+            stages = clamp(1 + cdiv(AHEAD_BYTES, max(1, each)), PIPELINE_STAGES - 1, MAX_STAGES)
+            yield min(stages, p.entrances - 1), "the next rows load while these are reduced"
         if draft.streamed_steps and self._pipelined(draft):
             yield (
                 PIPELINE_STAGES,

@@ -1,7 +1,8 @@
 """How params cut a problem into tiles, steps and blocks."""
 
+from dataclasses import replace
 from math import gcd
-from typing import Literal
+from typing import Any, Literal
 
 from heuristics.arithmetic import cdiv, ceil_pow2
 from heuristics.device import WARP_SIZE
@@ -43,6 +44,9 @@ class Geometry:
         self.tile_results = ceil_pow2(cdiv(self.keep_tile - shared + size, size))
         self.results = problem.keep_size // size
         self.partials = params.grid_splits * params.row_fold * self.reach if problem.accumulators else 1
+
+    def varied(self, **fields: Any) -> "Geometry":
+        return Geometry(self.whole, replace(self.params, **fields))
 
     @property
     def streamed_steps(self) -> int:

@@ -5,14 +5,18 @@ from typing import Any
 
 from heuristics.backtracking import PINNED, Decision, decide
 from heuristics.common import FORCED
-from heuristics.device import LINE_BYTES, Device
-from heuristics.inner import InnerHeuristic
+from heuristics.device import KIB, LINE_BYTES, WARP_SIZE, Device
+from heuristics.grouped import GroupedHeuristic
+from heuristics.inner import MANY_LOADS_PER_THREAD, PAIRED_WARPS, InnerHeuristic
 from heuristics.outer import OuterHeuristic
 from heuristics.params import ReductionParams, check_field_type
 from heuristics.problem import Problem
 
 # A shorter run that starts anywhere shares a good part of its cache lines with its neighbours.
 SHORTEST_RUN_BYTES = 2 * LINE_BYTES
+# Up to this much for each SM, time is latency, and reading half-used sectors costs nothing.
+LATENCY_BYTES = 32 * KIB
+ONE_BLOCK_VECTORS = PAIRED_WARPS * WARP_SIZE * MANY_LOADS_PER_THREAD
 
 
 def schedule(problem: Problem, device: Device, **pins: Any) -> ReductionParams:
@@ -38,9 +42,10 @@ def decision(problem: Problem, device: Device, pins: Mapping[str, Any]) -> Decis
     for name, value in pins.items():
         check_field_type(name, value)
     failures = []
-    for grouped, reason in [(pins["grouped"], PINNED)] if "grouped" in pins else _groupings(problem):
+    for grouped, reason in [(pins["grouped"], PINNED)] if "grouped" in pins else _groupings(problem, device):
         view = problem.grouped_view if grouped else problem
-        heuristic = InnerHeuristic if view.fastest_dim else OuterHeuristic
+        merging = view.group_size > 1 and view.accumulators
+        heuristic = InnerHeuristic if view.fastest_dim else GroupedHeuristic if merging else OuterHeuristic
         try:
             params, reasons = decide(heuristic(problem, view, device, pins), grouped)
         except ValueError as error:
@@ -50,12 +55,15 @@ def decision(problem: Problem, device: Device, pins: Mapping[str, Any]) -> Decis
     raise failures[0]
 
 
-def _groupings(problem: Problem) -> list[tuple[bool, str]]:
+def _groupings(problem: Problem, device: Device) -> list[tuple[bool, str]]:
     """This comes first, since it decides which heuristic makes the rest."""
     if problem.needs_groups:
         return [(True, "a summed output needs each channel's sum by itself")]
     if not problem.group_axes:
         return [(False, "there are no short runs to lay side by side")]
+    vectors = problem.reduce_size // problem.max_vectorize_factor()
+    if vectors <= ONE_BLOCK_VECTORS and problem.input_bytes <= device.sm_count * LATENCY_BYTES:
+        return [(False, "a small input: one block for each result spares an exchange"), (True, FORCED)]
     size = problem.grouped_view.group_size * problem.itemsize
     if size < SHORTEST_RUN_BYTES:
         return [(True, f"runs of only {size} bytes are read side by side, as an outer tile"), (False, FORCED)]

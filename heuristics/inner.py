@@ -14,16 +14,15 @@ from heuristics.device import (
     WARP_SIZE,
 )
 from heuristics.geometry import Geometry
-from heuristics.resources import blocks_per_sm, resident_blocks, tile_room
+from heuristics.params import ReductionParams
+from heuristics.resources import can_pipeline, tile_room
 
 # A thread adds this many vectors by itself before lanes combine, which costs a shuffle for each halving.
 LOADS_PER_THREAD = 4
-# Narrow vectors need more loads to keep as many bytes in flight.
-NARROW_LOADS_PER_THREAD = 8
+# For narrow vectors, to keep as many bytes in flight; and where merging lanes or warps costs more than a sum.
+MANY_LOADS_PER_THREAD = 8
 # Each tile has running sums of its own, so more would leave an SM too few threads.
 SUMMED_LOADS_PER_THREAD = 3
-# The most with which an SM holds four, three and two small blocks.
-REGISTER_LIMITS = (USUAL_REGISTER_LIMIT, 168, MAX_REGISTERS_PER_THREAD)
 # Smaller blocks cannot fill an SM, which holds only 16 to 32 of them.
 FEWEST_WARPS = 4
 # Two blocks of this size share an SM, so that one loads while the other waits or stores.
@@ -32,6 +31,10 @@ PAIRED_WARPS = 8
 MOST_WARPS = 16
 # A full SM has 2,048 threads. With this much each, they cover DRAM latency, and a block outlasts its start.
 THREAD_BYTES = 2 * MAX_ACCESS_BYTES
+# One wave reads an input twice, but up to this share of the L2 the second read costs less than more waves.
+WAVES_BEYOND_L2S = 0.8
+# One block is quicker over a row than two that exchange, though it reads half of it again from L2.
+FEWEST_WAVE_SPLITS = 3
 
 
 class InnerHeuristic(Heuristic):
@@ -44,10 +47,8 @@ class InnerHeuristic(Heuristic):
         return self.device.sm_count * FEWEST_WARPS * WARP_SIZE
 
     @cached_property
-    def _spans_blocks(self) -> bool:
-        """Whether a normalization's row is too long for the registers of one SM."""
-        row_bytes = self.problem.input_bytes // self.problem.keep_size
-        return self.problem.passes > 1 and row_bytes > self.on_chip_bytes / self.device.sm_count
+    def _weighted(self) -> bool:
+        return any(operand not in self.problem.full_size for operand in self.problem.tiled if operand.late)
 
     def vectorize_factor(self, draft: Geometry) -> Options:
         most = self.problem.max_vectorize_factor()
@@ -56,18 +57,56 @@ class InnerHeuristic(Heuristic):
     def _narrow(self, vector: int) -> bool:
         return vector * self.problem.itemsize < MAX_ACCESS_BYTES // 2
 
+    def _step_bytes(self, vector: int) -> int:
+        """What a thread loads of one tile."""
+        problem = self.problem
+        return vector * problem.input_bytes // (problem.keep_size * problem.reduce_size)
+
     def _loads(self, vector: int) -> int:
-        if self._narrow(vector):
-            return NARROW_LOADS_PER_THREAD
-        return SUMMED_LOADS_PER_THREAD if self.problem.sums_across else LOADS_PER_THREAD
+        problem = self.problem
+        if self._narrow(vector) or (problem.passes == 1 and problem.state_size > 1):
+            return MANY_LOADS_PER_THREAD
+        if problem.sums_across:
+            return SUMMED_LOADS_PER_THREAD
+        if self._weighted:  # a row in one warp needs no barrier
+            return clamp(
+                cdiv(problem.reduce_size, WARP_SIZE * vector), LOADS_PER_THREAD, MANY_LOADS_PER_THREAD
+            )
+        if problem.passes > 1 and problem.operands == problem.full_size:  # a row has no cost of its own
+            return cdiv(THREAD_BYTES, self._step_bytes(vector))
+        return LOADS_PER_THREAD
+
+    def _holds_row(self, params: ReductionParams, warps: int) -> bool:
+        room = tile_room(self.problem, replace(params, register_limit=USUAL_REGISTER_LIMIT))
+        return self.problem.reduce_size <= self.held(room) * warps * WARP_SIZE * params.vectorize_factor
+
+    def _streams_narrow(self, params: ReductionParams) -> bool:
+        """Narrow vectors waste most of a register. Too long a row of them is best left to many threads."""
+        plain = self.problem.passes == 1 or self.problem.sums_across
+        return (
+            not plain and self._narrow(params.vectorize_factor) and not self._holds_row(params, PAIRED_WARPS)
+        )
+
+    def _most_warps(self, p: ReductionParams) -> int:
+        problem, vector = self.problem, p.vectorize_factor
+        if problem.passes == 1:
+            return MOST_WARPS
+        if problem.sums_across:
+            return PAIRED_WARPS
+        if self._streams_narrow(p):
+            return MAX_WARPS_PER_BLOCK
+        loads = cdiv(problem.reduce_size, MOST_WARPS * WARP_SIZE * vector) * len(problem.loaded_itemsizes)
+        paired = problem.keep_size > self.device.sm_count and loads > LOADS_PER_THREAD
+        if self._holds_row(p, PAIRED_WARPS):
+            return PAIRED_WARPS if paired else MOST_WARPS
+        return MOST_WARPS if self._holds_row(p, MOST_WARPS) else PAIRED_WARPS
 
     def tile_width(self, draft: Geometry) -> Options:
         problem, vector = self.problem, draft.params.vectorize_factor
         length = problem.reduce_size
         lanes_at_most = problem.keep_size * length // vector
         loads = clamp(lanes_at_most // self._filling_threads, 1, self._loads(vector))
-        paired = problem.sums_across or (self._spans_blocks and not self._narrow(vector))
-        warps = self.pins.get("num_warps", PAIRED_WARPS if paired else MOST_WARPS)
+        warps = self.pins.get("num_warps") or self._most_warps(draft.params)
         narrowest = max(vector, min(ceil_pow2(length), 2 * SECTOR_BYTES // problem.itemsize))
         wanted = clamp(ceil_pow2(cdiv(length, loads)), narrowest, warps * WARP_SIZE * vector)
         if wanted * loads < length:
@@ -82,9 +121,7 @@ class InnerHeuristic(Heuristic):
     def num_warps(self, draft: Geometry) -> Options:
         p = draft.params
         lanes = p.tile_width // p.vectorize_factor
-        # Larger blocks leave fewer partial sums, but fit an SM only with few registers.
-        light = cdiv(self.problem.reduce_size, p.tile_width) < SUMMED_LOADS_PER_THREAD
-        most = PAIRED_WARPS if self.problem.sums_across and light else FEWEST_WARPS
+        most = PAIRED_WARPS if self.problem.sums_across else FEWEST_WARPS  # fewer blocks, fewer partial sums
         if lanes >= most * WARP_SIZE:
             return self.warps(lanes // WARP_SIZE, "one row a block")
         spread = floor_pow2(self.problem.keep_size * lanes // (self.device.sm_count * WARP_SIZE))
@@ -93,40 +130,37 @@ class InnerHeuristic(Heuristic):
 
     def rows_per_thread(self, draft: Geometry) -> Options:
         problem, p = self.problem, draft.params
-        each = p.vectorize_factor * problem.input_bytes // (problem.keep_size * problem.reduce_size)
-        wanted = floor_pow2(THREAD_BYTES // (each * cdiv(problem.reduce_size, p.tile_width)))
+        steps = cdiv(problem.reduce_size, p.tile_width)
+        wanted = floor_pow2(THREAD_BYTES // (self._step_bytes(p.vectorize_factor) * steps))
         lanes = problem.keep_size * p.tile_width // p.vectorize_factor
         rows = min(wanted, floor_pow2(lanes // (self.device.sm_count * self.device.max_threads_per_sm)))
-        if rows > 1 and not problem.sums_across:
+        if rows > 1 and steps <= LOADS_PER_THREAD and not problem.sums_across:
             yield rows, f"very short rows: a thread takes {rows}, to keep enough bytes in flight"
         yield 1, "one row gives a thread enough to load, or rows are too few to share out"
 
     def register_limit(self, draft: Geometry) -> Options:
         problem, p = self.problem, draft.params
-        for limit in REGISTER_LIMITS if problem.sums_across else ():
-            # A lower limit is worth its risk of spills only if more blocks are then resident.
-            blocks = [blocks_per_sm(self.device, p.num_warps, n) for n in (limit, MAX_REGISTERS_PER_THREAD)]
-            limit = limit if blocks[0] > blocks[1] else MAX_REGISTERS_PER_THREAD
-            if tile_room(problem, replace(p, register_limit=limit)) >= draft.max_splits:
-                yield limit, f"holds a row's {draft.max_splits} tiles and their running sums"
-        if self.mostly_on_chip and self._spans_blocks and p.num_warps <= PAIRED_WARPS:
-            yield MAX_REGISTERS_PER_THREAD, "few threads with many registers keep the most data on chip"
+        # With no pipeline, only other blocks can cover a block's wait for its next rows.
+        paired = not can_pipeline(problem, self.device, p) and draft.max_splits <= self._room(draft)
+        if problem.sums_across and not paired:
+            yield MAX_REGISTERS_PER_THREAD, "one block an SM leaves the fewest partial sums to add up"
         yield from super().register_limit(draft)
 
-    def _wants_waves(self, vector: int) -> bool:
-        """Whether to take a few rows at a time, each spread over the registers of several blocks."""
-        if self.problem.passes == 1 or not self.device.cooperative_launch:
-            return False
-        # A narrow vector wastes most of a register, and a smaller input is read again from L2.
-        worthwhile = self.problem.sums_across or not (self._narrow(vector) or self.mostly_on_chip)
-        return bool(self.pins.get("persistent", worthwhile))
-
     def grid_splits(self, draft: Geometry) -> Options:
-        p = draft.params
-        holding, resident = cdiv(draft.max_splits, self._room(draft)), resident_blocks(self.device, p)
-        most = resident // (holding * draft.period) * draft.period
-        if holding > 1 and 0 < most < draft.tiles and self._wants_waves(p.vectorize_factor):
-            rows = cdiv(draft.tiles, cdiv(draft.tiles, most) * draft.period) * draft.period
-            splits = min(resident // rows, draft.max_splits)
-            yield splits, f"{splits} blocks hold a row, so that waves of {rows} rows read memory once"
+        problem = self.problem
+        far = problem.input_bytes > WAVES_BEYOND_L2S * self.device.l2_bytes
+        long = cdiv(draft.max_splits, self._room(draft)) >= FEWEST_WAVE_SPLITS
+        worthwhile = problem.sums_across or (far and long and not self._narrow(draft.params.vectorize_factor))
+        if self.pins.get("persistent", worthwhile):
+            yield from self.waves(draft)
         yield from super().grid_splits(draft)
+
+    def unroll_factor(self, draft: Geometry) -> Options:
+        if not draft.params.persistent and self._streams_narrow(draft.params):
+            yield LOADS_PER_THREAD, "few registers a thread, so that an SM is full of threads"
+        yield from super().unroll_factor(draft)
+
+    def cached_tiles(self, draft: Geometry) -> Options:
+        if self._streams_narrow(draft.params):
+            yield 0, "a narrow vector wastes most of a register"
+        yield from super().cached_tiles(draft)

@@ -25,8 +25,6 @@ SHORT_ROWS = 512
 LOADS_PER_THREAD = 14
 # With 255 registers each, these fill an SM's register file, and spend the least of it on state.
 WARPS_PER_SM = 8
-# Blocks of that size that are resident under the usual register limit.
-BLOCKS_PER_SM = 2
 # Whole splits must fill this share of the SMs, or smaller blocks share out the work better.
 LEAST_FILL = 0.8
 # Beyond this many times the L2 nearly every read goes to DRAM, which favours long bursts.
@@ -87,18 +85,7 @@ class OuterHeuristic(Heuristic):
         """Spreads the columns over half of the SMs."""
         problem = self.problem
         size = ceil_pow2(cdiv(2 * problem.keep_size * problem.itemsize, self.device.sm_count))
-        return max(clamp(size, MAX_ACCESS_BYTES // 2, LINE_BYTES) // problem.itemsize, self._one_wave_width)
-
-    @cached_property
-    def _one_wave_width(self) -> int:
-        """A group reaches into its neighbours' tiles, so they must be resident together."""
-        if self.problem.group_size == 1 or not self.problem.accumulators:
-            return 1
-        return min(WIDEST_TILE, ceil_pow2(cdiv(self.problem.keep_size, BLOCKS_PER_SM * self.device.sm_count)))
-
-    def _fills_the_card(self, width: int) -> bool:
-        blocks, tiles = BLOCKS_PER_SM * self.device.sm_count, cdiv(self.problem.keep_size, width)
-        return blocks // tiles * tiles >= LEAST_FILL * blocks
+        return clamp(size, MAX_ACCESS_BYTES // 2, LINE_BYTES) // problem.itemsize
 
     def vectorize_factor(self, draft: Geometry) -> Options:
         widest, reason = self._widest
@@ -132,21 +119,19 @@ class OuterHeuristic(Heuristic):
             return LINE_BYTES, "a large input: whole cache lines"
         return 2 * LINE_BYTES, "far larger than L2: two cache lines wide, for long DRAM bursts"
 
-    def tile_width(self, draft: Geometry) -> Options:
-        problem, vector = self.problem, draft.params.vectorize_factor
+    def natural_width(self, vector: int) -> tuple[int, str]:
+        problem = self.problem
         size, reason = self._tile_bytes(vector)
         wanted = size // problem.itemsize
         if (self._short or not problem.foldable) and ceil_pow2(problem.keep_size) < wanted:
-            wanted, reason = ceil_pow2(problem.keep_size), "short rows: a wider tile would only mask columns"
-        elif is_pow2(problem.keep_size) and problem.keep_size < wanted:
-            wanted, reason = problem.keep_size, "a tile of whole rows is one run of memory"
-        if self._one_wave_width > wanted:
-            wanted, reason = self._one_wave_width, "wide enough for all tiles to be resident at once"
-        if problem.group_size > 1 and not (self._short or self._fills_the_card(wanted)):
-            wider = (width for width in (2 * wanted, 4 * wanted) if self._fills_the_card(width))
-            wanted, reason = next(
-                ((w, "whole splits of these tiles fill the card") for w in wider), (wanted, reason)
-            )
+            return ceil_pow2(problem.keep_size), "short rows: a wider tile would only mask columns"
+        if is_pow2(problem.keep_size) and problem.keep_size < wanted:
+            return problem.keep_size, "a tile of whole rows is one run of memory"
+        return wanted, reason
+
+    def tile_width(self, draft: Geometry) -> Options:
+        vector = draft.params.vectorize_factor
+        wanted, reason = self.natural_width(vector)
         wanted = max(vector, wanted)
         yield wanted, reason
         yield from nearest_first(wanted, powers_of_two(vector, WIDEST_TILE))

@@ -1,5 +1,7 @@
 """Registers and shared memory that a schedule needs, and the blocks that then fit on the card."""
 
+from dataclasses import replace
+
 from heuristics.arithmetic import cdiv
 from heuristics.device import KIB, WARP_SIZE, Device
 from heuristics.geometry import Geometry
@@ -10,6 +12,7 @@ REGISTER_BYTES = 4
 REGISTER_GRANULE = 8  # a thread's registers are allocated in eights
 REGISTER_BANKS = 4  # an SM's register file is four quarters, and a warp lives in one
 BASE_REGISTERS = 28  # pointers, indices and temporaries, as read from kernels compiled for sm_90
+INNER_BASE_REGISTERS = 24  # an inner tile has one index for its row, and not one for each element
 DIVISION_REGISTERS = 4  # for an index that is split over several axes
 RESERVED_SHARED_BYTES = KIB  # the driver's share of each block
 MIN_ASYNC_COPY_BYTES = 4  # cp.async moves 4, 8 or 16 bytes
@@ -29,16 +32,19 @@ def tile_registers(problem: Problem, params: ReductionParams) -> int:
 
 def fixed_registers(problem: Problem, params: ReductionParams) -> int:
     """An estimate of the registers in use beside the tiles."""
-    # Each element of a vector has its own state, and later its own coefficients for the epilogue.
-    values = problem.state_size + (len(problem.loaded_itemsizes) if problem.passes > 1 else 0)
-    values += len(problem.loaded_itemsizes) > 2  # a residual comes with an activation, which needs the bias
+    inputs, base = len(problem.loaded_itemsizes), BASE_REGISTERS
     if problem.sums_across:
         values = problem.state_size
-    elif problem.summed:
-        values += len(problem.summed) + 1
+    elif problem.fastest_dim:  # a row has one count, and one set of coefficients for the epilogue
+        values, base = min(problem.state_size, 2) + (inputs > 2), INNER_BASE_REGISTERS
+    else:  # each element of a vector has its own state, and later its own coefficients
+        values = problem.state_size + (inputs if problem.passes > 1 else 0)
+        values += inputs > 2  # a residual comes with an activation, which needs the bias
+    if not problem.sums_across and len(problem.summed) > problem.state_size:
+        values += len(problem.summed) + 1  # no more than the state are taken to be the same sums
     late = LATE_TILES * sum(_vector_registers(params, o.itemsize) for o in problem.tiled if o.late)
     indexing = DIVISION_REGISTERS * (sum(problem.reduced) > 1 or problem.group_size > 1)
-    return BASE_REGISTERS + indexing + late + values * _vector_registers(params, problem.accumulator_itemsize)
+    return base + indexing + late + values * _vector_registers(params, problem.accumulator_itemsize)
 
 
 def tile_room(problem: Problem, params: ReductionParams) -> int:
@@ -48,6 +54,16 @@ def tile_room(problem: Problem, params: ReductionParams) -> int:
         each += 2 * len(problem.loaded_itemsizes)
         each += len(problem.summed) * _vector_registers(params, problem.accumulator_itemsize)
     return (params.register_limit - fixed_registers(problem, params)) // each
+
+
+def fits_widened(problem: Problem, params: ReductionParams) -> bool:
+    """Whether the held tiles fit in registers as accumulators, so that they need converting only once."""
+    narrow = tile_registers(problem, params)
+    wide = len(problem.loaded_itemsizes) * _vector_registers(params, problem.accumulator_itemsize)
+    spare = replace(
+        params, register_limit=max(1, params.register_limit - params.held_tiles * (wide - narrow))
+    )
+    return tile_room(problem, spare) >= params.held_tiles
 
 
 def can_pipeline(problem: Problem, device: Device, params: ReductionParams) -> bool:

@@ -39,6 +39,7 @@ _MOVES = (
         Point(vector=1, blocks=-1),
         Point(warps=1, blocks=-1),
         Point(vector=1, width=1),
+        Point(width=1, warps=1),
     ),
 )
 

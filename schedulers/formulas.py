@@ -26,10 +26,16 @@ def _gelu_backward(z: Value) -> Value:
     return dy * (_gaussian_share(z) + z * (z * z * -0.5).exp() * math.sqrt(0.5 / math.pi))
 
 
+def _hardswish_backward(z: Value) -> Value:
+    return where(z <= -3, 0, where(z < 3, dy * (z * (1 / 3) + 0.5), dy))
+
+
 # Each one, and the gradient of its input.
 ACTIVATIONS: dict[str | None, tuple[Callable[[Value], Value], Callable[[Value], Value]]] = {
     None: (lambda z: z, lambda z: dy),
     "relu": (lambda z: z.maximum(0), lambda z: where(z <= 0, 0, dy)),
+    "relu6": (lambda z: z.maximum(0).minimum(6), lambda z: where(z <= 0, 0, where(z >= 6, 0, dy))),
+    "hardswish": (lambda z: z * (z * (1 / 6) + 0.5).maximum(0).minimum(1), _hardswish_backward),
     "silu": (lambda z: z / (1 + (-z).exp()), _silu_backward),
     "gelu": (lambda z: z * _gaussian_share(z), _gelu_backward),
 }

@@ -7,7 +7,7 @@ from schedulers.codegen.indexing import Indexing
 from schedulers.codegen.state import StageState, literal
 from schedulers.codegen.writer import Writer
 from schedulers.ir.fusion import Fusion
-from schedulers.ir.value import POINTWISE, Value, walk
+from schedulers.ir.value import POINTWISE, Value, varying, walk
 
 
 class Expressions:
@@ -24,11 +24,7 @@ class Expressions:
             v: parts[v.args[0]][v.detail] for v in numbers if v.op == "state" and v.args[0] in parts
         }
         # The values that vary along the reduction.
-        self.tiled: set[Value] = set()
-        for value in fusion.values:
-            loaded = value.op == "input" and self.operands[value.detail] in problem.tiled
-            if loaded or (value.op in POINTWISE and not self.tiled.isdisjoint(value.args)):
-                self.tiled.add(value)
+        self.tiled = varying(fusion.values, {operand.name for operand in problem.tiled})
         self._written: set[Value] = set()
 
     def forget(self) -> None:

@@ -7,6 +7,7 @@ from heuristics import Operand
 from heuristics.geometry import Geometry
 
 INT32_LIMIT = 2**31
+FEW_COLUMNS = 16  # pairs of so few lie in different banks of shared memory
 
 
 class Size(NamedTuple):
@@ -100,6 +101,20 @@ class Indexing:
         )
         return max(positions, *reach)
 
+    @property
+    def column_lanes(self) -> int | None:
+        """Threads that share a column once the tile is turned for merging its rows; None if it is not.
+
+        Triton 3.6 merges rows that lie in several warps through shared memory, with a warp's vectors all in
+        one bank. That takes microseconds for a wide tile. Its changes of layout have no such conflicts.
+        """
+        width, threads = self.shape[1], self.geometry.threads
+        lanes = max(1, threads // width)
+        vector = self.params.vectorize_factor
+        in_one_warp = self.params.num_warps == 1 or width >= threads * vector
+        few = vector == 1 or (vector == 2 and width <= FEW_COLUMNS)
+        return None if in_one_warp or few else lanes
+
     def per_result(self, vector: str) -> str:
         """A value for each result, spread over the tile."""
         return f"{vector}[:, None]" if self.inner else f"{vector}[None, :]"
@@ -112,6 +127,9 @@ class Indexing:
 
     def result_offset(self, operand: Operand) -> str:
         return self._offset(operand, "keep", reduced=False) or "keep * 0"
+
+    def is_same_for_all_results(self, operand: Operand) -> bool:
+        return not self._terms(operand.strides, reduced=False)
 
     def is_coarse(self, operand: Operand) -> bool:
         """Whether a whole vector shares one of this input's values, as in a contiguous group norm."""

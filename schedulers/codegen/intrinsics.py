@@ -48,13 +48,20 @@ if INTERPRETED:
         rounded = tl.where(value != value, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
         return rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
 
-    def opaque(tile: tl.tensor) -> tl.tensor:
+    def opaque(tile: tl.tensor, zero: tl.tensor) -> tl.tensor:
         return tile
 
     def ratio(a: tl.tensor, b: tl.tensor) -> tl.tensor:
         return a / b
 
+    def widen(tile: tl.tensor) -> tl.tensor:
+        return tile.to(tl.float32)
+
+    def await_predecessor() -> None:
+        pass
+
 else:
+    await_predecessor = tl.extra.cuda.gdc_wait
     loop = tl.range
     reduce_lanes = tl.reduce
 
@@ -63,9 +70,25 @@ else:
         return value.to(dtype)
 
     @triton.jit
-    def opaque(tile: tl.tensor) -> tl.tensor:
-        """A 16-bit tile unchanged. Hides it from the compiler, which would keep its fp32 copy alive."""
-        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], tile.dtype, is_pure=False, pack=2)
+    def opaque(tile: tl.tensor, zero: tl.tensor) -> tl.tensor:
+        """A 16-bit tile unchanged. Hides it from the compiler, which would keep its fp32 copy alive.
+
+        The assembler sees through this too, unless `zero` is known only at run time.
+        """
+        arguments = [tile, tl.full(tile.shape, zero, tl.int32)]
+        return tl.inline_asm_elementwise("add.u32 $0, $1, $2;", "=r,r,r,r", arguments, tile.dtype, False, 2)
+
+    @triton.jit
+    def widen(tile: tl.tensor) -> tl.tensor:
+        """Pairs of bf16 as fp32, in two instructions where the compiler takes three."""
+        return tl.inline_asm_elementwise(
+            "{ .reg .b32 pair; mov.b32 pair, $2; shl.b32 $0, pair, 16; and.b32 $1, pair, 0xffff0000; }",
+            "=r,=r,r",
+            [tile],
+            tl.float32,
+            is_pure=True,
+            pack=2,
+        )
 
     @triton.jit
     def ratio(a: tl.tensor, b: tl.tensor) -> tl.tensor:
@@ -77,6 +100,29 @@ else:
         else:
             quotient = a / b
         return quotient
+
+
+@device_function
+def halves(tile: tl.tensor, lanes: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's upper and lower rows, each as [row, column, lane], with a column in the lanes of one warp.
+
+    The halves start out in different warps, so splitting them makes Triton lay the data out anew.
+    """
+    stacked = tl.reshape(tile, (2, tile.shape[0] // (2 * lanes), lanes, tile.shape[1]))
+    upper, lower = tl.split(tl.permute(stacked, (1, 3, 2, 0)))
+    return upper, lower
+
+
+@device_function
+def sum_rows(tile: tl.tensor, lanes: tl.constexpr) -> tl.tensor:
+    upper, lower = halves(tile, lanes)
+    return tl.sum(tl.sum(upper + lower, 0), 1)
+
+
+@device_function
+def decay(gap: tl.tensor) -> tl.tensor:
+    """exp(-|gap|) for a term of a sum that is at least 1, so it need not spend time on subnormal results."""
+    return tl.exp2(tl.abs(gap) * tl.full((), -1.4426950408889634, gap.dtype))
 
 
 @device_function

@@ -6,8 +6,9 @@ from schedulers.codegen.expressions import Expressions
 from schedulers.codegen.indexing import Indexing
 from schedulers.codegen.passes import Passes
 from schedulers.codegen.state import StageState
-from schedulers.codegen.summed import SumsAcross, SumsAlong
+from schedulers.codegen.summed import SumsAcross, SumsAlong, store_factored
 from schedulers.codegen.writer import Writer
+from schedulers.ir.factoring import factored_form
 from schedulers.ir.fusion import Fusion
 
 _IMPORTS = """\
@@ -15,8 +16,8 @@ import triton
 import triton.language as tl
 
 from schedulers.codegen.intrinsics import (
-    device_function, loop, maximum, narrow, opaque, pick, precedes,
-    quotient, ratio, reciprocal, reduce_lanes, repeat,
+    await_predecessor, decay, device_function, halves, loop, maximum, narrow, opaque,
+    pick, precedes, quotient, ratio, reciprocal, reduce_lanes, repeat, sum_rows, widen,
 )
 from schedulers.codegen.synchronization import arrives_last, collect, grid_barrier, pack, post, unpack"""
 
@@ -27,23 +28,28 @@ class KernelWriter:
     So one source serves a cooperative launch, and a launch for each phase.
     """
 
-    def __init__(self, fusion: Fusion, indexing: Indexing, exchange: Exchange) -> None:
+    def __init__(self, fusion: Fusion, indexing: Indexing, exchange: Exchange, overlapped: bool) -> None:
+        tiled = frozenset(operand.name for operand in indexing.problem.tiled)
+        along = fusion.summed and not indexing.problem.sums_across
+        factored = factored_form(fusion, tiled) if along else None
+        fusion, self.factored = factored or fusion, factored.summed if factored else {}
+        self.overlapped = overlapped
         self.fusion, self.indexing, self.exchange, self.wide = fusion, indexing, exchange, indexing.wide
         self.geometry, self.params = indexing.geometry, indexing.params
         self.write = Writer()
         self.expressions = Expressions(fusion, indexing, self.write)
-        tiled = {operand.name for operand in indexing.problem.tiled}
         outputs = {name: value for name, value in fusion.outputs.items() if name not in fusion.summed}
         self.full_outputs = {name: value for name, value in outputs.items() if name in tiled}
         self.result_outputs = {name: value for name, value in outputs.items() if name not in tiled}
         kind = SumsAcross if indexing.problem.sums_across else SumsAlong
-        self.sums = kind(self.expressions, fusion.summed) if fusion.summed else None
+        self.sums = kind(self.expressions, fusion.summed) if fusion.summed and not factored else None
         for name, value in self.result_outputs.items():
             if value in self.expressions.tiled:
                 raise ValueError(f"{name} varies along the reduced axes, but its tensor does not")
         # What each phase computes: a stage's reductions, and at last the outputs.
-        self.roots = [state.roots for state in self.expressions.states]
-        self.roots.append([*outputs.values(), *fusion.summed.values()])
+        self.roots = [list(state.roots) for state in self.expressions.states]
+        self.roots.append([*outputs.values(), *(fusion.summed.values() if self.sums else ())])
+        self.roots[0] += [value.args[1] for value in self.factored.values()]
         self.passes = Passes(self.expressions, [root for roots in self.roots for root in roots])
         self.phased = self.geometry.exchange not in ("none", "last_arriver")
         self.phases = len(fusion.stages) * exchange.phases_per_stage + 1 if self.phased else 1
@@ -61,10 +67,15 @@ class KernelWriter:
         write(*(f"    {', '.join(group)}," for group in argument_groups if group))
         write("    FIRST: tl.constexpr, LAST: tl.constexpr,")
         with write.block(")"):
+            write(*["await_predecessor()"] * self.overlapped)
             self._locate_block()
             write(*self.exchange.opening())
             if self.sums:
                 self.sums.begin_block()
+            if self.passes.invariant:
+                # A row that is masked in a block's first tile is masked in all its others.
+                self._locate_results(f"group * {self.geometry.keep_tile}", "columns")
+                self.passes.load_invariant()
             stages = self.params.num_stages if self.params.persistent else 1
             looped = f"for tile in loop(group, tiles, groups, num_stages={stages})"
             with write.block(looped if self.params.reentrant else None):
@@ -153,6 +164,8 @@ class KernelWriter:
             self.passes.load_held()
         with write.block(self._in_phase(stage)):
             self.passes.finish(state)
+            if self.factored and stage == 0:
+                store_factored(self.expressions, self.factored, state)
             if grouping := self.exchange.grouping:
                 grouping.merge(write, state)
             if self.geometry.exchange != "none":

@@ -69,6 +69,13 @@ class Mailbox(Exchange):
             )
             self._post(write, state, "[:, None]")
             return
+        if not indexing.inner and indexing.column_lanes:
+            write(
+                f"slot = (keep * partials + {self._part})[:, None]",
+                f"wanted = in_range[:, None] & (tl.arange(0, {indexing.column_lanes}) == 0)[None, :]",
+            )
+            self._post(write, state, "[:, None]")
+            return
         # Posting from a whole tile spares the state a trip through shared memory.
         first = indexing.per_position(f"(tl.arange(0, {self.geometry.reduce_tile}) == 0)")
         write(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from heuristics import Operand
-from heuristics.resources import LATE_TILES
+from heuristics.resources import LATE_TILES, fits_widened
 from schedulers.codegen.expressions import Expressions
 from schedulers.codegen.state import StageState
 from schedulers.codegen.summed import SumsAlong
@@ -31,10 +31,19 @@ class Passes:
         self.expressions = expressions
         self.indexing, self.write = expressions.indexing, expressions.write
         self.params = params = self.indexing.params
-        self._all_inputs = expressions.tiled_inputs(all_roots)
-        self._held = Tiles(
-            "held", params.held_tiles, "({})" if params.persistent else "(streamed + {})", "end"
-        )
+        inputs, looped = expressions.tiled_inputs(all_roots), params.reentrant and params.held_tiles
+        # Such as a layer norm's weight, which is the same in every entrance.
+        self.invariant = [
+            o for o in inputs if looped and not o.late and self.indexing.is_same_for_all_results(o)
+        ]
+        self._own_inputs = [operand for operand in inputs if operand not in self.invariant]
+        # Where blocks or entrances follow each other through memory, evicting early costs 2–4%.
+        in_turns = params.persistent and (self.indexing.inner or params.reentrant)
+        step = "({})" if params.persistent else "(streamed + {})"
+        self._held = Tiles("held", params.held_tiles, step, "end", "" if in_turns else LAST_USE)
+        # Hiding them from the assembler costs an instruction, and it keeps nothing alive across a wait.
+        geometry = self.indexing.geometry
+        self._stay_packed = geometry.exchange == "none" and not fits_widened(geometry.problem, params)
         self._forwards = Tiles("tiles", params.unroll_factor, "(step + {})", "streamed_end", policy="")
         self._backwards = Tiles("tiles", params.unroll_factor, "(top - step - {})", "streamed_end")
 
@@ -43,20 +52,24 @@ class Passes:
         if not self.params.persistent:
             self._stream(self._forwards, state.roots, lambda tiles: self._update(state, tiles), [])
 
+    def load_invariant(self) -> None:
+        self._load_first(self._held, self.invariant)
+
     def load_held(self) -> None:
         if self._held.length:
-            self._load_first(self._held, self._all_inputs)
+            self._load_first(self._held, self._own_inputs)
 
     def finish(self, state: StageState) -> None:
         """Takes in the held tiles, and merges the block's lanes."""
-        self._use(
-            self._held, state.roots, lambda tiles: self._update(state, tiles), [], again=state.index > 0
-        )
+        self._use(self._held, state.roots, lambda tiles: self._update(state, tiles), [], used=state.index)
         if state.counters:
             self.write(*self.indexing.mask_lines("full_steps", "end"))
         for counter in state.counters:
             self.write(f"{counter}_lanes = (full_steps + mask.to(tl.int32)).to({state.acc})")
-        state.reduce(self.write, "_lanes", self.indexing.reduce_axis)
+        if not self.indexing.inner and (lanes := self.indexing.column_lanes):
+            state.reduce_rows(self.write, "_lanes", lanes)
+        else:
+            state.reduce(self.write, "_lanes", self.indexing.reduce_axis)
 
     def epilogue(self, outputs: dict[str, Value], sums: SumsAlong | None) -> None:
         """Registers first; then the streamed part backwards, while its tail is still in L2."""
@@ -76,7 +89,7 @@ class Passes:
             if sums:
                 sums.add(tiles.step.format("u"), held=tiles is self._held)
 
-        self._use(self._held, roots, store, stored, again=True)
+        self._use(self._held, roots, store, stored, used=len(expressions.states))
         if not self.params.persistent:
             unroll = self.params.unroll_factor
             self.write(f"top = (streamed + {unroll - 1}) // {unroll} * {unroll} - 1")
@@ -93,11 +106,12 @@ class Passes:
             f"for step in loop(0, streamed, {tiles.length}, num_stages={self.params.num_stages})"
         ):
             self._load_first(tiles, self.expressions.tiled_inputs(roots))
-            self._use(tiles, roots, consume, stored, again=False)
+            self._use(tiles, roots, consume, stored, used=0)
 
     def _use(
-        self, tiles: Tiles, roots: list[Value], consume: Consumer, stored: list[Operand], again: bool
+        self, tiles: Tiles, roots: list[Value], consume: Consumer, stored: list[Operand], used: int
     ) -> None:
+        """`used` is the number of passes that have taken these tiles before."""
         if not tiles.length:
             return
         inputs = self.expressions.tiled_inputs(roots)
@@ -108,8 +122,11 @@ class Passes:
             tile = f"{operand.name}_{tiles.kind}[u]"
             if self.indexing.is_coarse(operand):
                 return f"repeat({tile}, {self.params.vectorize_factor})"
-            packed = operand.itemsize == 2 and self.params.vectorize_factor > 1
-            return f"opaque({tile})" if again and packed and not operand.late else tile
+            if operand.itemsize > 2 or self.params.vectorize_factor == 1:
+                return tile
+            if used and not operand.late:
+                tile = f"opaque({tile}, {f'(tiles < -{used}).to(tl.int32)' if self._stay_packed else 0})"
+            return f"widen({tile})" if operand.dtype == "bfloat16" else tile
 
         with self.write.block(f"for u in tl.static_range({tiles.length})"):
             self._load_ahead(tiles, [operand for operand in inputs if operand.late])

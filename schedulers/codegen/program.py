@@ -17,6 +17,8 @@ from schedulers.ir.fusion import Fusion
 from schedulers.ir.resident import resident_form
 from schedulers.ir.value import SHARE
 
+OVERLAP_CAPABILITY = (9, 0)  # programmatic dependent launch came with Hopper
+
 _TRITON_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64", "int64": "i64"}
 
 
@@ -41,6 +43,8 @@ class Code(NamedTuple):
     num_warps: int
     register_limit: int
     cooperative: bool
+    overlapped: bool
+    """Its blocks may start while the kernel ahead of it ends. They wait before they touch memory."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,8 @@ def generate(fusion: Fusion, problem: Problem, params: ReductionParams, device: 
     """`params` must have passed `heuristics.check`."""
     _check_match(fusion, problem)
     geometry = Geometry(problem, params)
+    # The same under every schedule, though a form may need the share where the fusion does not.
+    scalars = tuple(dict.fromkeys([SHARE, *fusion.scalars]))
     if params.persistent and geometry.partials == 1 and geometry.problem.fastest_dim:
         fusion = resident_form(fusion)
     indexing = Indexing(geometry)
@@ -122,25 +128,26 @@ def generate(fusion: Fusion, problem: Problem, params: ReductionParams, device: 
             Argument("flags", "*i32", 4),
             Argument("salt", "i64"),
         ],
-        [Argument(f"{name}_value", _TRITON_TYPES[problem.accumulator_dtype]) for name in fusion.scalars],
+        [Argument(f"{name}_value", _TRITON_TYPES[problem.accumulator_dtype]) for name in scalars],
         [Argument(name, "i64" if wide else "i32", size.divisor) for name, size in sizes.items()],
     ]
-    writer = KernelWriter(fusion, indexing, exchange)
+    overlapped = device.compute_capability >= OVERLAP_CAPABILITY
+    writer = KernelWriter(fusion, indexing, exchange, overlapped)
     source = writer.source([[argument.name for argument in group] for group in groups])
     arguments = tuple(argument for group in groups for argument in group)
-    launch = (params.num_warps, params.register_limit, params.cooperative)
+    launch = (params.num_warps, params.register_limit, params.cooperative, overlapped)
     return Program(
         code=Code(f"{fusion.name}_kernel", source, arguments, *launch),
         grid=geometry.grid,
         tensors=(*(operand.name for operand in operands), *(buffer.name for buffer in partials)),
-        scalars=tuple(fusion.scalars),
+        scalars=scalars,
         sizes=tuple(size.value for size in sizes.values()),
         phases=writer.phases,
         tagged=isinstance(exchange, Mailbox),
         workspace_dtype=exchange.workspace_dtype,
         workspace_elements=exchange.workspace_elements,
         flag_words=exchange.flag_words,
-        constants=((SHARE, 1 / problem.reduce_size),) if SHARE in fusion.scalars else (),
+        constants=((SHARE, 1 / problem.reduce_size),),
         partials=tuple(partials),
         tail=tail,
     )

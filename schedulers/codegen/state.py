@@ -64,6 +64,13 @@ class StageState:
     def reduce(self, write: Writer, suffix: str, axis: int, into: str = "") -> None:
         write(f"{self.spelled(into)} = reduce_lanes(({self.spelled(suffix)}), {axis}, {self.merge})")
 
+    def reduce_rows(self, write: Writer, suffix: str, lanes: int) -> None:
+        """As `reduce` along axis 0, with `lanes` threads to a column. See `Indexing.column_lanes`."""
+        write(*(f"{name}_upper, {name}_lower = halves({name}{suffix}, {lanes})" for name in self.names))
+        self.absorb(write, "_upper", "_lower")
+        self.reduce(write, "_upper", axis=0, into="_upper")
+        self.reduce(write, "_upper", axis=1)
+
 
 def literal(number: float) -> str:
     text = repr(number)

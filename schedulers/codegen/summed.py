@@ -6,12 +6,30 @@ from heuristics import Operand, Problem
 from heuristics.axes import dense_strides
 from schedulers.codegen.expressions import Expressions
 from schedulers.codegen.indexing import Indexing
+from schedulers.codegen.state import StageState
 from schedulers.ir.fusion import Fusion
+from schedulers.ir.reducers import SUM
 from schedulers.ir.value import Value
 
 
 def partials_name(output: str) -> str:
     return f"_{output}"
+
+
+def store_partials(expressions: Expressions, name: str, total: str) -> None:
+    """A block's sum for each of its columns."""
+    expressions.write(f"tl.store({partials_name(name)}_ptr + split * columns + column, {total}, in_range)")
+
+
+def store_factored(expressions: Expressions, values: dict[str, Value], state: StageState) -> None:
+    """For a `factored_form`, once the block's lanes are merged: its sums are in the state already."""
+    totals = {node: state.parts[node]["total"] for node in state.reductions if node.detail.reducer is SUM}
+    by_terms = {node.args[0]: total for node, total in totals.items()}
+    for name, value in values.items():
+        terms, factor = value.args
+        store_partials(expressions, name, f"{by_terms[terms]} * {expressions.name(factor)}")
+    for node, total in totals.items():
+        expressions.write(*(f"{total} = {total} * {expressions.name(factor)}" for factor in node.args[1:]))
 
 
 def finishing(fusion: Fusion, indexing: Indexing) -> tuple[Fusion, Problem]:
@@ -37,10 +55,12 @@ class SumsAlong:
         self.indexing, self.write = expressions.indexing, expressions.write
         self.zeros = f"tl.full({self.indexing.shape}, 0.0, {expressions.acc})"
 
-    def _terms(self) -> list[tuple[str, str]]:
-        return [
-            (name, f"tl.where(mask, {self.expressions.in_tile(v)}, 0.0)") for name, v in self.values.items()
-        ]
+    def _added(self, name: str, sums: str) -> str:
+        return f"tl.where(mask, {sums} + {self.expressions.in_tile(self.values[name])}, {sums})"
+
+    def _total(self, tile: str, axis: int) -> str:
+        lanes = self.indexing.column_lanes
+        return f"sum_rows({tile}, {lanes})" if axis == 0 and lanes else f"tl.sum({tile}, {axis})"
 
     def begin_block(self) -> None:
         pass
@@ -49,12 +69,11 @@ class SumsAlong:
         self.write(*(f"{name}_sums = {self.zeros}" for name in self.values))
 
     def add(self, step: str, held: bool) -> None:
-        self.write(*(f"{name}_sums = {name}_sums + {term}" for name, term in self._terms()))
+        self.write(*(f"{name}_sums = {self._added(name, f'{name}_sums')}" for name in self.values))
 
     def end_tile(self) -> None:
         for name in self.values:
-            total = f"tl.sum({name}_sums, {self.indexing.reduce_axis})"
-            self.write(f"tl.store({partials_name(name)}_ptr + split * columns + column, {total}, in_range)")
+            store_partials(self.expressions, name, self._total(f"{name}_sums", self.indexing.reduce_axis))
 
     def end_block(self) -> None:
         pass
@@ -86,11 +105,12 @@ class SumsAcross(SumsAlong):
 
     def add(self, step: str, held: bool) -> None:
         if held:
-            self.write(*(f"{n}_more = {n}_more + ({n}_sums[u] + {term},)" for n, term in self._terms()))
+            self.write(*(f"{n}_more = {n}_more + ({self._added(n, f'{n}_sums[u]')},)" for n in self.values))
             return
         self.write(f"place = lane + {step} * span")
-        for name, term in self._terms():
-            address, total = self._address(name), f"tl.sum({term}, {1 - self.indexing.reduce_axis})"
+        for name, value in self.values.items():
+            term = f"tl.where(mask, {self.expressions.in_tile(value)}, 0.0)"
+            address, total = self._address(name), self._total(term, 1 - self.indexing.reduce_axis)
             if self.indexing.params.reentrant:
                 total += f" + tl.load({address}, (place < streamed_end) & (tile != group), 0.0)"
             self.write(f"tl.store({address}, {total}, place < streamed_end)")
@@ -109,7 +129,7 @@ class SumsAcross(SumsAlong):
                 f"place = lane + {'u' if self.indexing.params.persistent else '(streamed + u)'} * span"
             )
             for name in self.values:
-                total = f"tl.sum({name}_sums[u], {1 - self.indexing.reduce_axis})"
+                total = self._total(f"{name}_sums[u]", 1 - self.indexing.reduce_axis)
                 self.write(f"tl.store({self._address(name)}, {total}, place < end)")
 
     def _address(self, name: str) -> str:

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import fx
 
+from schedulers import torch_internals
 from schedulers.fuser.policy import Settings
 from schedulers.fuser.rewriting import rewrite
 from schedulers.fuser.steps import source_digest
-from schedulers.ops import torch_internals
 
 PREFIX = "schedulers."
 

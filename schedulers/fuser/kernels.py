@@ -1,8 +1,7 @@
 """The kernels as Inductor calls them. Unlike the public ops, these follow the layout that Inductor chose."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache
+from functools import lru_cache
 from math import gcd
 from typing import Any
 
@@ -15,10 +14,10 @@ from schedulers import tuned
 from schedulers.inference import TensorSpec, layout_of
 from schedulers.layouts import problem_of
 from schedulers.ops.norm_operators import BATCH_STATISTICS, NORMS
-from schedulers.ops.operator import KEPT_CALLS, Call, Operator, Tensors
-from schedulers.ops.torch_internals import follow_first_layout, hint, is_plain_fake, without_modes
+from schedulers.ops.operator import Call, Operator, Tensors
+from schedulers.ops.prepared import KEPT_CALLS
 from schedulers.runtime.dispatch import INTERPRETED_DEVICE, card_of
-from schedulers.runtime.flags import flags_for
+from schedulers.torch_internals import follow_first_layout, hint, is_plain_fake, without_modes
 
 FORWARD_ARGUMENTS = (
     "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, "
@@ -81,25 +80,10 @@ def pick(
 _remembered_pick = lru_cache(KEPT_CALLS)(pick)
 
 
-@cache
-def _reserve_flags(device: torch.device) -> None:
-    """Flags live for good, so they must not come from the pool in which Inductor warms up a CUDA graph."""
-
-    def reserve() -> None:
-        with torch.cuda.device(device):
-            flags_for(device, torch.cuda.current_stream().cuda_stream, 1, in_step=False)
-
-    with ThreadPoolExecutor(1) as thread:  # that pool serves only the thread that warms up
-        thread.submit(reserve).result()
-
-
 def _run(operator: Operator, tensors: Tensors, call: Call, cooperative: bool) -> Sequence[Tensor]:
     x = tensors[0]
     assert x is not None
-    real = not is_plain_fake(x)
-    if real and x.is_cuda and not torch.cuda.is_current_stream_capturing():
-        _reserve_flags(x.device)
-    if real and not cooperative:
+    if not (cooperative or is_plain_fake(x)):
         params, _ = _remembered_pick(operator, tuple(map(spec_of, tensors)), call.options, x.device, False)
         call = call._replace(params=params)
     with torch.no_grad():

@@ -9,7 +9,7 @@ from torch.fx import Node
 from schedulers import formulas
 from schedulers.fuser.nodes import arguments_of, is_in_place, name_of, tensor_of
 from schedulers.ops.tensors import DTYPES
-from schedulers.ops.torch_internals import example_of, is_plain_fake, surely_equal
+from schedulers.torch_internals import example_of, is_plain_fake, surely_equal
 
 _CHANNEL_ARGUMENTS = "input running_mean running_var weight bias training momentum eps"
 # Those of torch.nn.functional. The builtins of the same names take the running statistics second.

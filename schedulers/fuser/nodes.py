@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from schedulers.ops.torch_internals import example_of, module_path_of
+from schedulers.torch_internals import example_of, module_path_of
 
 _OPERATORS = ("operator", "_operator")
 _IN_PLACE_OPERATORS = {"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "truediv_"}

@@ -11,7 +11,7 @@ from schedulers.codegen.intrinsics import INTERPRETED
 from schedulers.fuser.matching import Chain
 from schedulers.fuser.nodes import name_of, tensor_of
 from schedulers.ops.tensors import DTYPES
-from schedulers.ops.torch_internals import example_of, hint, is_plain_fake
+from schedulers.torch_internals import example_of, hint, is_plain_fake
 
 # Inductor works out the input of these inside their own kernels, and again in backward.
 _INLINING = frozenset(

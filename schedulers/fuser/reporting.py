@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from heuristics import ReductionParams
-from schedulers.ops.torch_internals import current_attempt
+from schedulers.torch_internals import current_attempt
 
 log = logging.getLogger("schedulers.fuser")
 

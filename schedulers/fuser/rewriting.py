@@ -12,7 +12,7 @@ from schedulers.fuser.nodes import layer_of
 from schedulers.fuser.reporting import Decision, record
 from schedulers.fuser.steps import FUSED_NORM, Recipe, schedules, source_digest
 from schedulers.ops.norms import default_rms_eps
-from schedulers.ops.torch_internals import example_of, hint, set_example
+from schedulers.torch_internals import example_of, hint, set_example
 
 _INLINED = "Inductor applies the statistics inside the ops that follow, so the result is never stored"
 

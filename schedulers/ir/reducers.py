@@ -86,13 +86,13 @@ EXPONENTIALS = Reducer(
     identity=(-math.inf, 0.0),
     update=(
         "gap = tl.where({value} == {peak}, 0.0, {value} - {peak})",
-        "scale = tl.exp(-tl.abs(gap))",
+        "scale = decay(gap)",
         "{total} = tl.where(mask, tl.where(gap > 0.0, {total} * scale + 1.0, {total} + scale), {total})",
         "{peak} = tl.where(mask, maximum({peak}, {value}), {peak})",
     ),
     merge=(
         "gap = tl.where({peak_b} == {peak_a}, 0.0, {peak_b} - {peak_a})",
-        "scale = tl.exp(-tl.abs(gap))",
+        "scale = decay(gap)",
         "{total} = tl.where(gap > 0.0, {total_a} * scale + {total_b}, {total_a} + {total_b} * scale)",
         "{peak} = maximum({peak_a}, {peak_b})",
     ),

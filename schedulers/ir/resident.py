@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.reducers import EXPONENTIALS, WELFORD
-from schedulers.ir.value import SHARE, Value, where
+from schedulers.ir.value import SHARE, Value, rewritten, where
 
 # Two sums that differ by less than this differ only by their rounding.
 ROUNDING = 2**-20
@@ -34,15 +34,11 @@ def _exponentials(x: Value) -> tuple[Value, ...]:
 _FORMS = {WELFORD: _moments, EXPONENTIALS: _exponentials}
 
 
+def _state(node: Value) -> tuple[Value, ...] | None:
+    form = _FORMS.get(node.detail.reducer)
+    return form(node.args[0]) if form else None
+
+
 @lru_cache(256)
 def resident_form(fusion: Fusion) -> Fusion:
-    new: dict[Value, Value] = {}
-    states: dict[Value, tuple[Value, ...]] = {}
-    for value in fusion.values:
-        if value.op == "reduce" and value.detail.reducer in _FORMS:
-            states[value] = _FORMS[value.detail.reducer](new[value.args[0]])
-        elif value.op == "state" and value.args[0] in states:
-            new[value] = states[value.args[0]][value.detail]
-        else:
-            new[value] = Value(value.op, tuple(new[arg] for arg in value.args), value.detail)
-    return Fusion(fusion.name, **{name: new[value] for name, value in fusion.outputs.items()})
+    return Fusion(fusion.name, **rewritten(fusion.outputs, _state))

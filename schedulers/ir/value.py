@@ -1,7 +1,7 @@
 """The nodes of a fusion, and the maths that makes them."""
 
 import keyword
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -229,3 +229,29 @@ def walk(roots: Iterable[Value], through_reductions: bool = True) -> Iterator[Va
             stack.append((value, True))
             if through_reductions or value.op != "state":
                 stack += [(arg, False) for arg in reversed(value.args)]
+
+
+def varying(values: Iterable[Value], inputs: Container[str]) -> set[Value]:
+    """Those that follow from `inputs` with no reduction between. `values` are in the order of `walk`."""
+    found: set[Value] = set()
+    for value in values:
+        given = value.op == "input" and value.detail in inputs
+        if given or (value.op in POINTWISE and not found.isdisjoint(value.args)):
+            found.add(value)
+    return found
+
+
+def rewritten(
+    outputs: Mapping[str, Value], state_of: Callable[[Value], tuple[Value, ...] | None]
+) -> dict[str, Value]:
+    """`outputs`, where each reduction has the state that `state_of` gives for it, if it gives one."""
+    new: dict[Value, Value] = {}
+    states: dict[Value, tuple[Value, ...]] = {}
+    for value in walk(outputs.values()):
+        args = tuple(new[arg] for arg in value.args)
+        new[value] = value if args == value.args else Value(value.op, args, value.detail)
+        if value.op == "reduce" and (state := state_of(new[value])):
+            states[value] = state
+        elif value.op == "state" and value.args[0] in states:
+            new[value] = states[value.args[0]][value.detail]
+    return {name: new[value] for name, value in outputs.items()}

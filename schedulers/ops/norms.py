@@ -162,7 +162,9 @@ def _normalize(
     if residual is not None:
         dtype = torch.promote_types(dtype, checked("residual", residual).dtype)
         tensors[3] = residual if residual.shape == x.shape else residual.expand(x.shape)
-    return NORMS[op](tensors, Call((extent, activation, dtype), numbers, params, backward_params))
+    norm = NORMS[op]
+    saved = 0 if op == "instance_norm" else len(norm.statistics)
+    return norm(tensors, Call((extent, activation, dtype), numbers, params, backward_params, saved))
 
 
 def check_activation(activation: str | None) -> None:

@@ -8,20 +8,17 @@ import torch
 from torch import Tensor
 
 from heuristics import ReductionParams
-from heuristics.device import MAX_ACCESS_BYTES
 from heuristics.params import FIELD_TYPES
 from schedulers import tuned
 from schedulers.ir.fusion import Fusion
+from schedulers.ops.prepared import Prepared, PreparedCalls
+from schedulers.ops.prepared import Tensors as Tensors
 from schedulers.ops.tensors import check_dense, check_dtype
-from schedulers.ops.torch_internals import below_autograd, in_forward_mode, is_watched, unchecked_apply
 from schedulers.runtime.dispatch import Scheduled, check_runnable, common_device, layouts
+from schedulers.torch_internals import below_autograd, in_forward_mode, is_watched, unchecked_apply
 
-KEPT_CALLS = 4096  # far more layers than a model has, and still a bound when sizes keep changing
-
-Tensors = Sequence[Tensor | None]
 Named = Mapping[str, Tensor]
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 _library = torch.library.Library("schedulers", "DEF")
 
 
@@ -32,6 +29,8 @@ class Call(NamedTuple):
     numbers: tuple[float, ...] = ()  # these may change from call to call at no cost
     params: ReductionParams | None = None
     backward_params: ReductionParams | None = None
+    backward_results: int = 0
+    """How many of the last results only a backward will read. They must be of one shape and type."""
 
 
 class Binding(NamedTuple):
@@ -40,14 +39,6 @@ class Binding(NamedTuple):
     views: Named
     """Of the arguments and results of the same names, and starting where those do."""
     scalars: Mapping[str, float] = {}
-
-
-class _Prepared(NamedTuple):
-    names: list[str]  # of the arguments, and then of the results
-    results: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
-    device: torch.device
-    kernel: Scheduled | None
-    scalars: dict[str, float]
 
 
 class Operator(ABC):
@@ -70,7 +61,7 @@ class Operator(ABC):
         self.tensor_names = [argument.split()[1] for argument in tensors.split(", ")]
         self.number_names = [argument.split()[1] for argument in numbers.split(", ") if argument]
         self._results = results
-        self._prepared: dict[tuple[Any, ...], _Prepared] = {}
+        self._prepared = PreparedCalls()
         arguments = ", ".join(
             filter(None, (tensors, options, numbers, "int[]? params, int[]? backward_params"))
         )
@@ -103,13 +94,11 @@ class Operator(ABC):
 
     def __call__(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
         """A pattern that has run before goes straight to its kernel, with no dispatcher and no checks."""
-        if not (torch.compiler.is_compiling() or is_watched()):
-            try:
-                prepared = self._prepared.get(_pattern(tensors, call))
-            except (AttributeError, RuntimeError, TypeError):  # no dense tensor, or no params
-                prepared = None
-            if prepared:
-                return self._tracked(attach_directly, tensors, call, self._run(prepared, tensors, call))
+        direct = not (torch.compiler.is_compiling() or is_watched())
+        if direct and (prepared := self._prepared.find(tensors, _options(call))):
+            if self._is_tracked(tensors):
+                return self._attached(attach_directly, tensors, call, prepared.run(tensors, call.numbers))
+            return prepared.run(tensors, call.numbers, call.backward_results)
         for params in (call.params, call.backward_params):
             if params is not None and not isinstance(params, ReductionParams):
                 raise TypeError(f"params must be a ReductionParams, not {type(params).__name__}")
@@ -119,27 +108,8 @@ class Operator(ABC):
         return self._dispatch(tensors, call)
 
     def _launch(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
-        """The op's kernel. The dispatcher has already turned unusual tensors into plain ones."""
-        pattern = _pattern(tensors, call)
-        if any(type(tensor) not in _PLAIN_TYPES for tensor in tensors):  # a subclass must see every call
-            pattern = (pattern,)
-        prepared = self._prepared.get(pattern)
-        if prepared is None:
-            if len(self._prepared) >= KEPT_CALLS:
-                self._prepared.clear()
-            prepared = self._prepared[pattern] = self._prepare(tensors, call)
-        return self._run(prepared, tensors, call)
-
-    def _run(self, prepared: _Prepared, tensors: Tensors, call: Call) -> list[Tensor]:
-        names, made, device, kernel, scalars = prepared
-        results = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in made
-        ]
-        if kernel is None:
-            return [result.fill_(self.if_empty) for result in results]
-        named: dict[str, Any] = dict(zip(names, (*tensors, *results)))  # noqa: B905
-        kernel(named, scalars | self.scalars(call.numbers) if call.numbers else scalars)
-        return results
+        prepared = self._prepared.get(tensors, _options(call), lambda: self._prepare(tensors, call))
+        return prepared.run(tensors, call.numbers)
 
     def _given(self, tensors: Tensors) -> dict[str, Tensor]:
         given = {name: t for name, t in zip(self.tensor_names, tensors, strict=True) if t is not None}
@@ -147,42 +117,47 @@ class Operator(ABC):
             check_dtype(name, tensor.dtype)
         return given
 
-    def _prepare(self, tensors: Tensors, call: Call) -> _Prepared:
+    def _prepare(self, tensors: Tensors, call: Call) -> Prepared:
         given = self._given(tensors)
         results = self.allocate(given, *call.options)
         device = common_device(given)
         check_runnable(device)
-        made = [(tuple(t.shape), t.stride(), t.dtype) for t in results.values()]
-        prepared = _Prepared([*self.tensor_names, *results], made, device, None, {})
+        prepared = Prepared(list(results.values()), device, self.if_empty)
         if not next(iter(given.values())).numel():
             return prepared
         fusion, dims, views, scalars = self.bind(given | results, *call.options)
         used = {name: view for name, view in views.items() if name in fusion.inputs or name in fusion.outputs}
         kernel = Scheduled(fusion, dims, layouts(used), device, call.params)
-        return prepared._replace(kernel=kernel, scalars=dict(scalars))
+        prepared.use(
+            kernel, [*self.tensor_names, *results], lambda numbers: {**scalars, **self.scalars(numbers)}
+        )
+        return prepared
 
     def _fake(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
         given = self._given(tensors)
         common_device(given)
         return list(self.allocate(given, *call.options).values())
 
-    def _tracked(
+    def _is_tracked(self, tensors: Tensors) -> bool:
+        """Whether the results need a place in the autograd graph."""
+        if torch.is_grad_enabled():
+            for tensor in tensors[: self.differentiable_inputs]:
+                if tensor is not None and tensor.requires_grad:
+                    return True
+        return in_forward_mode()
+
+    def _attached(
         self, attach: Callable[..., Any], tensors: Tensors, call: Call, results: Sequence[Tensor]
     ) -> Sequence[Tensor]:
-        """The results, with their place in the autograd graph if they need one."""
-        inputs, tracked = tensors[: self.differentiable_inputs], in_forward_mode()
-        if torch.is_grad_enabled():
-            for tensor in inputs:
-                tracked = tracked or (tensor is not None and tensor.requires_grad)
-        if not tracked or not results:
+        if not results:
             return results
-        attached = attach((self, tensors, call, results), *inputs)
+        attached = attach((self, tensors, call, results), *tensors[: self.differentiable_inputs])
         return (*attached, *results[len(attached) :])
 
     def _with_autograd(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
         with below_autograd():
             results = self._dispatch(tensors, call)
-        return self._tracked(Fused.apply, tensors, call, results)
+        return self._attached(Fused.apply, tensors, call, results) if self._is_tracked(tensors) else results
 
     def _dispatch(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
         params = (_encoded(call.params), _encoded(call.backward_params))
@@ -195,9 +170,8 @@ class Operator(ABC):
         def kernel(*arguments: Any) -> Any:
             first, last = len(self.tensor_names), len(arguments) - len(self.number_names) - 2
             options = tuple(tuple(o) if isinstance(o, list) else o for o in arguments[first:last])
-            results = run(
-                arguments[:first], Call(options, arguments[last:-2], *map(_decoded, arguments[-2:]))
-            )
+            params, backward_params = map(_decoded, arguments[-2:])
+            results = run(arguments[:first], Call(options, arguments[last:-2], params, backward_params))
             if self._results is None:
                 return list(results)
             return results[0] if self._results == 1 else tuple(results) or None
@@ -234,18 +208,8 @@ def needs_gradient(ctx: Any, name: str) -> bool:
     return bool(ctx.needs_input_grad[1 + ctx.operator.tensor_names.index(name)])
 
 
-def _pattern(tensors: Tensors, call: Call) -> tuple[Any, ...]:
-    """All that a launch depends on. A subclass, a lazy negation and a lazy zero match no plain tensor."""
-    described = [
-        t is not None
-        and (type(t), t.shape, t.stride(), t.dtype, t.device, t.is_neg(), _alignment(t.data_ptr()))
-        for t in tensors
-    ]
-    return (call.options, call.params, type(call.backward_params), tuned.current(), *described)
-
-
-def _alignment(address: int) -> int | None:
-    return address % MAX_ACCESS_BYTES if address else None
+def _options(call: Call) -> tuple[Any, ...]:
+    return (call.options, call.params, type(call.backward_params), tuned.current())
 
 
 def _encoded(params: ReductionParams | None) -> list[int] | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from heuristics.axes import dense_strides, memory_order
 from heuristics.operand import ITEMSIZE
-from schedulers.ops.torch_internals import AUTOCAST_TO_FP32
+from schedulers.torch_internals import AUTOCAST_TO_FP32
 
 DTYPES = tuple(getattr(torch, name) for name in ITEMSIZE)
 

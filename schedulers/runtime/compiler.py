@@ -63,6 +63,7 @@ def compile_code(code: Code, phases: tuple[int, int], capability: tuple[int, int
         "num_stages": 1,
         "maxnreg": code.register_limit,
         "launch_cooperative_grid": code.cooperative,
+        "launch_pdl": code.overlapped,
     }
     target = GPUTarget("cuda", 10 * capability[0] + capability[1], WARP_SIZE)
     return triton.compile(source, target=target, options=options)

@@ -42,14 +42,18 @@ class Scheduled:
             self._fall_back(refusal)
 
     def __call__(self, tensors: Mapping[str, torch.Tensor], scalars: Mapping[str, float]) -> None:
+        self.run([tensors[name] for name in self.launcher.tensor_names], self.launcher.numbers(scalars))
+
+    def run(self, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> None:
+        """As `Launcher.run`."""
         try:
-            self._launch(tensors, scalars)
+            self.launcher.run(tensors, numbers)
         except TooManyBlocks as refusal:
             self._fall_back(refusal)
-            self._launch(tensors, scalars)
+            self.launcher.run(tensors, numbers)
 
     def _use(self, params: ReductionParams) -> None:
-        self._launch = Launcher(generate(self._fusion, self._problem, params, self._card), self._device)
+        self.launcher = Launcher(generate(self._fusion, self._problem, params, self._card), self._device)
 
     def _fall_back(self, refusal: TooManyBlocks) -> None:
         if self._chosen:

@@ -9,12 +9,14 @@ A launch that faults destroys the CUDA context, and the flags with it.
 
 import ctypes
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import torch
 
 from heuristics.arithmetic import cdiv
 from heuristics.device import LINE_BYTES
+from schedulers.torch_internals import is_capturing
 
 LINE_WORDS = LINE_BYTES // 4
 ARENA_WORDS = 1 << 20
@@ -23,46 +25,50 @@ MOST_SHARED_WORDS = 1 << 15
 
 _lock = threading.Lock()
 _arenas: list[torch.Tensor] = []  # kept for good: graphs hold their addresses
-_unused: dict[int, torch.Tensor] = {}
-_slices: dict[tuple[int, int, bool, int], tuple[int | None, torch.Tensor]] = {}
+_unused: dict[int, range] = {}  # for each card; a range holds the addresses of flags
+_slices: dict[tuple[int, int, bool, int], tuple[int | None, range]] = {}
 
 
-def flags_for(device: torch.device, stream: int, words: int, in_step: bool) -> torch.Tensor | None:
-    """At least `words` flags for a launch on `stream`, which is current. None if the arena has no room.
+def flags_for(device: int, stream: int, words: int, in_step: bool) -> int | None:
+    """The address of `words` flags for a launch on `stream`, which is current. None if there is no room.
 
     Flags that must stay `in_step` are shared only by launches that use exactly as many.
     """
     if words > MOST_SHARED_WORDS:
         return None
-    capture = _capture_id(stream)
-    key = (device.index, stream, capture is not None, words if in_step else 0)
+    capture = _capture_id(stream) if is_capturing() else None
+    key = (device, stream, capture is not None, words if in_step else 0)
     with _lock:
-        if capture is None:
+        # A capture cannot make an arena, so launches outside one keep enough in store.
+        if capture is None and len(_unused.get(device, ())) < ARENA_WORDS // 4:
             _reserve(device)
-        owner, flags = _slices.get(key, (None, None))
-        if flags is None or owner != capture or flags.numel() < words:
-            flags = _take(device, words)
-        if flags is not None:
-            _slices[key] = (capture, flags)
-        return flags
+        owner, flags = _slices.get(key, (None, range(0)))
+        if owner != capture or len(flags) < words:
+            if not (taken := _take(device, words)):
+                return None
+            _, flags = _slices[key] = (capture, taken)
+        return flags.start
 
 
-def _reserve(device: torch.device) -> None:
-    """A capture cannot make an arena, so launches outside one keep enough in store."""
-    unused = _unused.get(device.index)
-    if unused is None or unused.numel() < ARENA_WORDS // 4:
+def _reserve(device: int) -> None:
+    def zeroed() -> torch.Tensor:
         arena = torch.zeros(ARENA_WORDS, dtype=torch.int32, device=device)
         torch.cuda.current_stream(device).synchronize()  # other streams will use it
-        _arenas.append(arena)
-        _unused[device.index] = arena
+        return arena
+
+    # Inductor warms up a CUDA graph in a pool that may keep nothing, and which serves only that thread.
+    with ThreadPoolExecutor(1) as thread:
+        arena = thread.submit(zeroed).result()
+    _arenas.append(arena)
+    _unused[device] = range(arena.data_ptr(), arena.data_ptr() + arena.nbytes, arena.itemsize)
 
 
-def _take(device: torch.device, words: int) -> torch.Tensor | None:
-    unused = _unused.get(device.index)
-    if unused is None or unused.numel() < words:
+def _take(device: int, words: int) -> range | None:
+    unused = _unused.get(device, range(0))
+    if len(unused) < words:
         return None
     # Whole cache lines, so that one sequence's polling does not slow another's.
-    _unused[device.index] = unused[cdiv(words, LINE_WORDS) * LINE_WORDS :]
+    _unused[device] = unused[cdiv(words, LINE_WORDS) * LINE_WORDS :]
     return unused[:words]
 
 
@@ -71,10 +77,8 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _capture_id(stream: int) -> int | None:
+def _capture_id(stream: int) -> int:
     """Unique to one capture for the life of the process. torch does not expose it."""
-    if not torch.cuda.is_current_stream_capturing():
-        return None
     status, capture = ctypes.c_int(), ctypes.c_uint64()
     handle = ctypes.c_void_p(stream)
     if error := _driver().cuStreamGetCaptureInfo_v2(

@@ -9,8 +9,7 @@ import torch
 import triton
 from torch.autograd.graph import saved_tensors_hooks
 
-from schedulers import fuser
-from schedulers.ops import torch_internals
+from schedulers import fuser, torch_internals
 from shmoo.training.recipe import FUSED, Recipe
 from shmoo.training.trainer import Trainer
 

@@ -142,7 +142,7 @@ def test_random_params_pass_tritons_own_compiler_stages(compiler, op, shape, dty
 @pytest.mark.parametrize("kind", kinds.KINDS)
 def test_every_kind_of_schedule_compiles_for_the_gpu(compiler, kind, monkeypatch):
     codes = []
-    monkeypatch.setattr(KernelLauncher, "__call__", lambda self, *arguments: codes.extend(self.program.chain))
+    monkeypatch.setattr(KernelLauncher, "run", lambda self, *arguments: codes.extend(self.program.chain))
     with suppress(AssertionError):  # nothing runs, so the results are wrong
         kinds.run(kind)
     assert codes

@@ -37,7 +37,8 @@ def test_every_launch_gets_the_arguments_that_its_kernel_was_compiled_for(monkey
     monkeypatch.setattr(launch, "_loaded_kernel", Kernel)
     monkeypatch.setattr(launch, "_is_profiled", lambda: hooked)
     monkeypatch.setattr(launch.flags, "flags_for", lambda *arguments, **options: None)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: None)
+    monkeypatch.setattr(launch, "current_device", lambda: None)
+    monkeypatch.setattr(launch, "empty_here", lambda shape, strides, dtype: torch.empty(shape, dtype=dtype))
     monkeypatch.setattr(
         triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(get_current_stream=lambda index: 77))
     )

@@ -200,19 +200,23 @@ def test_a_call_allocates_only_its_results_and_its_stated_workspace(name, view, 
     rest = {"group_norm": (2, randn(4)), "layer_norm": (x.shape[2:],), "softmax": (2,), "var": ((0, 2, 3),)}[
         name
     ]
-    made, launch = [], operator.Scheduled.__call__
-    monkeypatch.setattr(
-        operator.Scheduled, "__call__", lambda self, *a: made.append(self) or launch(self, *a)
-    )
+    made, launch = [], operator.Scheduled.run
+    monkeypatch.setattr(operator.Scheduled, "run", lambda self, *a: made.append(self) or launch(self, *a))
     results = ours(name)(x, *rest)
-    program = made[0]._launch.program
+    program = made[0].launcher.program
     monkeypatch.setattr(operator, "is_watched", lambda: False)
-    monkeypatch.setattr(type(made[0]._launch), "_interpret", lambda self, *a: self._workspace())
+    monkeypatch.setattr(type(made[0].launcher), "_interpret", lambda self, *a: self._empty(self._workspace))
+    for module in ("runtime.launch", "ops.prepared"):  # on a GPU these would go unseen
+        monkeypatch.setattr(
+            f"schedulers.{module}.empty_here",
+            lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=x.device),
+        )
     with Recorded() as mode:
         ours(name)(x, *rest)
     assert {op.__name__.partition(".")[0] for op, _ in mode.calls} <= {"empty", "empty_strided"}
     sizes = [torch.Size(args[0]).numel() for _, args in mode.calls]
-    statistics = {"group_norm": [len(x) * 2] * 2, "layer_norm": [x.shape[:2].numel()] * 2}.get(name, [])
+    # With no backward to read them, the mean and the deviation share one tensor.
+    statistics = {"group_norm": [len(x) * 2], "layer_norm": [x.shape[:2].numel()]}.get(name, [])
     assert [size for size in sizes if size] == [
         n for n in (results.numel(), *statistics, program.workspace_elements) if n
     ]

@@ -7,6 +7,7 @@ import schedulers
 from heuristics import schedule
 from schedulers import functional
 from schedulers.ops.norm_operators import NORMS
+from schedulers.ops.prepared import PreparedCalls
 from schedulers.runtime import dispatch
 from schedulers.tuned import Winners, problem_key
 from tests.schedulers.support import CARD, problem_for, randn
@@ -23,7 +24,7 @@ def used(monkeypatch):
     monkeypatch.setattr(
         dispatch, "generate", lambda *arguments: seen.append(arguments[2]) or generate(*arguments)
     )
-    monkeypatch.setattr(NORMS["batch_norm"], "_prepared", {})
+    monkeypatch.setattr(NORMS["batch_norm"], "_prepared", PreparedCalls())
     yield lambda: (functional.batch_norm(X, None, None, training=True), seen[-1])[1]
     schedulers.load_winners(None)
 

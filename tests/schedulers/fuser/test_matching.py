@@ -83,6 +83,8 @@ CASES = {
         ("relu",),
         "",
     ),
+    "hardswish": (lambda x, r: F.hardswish(norm(x) + r, inplace=True), ("add", "hardswish"), ""),
+    "relu6": (lambda x, r: F.hardtanh(norm(x) + r, 0.0, 6.0, True), ("add", "relu6"), ""),
     "statements": (statements, ("add", "relu"), ""),
     "tanh gelu": (lambda x, r: F.gelu(norm(x), approximate="tanh"), (), ""),
     "another user": (shared, (), "another user"),

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from schedulers import fuser
 from schedulers.ops import operator
-from schedulers.ops.torch_internals import compiling_backward_at_once
+from schedulers.torch_internals import compiling_backward_at_once
 from tests.schedulers.fuser.support import (
     Stop,
     assert_same_step,
@@ -53,6 +53,15 @@ def test_a_contiguous_model():
     )
     assert summary(found) == [("0", "relu")]
     assert found[0].params.fastest_dim
+
+
+@pytest.mark.parametrize(("layer", "name"), [(nn.Hardswish, "hardswish"), (nn.ReLU6, "relu6")])
+def test_clamped_activations_beyond_both_kinks(layer, name):
+    model, eager = twins(followed(BatchNormAct2d(8, act_layer=layer)))
+    for twin in (model, eager):
+        nn.init.constant_(twin[0].weight, 4)
+    assert summary(decisions(model, images())) == [("0", name)]
+    assert_same_step(torch.compile(model, backend=rewriting()), eager, images())
 
 
 def test_two_norms_that_are_added_are_both_applied_by_inductor():
@@ -108,10 +117,11 @@ def test_a_checkpointed_block_updates_its_statistics_once_a_call():
 
 @pytest.mark.parametrize("cooperative", [True, False])
 def test_the_kernels_run_with_the_reported_params(cooperative, monkeypatch):
-    ran = []
-    monkeypatch.setattr(operator.Scheduled, "_use", lambda self, params: ran.append(params))
-    monkeypatch.setattr(operator.Scheduled, "__call__", lambda *_: None)
-    monkeypatch.setattr(operator.Operator, "_launch", lambda self, *a: self._run(self._prepare(*a), *a))
+    ran, use = [], operator.Scheduled._use
+    monkeypatch.setattr(operator.Scheduled, "_use", lambda self, p: ran.append(p) or use(self, p))
+    monkeypatch.setattr(operator.Scheduled, "run", lambda *_: None)
+    monkeypatch.setattr(operator.PreparedCalls, "find", lambda *_: None)
+    monkeypatch.setattr(operator.PreparedCalls, "get", lambda self, tensors, options, prepare: prepare())
     model, x = twins(nn.BatchNorm2d(8))[0], images(64, size=32)
     (decision,) = decisions(model, x, cooperative=cooperative)
     torch.compile(model, backend=rewriting(cooperative=cooperative))(x).backward(x)

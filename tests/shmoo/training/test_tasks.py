@@ -27,10 +27,10 @@ def launches(monkeypatch):
         model.num_classes = 4
         return model, (3, 4, 4)
 
-    launched, launch = [], operator.Scheduled.__call__
+    launched, launch = [], operator.Scheduled.run
     monkeypatch.setattr(trainer, "build_model", tiny)
     monkeypatch.setattr(torch_internals, "inductor", lambda *_: lambda module, _: module)
-    monkeypatch.setattr(operator.Scheduled, "__call__", lambda *a: launched.append(1) or launch(*a))
+    monkeypatch.setattr(operator.Scheduled, "run", lambda *a: launched.append(1) or launch(*a))
     yield launched
     torch.compiler.reset()
 

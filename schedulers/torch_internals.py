@@ -20,6 +20,19 @@ AUTOCAST_TO_FP32 = frozenset(
     if _C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA")
 )
 
+# An eager call has microseconds to spend, and the public forms of these take two or three times as long.
+current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
+is_capturing: Callable[[], bool] = getattr(_C, "_cuda_isCurrentStreamCapturing", bool)
+# It takes a shape, strides and a type, and allocates on the current card.
+empty_here: Callable[..., torch.Tensor] = _C._dynamo.guards._empty_strided_cuda
+
+
+def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Whether other tensors have the class, type, device, shape, strides and dispatch keys of these."""
+    guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    matches: Callable[..., bool] = guards.check
+    return matches
+
 
 def is_watched() -> bool:
     """Whether a mode, a tracer, a transform or the profiler expects to see each op in the dispatcher."""

@@ -1,0 +1,85 @@
+"""An outer tile whose columns merge into groups. Tiles that share a group must be resident together."""
+
+from functools import cached_property
+
+from heuristics.arithmetic import cdiv, is_pow2, powers_of_two
+from heuristics.backtracking import Options
+from heuristics.common import MOST_POLLED_SLOTS, nearest_first
+from heuristics.device import LINE_BYTES, MAX_REGISTERS_PER_THREAD, WARP_SIZE
+from heuristics.geometry import Geometry
+from heuristics.outer import WARPS_PER_SM, WIDEST_TILE, OuterHeuristic
+
+# Tiles are many, so whole splits of them fill the card only if blocks are small.
+SMALL_WARPS = 4
+# A wider tile fills more of the card, but has more groups to merge. This share of the blocks is enough.
+ENOUGH_FILL = 0.7
+# One wave reads an input twice. Beyond this many times the L2, that costs more than waves that each wait.
+WAVES_BEYOND_L2S = 1.2
+
+
+class GroupedHeuristic(OuterHeuristic):
+    @cached_property
+    def _short(self) -> bool:
+        """Groups that reach into other tiles make blocks wait for each other anyway."""
+        size = self.problem.group_size
+        return is_pow2(size) and size * self.problem.itemsize <= LINE_BYTES and super()._short
+
+    @cached_property
+    def _small_blocks(self) -> int:
+        """Those that are resident: with all the registers for data on chip, and otherwise with half."""
+        return self.device.sm_count * WARPS_PER_SM // SMALL_WARPS * (1 if self._rung else 2)
+
+    @cached_property
+    def _wants_waves(self) -> bool:
+        far = self.problem.input_bytes > WAVES_BEYOND_L2S * self.device.l2_bytes
+        return bool(self.pins.get("persistent", far)) and not self._rung and not self._short
+
+    def _fills_the_card(self, width: int) -> bool:
+        tiles = cdiv(self.problem.keep_size, width)
+        return self._small_blocks // tiles * tiles >= ENOUGH_FILL * self._small_blocks
+
+    def _has_waves(self, draft: Geometry, width: int) -> bool:
+        shape = {"tile_width": width, "num_warps": WARPS_PER_SM, "register_limit": MAX_REGISTERS_PER_THREAD}
+        return self._wants_waves and any(self.waves(draft.varied(**shape)))
+
+    def tile_width(self, draft: Geometry) -> Options:
+        problem, vector = self.problem, draft.params.vectorize_factor
+        line = max(vector, LINE_BYTES // problem.itemsize)
+        if self._has_waves(draft, line):
+            yield line, "whole cache lines, and no wider, so that a wave's columns fit on chip"
+        least = line if not self._rung else max(vector, self.natural_width(vector)[0])
+        if self._short:
+            yield max(least, problem.group_size), "few rows: narrow tiles of whole groups need no exchange"
+        widths = powers_of_two(least, WIDEST_TILE)
+        if filling := next(filter(self._fills_the_card, widths), None):
+            yield filling, "the narrowest whose tiles are all resident, and whose splits fill the card"
+        resident = (w for w in widths if cdiv(problem.keep_size, w) <= self._small_blocks)
+        wanted = next(resident, WIDEST_TILE)
+        yield wanted, "wide enough for all tiles to be resident at once"
+        yield from nearest_first(wanted, powers_of_two(vector, WIDEST_TILE))
+
+    def _wants_few_blocks(self, draft: Geometry) -> str | None:
+        if self._rung or self._short:
+            return None
+        if self._has_waves(draft, draft.params.tile_width):
+            return "few threads with many registers make the largest waves"
+        slots = draft.tile_results * draft.reach * (self._small_blocks // draft.tiles)
+        crowded = slots > MOST_POLLED_SLOTS * SMALL_WARPS * WARP_SIZE
+        return "one block an SM, or each would have too many partials to poll for" if crowded else None
+
+    def num_warps(self, draft: Geometry) -> Options:
+        if reason := self._wants_few_blocks(draft):
+            return self.warps(WARPS_PER_SM, reason)
+        if self._short or (self._rung and draft.tiles <= self.device.sm_count):
+            return super().num_warps(draft)
+        return self.warps(SMALL_WARPS, "small blocks share out many tiles evenly")
+
+    def register_limit(self, draft: Geometry) -> Options:
+        if reason := self._wants_few_blocks(draft):
+            yield MAX_REGISTERS_PER_THREAD, reason
+        yield from super().register_limit(draft)
+
+    def grid_splits(self, draft: Geometry) -> Options:
+        if self._wants_waves:
+            yield from self.waves(draft)
+        yield from super().grid_splits(draft)
