@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, Protocol
 from heuristics.device import Device
 from heuristics.geometry import Geometry
 from heuristics.legality import RULES, Rule
-from heuristics.params import FIELD_TYPES, ReductionParams
+from heuristics.params import FIELD_TYPES, ReductionParams, varied
 from heuristics.problem import Problem
 
 Options = Iterable[tuple[int, str]]
 """Values for one field, the best first, each with its reason."""
 
 PINNED = "pinned by the caller"
+_DEFAULTS = ReductionParams(fastest_dim=False)
 
 
 class Advisor(Protocol):
@@ -38,25 +39,28 @@ def decide(advisor: Advisor, grouped: bool) -> Decision:
     # The failure that came nearest to a whole schedule, among those that involve a pin, explains most.
     obstacle = ((False, -1), "")
 
-    def complete(values: dict[str, Any], depth: int) -> ReductionParams | None:
+    def complete(draft: Geometry, depth: int) -> ReductionParams | None:
         nonlocal obstacle
-        draft = Geometry(problem, ReductionParams(**values))
         for rule in rules[depth]:
-            if violation := rule.violation(device, draft):
+            if cause := rule.test(draft.problem, device, draft.params, draft):
                 rank = (not rule.fields.isdisjoint(pins), depth)
-                obstacle = (rank, violation) if rank > obstacle[0] else obstacle
+                obstacle = (rank, rule.naming(cause)) if rank > obstacle[0] else obstacle
                 return None
         if depth == len(free):
             return draft.params
         field, tried = free[depth], set()
         for value, reason in advisor.options(field, draft):
             reasons[field] = reason
-            if value not in tried and (params := complete(values | {field: value}, depth + 1)):
-                return params
+            if value in tried:
+                continue
             tried.add(value)
+            settled = draft if value == getattr(draft.params, field) else draft.varied(**{field: value})
+            if params := complete(settled, depth + 1):
+                return params
         return None
 
-    if params := complete({"fastest_dim": problem.fastest_dim, "grouped": grouped, **pins}, 0):
+    start = varied(_DEFAULTS, {"fastest_dim": problem.fastest_dim, "grouped": grouped, **pins})
+    if params := complete(Geometry(problem, start), 0):
         return Decision(params, reasons)
     wanted = ", ".join(f"{name}={value}" for name, value in pins.items())
     raise ValueError(

@@ -226,7 +226,7 @@ class Heuristic:
         room = tile_room(self.problem, draft.params)
         if self._pipelined(draft):
             room -= PIPELINE_TILES
-        elif draft.partials * draft.merged_results > draft.threads and not self.mostly_on_chip:
+        elif draft.partials * draft.merged_results > draft.threads:
             room -= POLLING_TILES
         elif draft.params.grouped and draft.keep_tile > draft.threads:
             room -= 1  # each thread keeps the results of several columns

@@ -1,7 +1,6 @@
 """The tables that Jupyter shows for params and explanations."""
 
 from collections.abc import Iterable, Sequence
-from html import escape
 
 # Jupyter aligns cells to the right, which suits numbers and not sentences.
 _LEFT = 'style="text-align: left"'
@@ -11,6 +10,7 @@ def html_table(
     title: str, headers: Sequence[str], rows: Iterable[Sequence[object]], notes: Sequence[str] = ()
 ) -> str:
     """Everything is escaped, since the names of fusions and devices are the user's."""
+    from html import escape  # its table of entities would be a tenth of this package's import time
 
     def line(tag: str, cells: Sequence[object]) -> str:
         return "<tr>" + "".join(f"<{tag} {_LEFT}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"

@@ -1,15 +1,18 @@
 """How params cut a problem into tiles, steps and blocks."""
 
-from dataclasses import replace
 from math import gcd
 from typing import Any, Literal
 
 from heuristics.arithmetic import cdiv, ceil_pow2
 from heuristics.device import WARP_SIZE
-from heuristics.params import ReductionParams
+from heuristics.params import ReductionParams, varied
 from heuristics.problem import Problem
 
 Exchange = Literal["none", "last_arriver", "barrier", "mailbox", "launches"]
+
+# The fields that `Geometry.__init__` reads.
+_SHAPING = {"grouped", "vectorize_factor", "tile_width", "row_fold", "num_warps", "rows_per_thread"}
+_SHAPING |= {"grid_splits", "entrances"}
 
 
 class Geometry:
@@ -46,7 +49,12 @@ class Geometry:
         self.partials = params.grid_splits * params.row_fold * self.reach if problem.accumulators else 1
 
     def varied(self, **fields: Any) -> "Geometry":
-        return Geometry(self.whole, replace(self.params, **fields))
+        params = varied(self.params, fields)
+        if not _SHAPING.isdisjoint(fields):
+            return Geometry(self.whole, params)
+        other = object.__new__(Geometry)
+        other.__dict__.update(self.__dict__, params=params)
+        return other
 
     @property
     def streamed_steps(self) -> int:

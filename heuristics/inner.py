@@ -1,6 +1,5 @@
 """The tile of an inner reduction: rows are results, and columns are reduced."""
 
-from dataclasses import replace
 from functools import cached_property
 
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp, floor_pow2, powers_of_two
@@ -14,7 +13,7 @@ from heuristics.device import (
     WARP_SIZE,
 )
 from heuristics.geometry import Geometry
-from heuristics.params import ReductionParams
+from heuristics.params import ReductionParams, varied
 from heuristics.resources import can_pipeline, tile_room
 
 # A thread adds this many vectors by itself before lanes combine, which costs a shuffle for each halving.
@@ -77,7 +76,7 @@ class InnerHeuristic(Heuristic):
         return LOADS_PER_THREAD
 
     def _holds_row(self, params: ReductionParams, warps: int) -> bool:
-        room = tile_room(self.problem, replace(params, register_limit=USUAL_REGISTER_LIMIT))
+        room = tile_room(self.problem, varied(params, {"register_limit": USUAL_REGISTER_LIMIT}))
         return self.problem.reduce_size <= self.held(room) * warps * WARP_SIZE * params.vectorize_factor
 
     def _streams_narrow(self, params: ReductionParams) -> bool:

@@ -39,9 +39,8 @@ class Rule(NamedTuple):
     fields: frozenset[str]  # all that it reads but `grouped`, which is settled first
     test: Test
 
-    def violation(self, device: Device, geometry: Geometry) -> str | None:
-        cause = self.test(geometry.problem, device, geometry.params, geometry)
-        return cause and f"{cause} (rule: {self.name})"
+    def naming(self, cause: str) -> str:
+        return f"{cause} (rule: {self.name})"
 
 
 RULES: list[Rule] = []
@@ -51,8 +50,8 @@ def check(problem: Problem, device: Device, params: ReductionParams) -> None:
     """Raise a ValueError that names the first rule that `params` break."""
     geometry = Geometry(problem, params)
     for rule in RULES:
-        if violation := rule.violation(device, geometry):
-            raise ValueError(f"illegal params for {problem} on {device.name}: {violation}")
+        if cause := rule.test(geometry.problem, device, params, geometry):
+            raise ValueError(f"illegal params for {problem} on {device.name}: {rule.naming(cause)}")
 
 
 def rule(name: str, fields: str) -> Callable[[Test], None]:

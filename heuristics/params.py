@@ -92,6 +92,13 @@ _UNUSED = {name: False for name, kind in FIELD_TYPES.items() if kind is bool} | 
 }
 
 
+def varied(params: ReductionParams, changes: Mapping[str, Any]) -> ReductionParams:
+    """`dataclasses.replace` with no check of types, which would be a third of a pick's time."""
+    other = object.__new__(ReductionParams)
+    other.__dict__.update(params.__dict__, **changes)
+    return other
+
+
 def check_field_type(name: str, value: object) -> None:
     if name not in FIELD_TYPES:
         raise ValueError(f"ReductionParams has no field {name!r}; its fields are {', '.join(FIELD_TYPES)}")

@@ -187,6 +187,11 @@ class Problem:
         return grouping.grouped_view(self)
 
     @cached_property
+    def register_demands(self) -> dict[tuple[int, int], tuple[int, int]]:
+        """Where `resources.register_demand` remembers its answers, for which a pick asks again and again."""
+        return {}
+
+    @cached_property
     def _run_start(self) -> int:
         """From this axis on, each full-size operand is one run: only broadcast ones tell the axes apart."""
         axis = len(self.extents) - 1

@@ -1,11 +1,9 @@
 """Registers and shared memory that a schedule needs, and the blocks that then fit on the card."""
 
-from dataclasses import replace
-
 from heuristics.arithmetic import cdiv
 from heuristics.device import KIB, WARP_SIZE, Device
 from heuristics.geometry import Geometry
-from heuristics.params import ReductionParams
+from heuristics.params import ReductionParams, varied
 from heuristics.problem import Problem
 
 REGISTER_BYTES = 4
@@ -30,7 +28,7 @@ def tile_registers(problem: Problem, params: ReductionParams) -> int:
     return sum(_vector_registers(params, size) for size in problem.loaded_itemsizes)
 
 
-def fixed_registers(problem: Problem, params: ReductionParams) -> int:
+def _fixed_registers(problem: Problem, params: ReductionParams) -> int:
     """An estimate of the registers in use beside the tiles."""
     inputs, base = len(problem.loaded_itemsizes), BASE_REGISTERS
     if problem.sums_across:
@@ -47,22 +45,29 @@ def fixed_registers(problem: Problem, params: ReductionParams) -> int:
     return base + indexing + late + values * _vector_registers(params, problem.accumulator_itemsize)
 
 
+def register_demand(problem: Problem, params: ReductionParams) -> tuple[int, int]:
+    """The fixed registers, and those of each tile, which also takes one for each input's address."""
+    key = (params.vectorize_factor, params.rows_per_thread)
+    if key not in problem.register_demands:
+        each = tile_registers(problem, params) + len(problem.loaded_itemsizes)
+        if problem.sums_across:  # each tile has its own running sums, and addresses that outlive an entrance
+            each += 2 * len(problem.loaded_itemsizes)
+            each += len(problem.summed) * _vector_registers(params, problem.accumulator_itemsize)
+        problem.register_demands[key] = (_fixed_registers(problem, params), each)
+    return problem.register_demands[key]
+
+
 def tile_room(problem: Problem, params: ReductionParams) -> int:
-    """Tiles that fit in a thread's registers at once. Each also takes one for each input's address."""
-    each = tile_registers(problem, params) + len(problem.loaded_itemsizes)
-    if problem.sums_across:  # each tile has its own running sums, and addresses that outlive an entrance
-        each += 2 * len(problem.loaded_itemsizes)
-        each += len(problem.summed) * _vector_registers(params, problem.accumulator_itemsize)
-    return (params.register_limit - fixed_registers(problem, params)) // each
+    """Tiles that fit in a thread's registers at once."""
+    fixed, each = register_demand(problem, params)
+    return (params.register_limit - fixed) // each
 
 
 def fits_widened(problem: Problem, params: ReductionParams) -> bool:
     """Whether the held tiles fit in registers as accumulators, so that they need converting only once."""
     narrow = tile_registers(problem, params)
     wide = len(problem.loaded_itemsizes) * _vector_registers(params, problem.accumulator_itemsize)
-    spare = replace(
-        params, register_limit=max(1, params.register_limit - params.held_tiles * (wide - narrow))
-    )
+    spare = varied(params, {"register_limit": params.register_limit - params.held_tiles * (wide - narrow)})
     return tile_room(problem, spare) >= params.held_tiles
 
 

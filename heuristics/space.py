@@ -81,7 +81,8 @@ class _Space:
             params = self._schedule(pins)
             most_steps = max(FEW_STEPS, MOST_STEPS_OVER_PICK * self.geometry.steps)
             whole_change = "grouped" in pins or "persistent" in pins
-            starved = params.register_limit < min(USUAL_REGISTER_LIMIT, self.pick.register_limit)
+            least = min(USUAL_REGISTER_LIMIT, self.pick.register_limit)
+            starved = params.register_limit < least and "grouped" not in pins
             # Many narrow tiles compile slowly, and gain nothing over half as many wide ones.
             geometry = Geometry(self.problem, params)
             widest = geometry.problem.max_vectorize_factor(params.row_fold)

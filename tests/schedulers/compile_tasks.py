@@ -1,6 +1,7 @@
 """Compiles for sm_90. These run in a process without TRITON_INTERPRET."""
 
 import re
+import statistics
 from contextlib import suppress
 from functools import partial
 from unittest import mock
@@ -36,6 +37,7 @@ def inspect(problem, params):
     return {
         "loads": sorted(tiles),
         "widest_load": max(map(_bytes, loads), default=0),
+        "commonest_load": statistics.mode([*map(_bytes, loads), 0]),
         **resource_use(kernel)._asdict(),
     }
 

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from typer.testing import CliRunner
 
-from schedulers.ops import operator, torch_internals
+from schedulers import torch_internals
+from schedulers.ops import operator
 from shmoo.cli import app
 from shmoo.training import tasks, trainer
 from shmoo.training.recipe import Recipe

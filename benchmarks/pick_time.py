@@ -1,0 +1,42 @@
+"""The host's time for `import heuristics`, and for a pick on a problem that is new. Needs no GPU.
+
+python benchmarks/pick_time.py
+"""
+
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+from heuristics import Device, Problem, schedule
+from shmoo.sizes.suites import SUITES
+from shmoo.workload import DIRECTIONS, workloads
+
+REPEATS = 9
+IMPORT = "import time; start = time.perf_counter(); import heuristics; print(time.perf_counter() - start)"
+
+
+def import_ms() -> float:
+    return 1e3 * float(subprocess.check_output([sys.executable, "-c", IMPORT]))
+
+
+def pick_us(problem: Problem, device: Device) -> float:
+    fresh = replace(problem)  # with none of what a problem remembers about itself
+    start = time.perf_counter()
+    schedule(fresh, device)
+    return 1e6 * (time.perf_counter() - start)
+
+
+def main() -> None:
+    print(f"import heuristics: {statistics.median(import_ms() for _ in range(REPEATS)):.0f} ms")
+    h100 = Device.named("h100")
+    for name, suite in SUITES.items():
+        problems = [workload.problem() for workload in workloads(suite(), DIRECTIONS, None)]
+        rounds = [[pick_us(problem, h100) for problem in problems] for _ in range(REPEATS)]
+        times = [*map(statistics.median, zip(*rounds, strict=True))]
+        print(f"{name:15} median {statistics.median(times):4.0f} us, slowest problem {max(times):4.0f} us")
+
+
+if __name__ == "__main__":
+    main()
