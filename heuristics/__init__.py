@@ -1,6 +1,7 @@
 """Decide how a reduction runs. Pure Python: no torch, no GPU."""
 
 from heuristics.cost import predicted_us
+from heuristics.costs import Costs
 from heuristics.device import Device
 from heuristics.explanation import Explanation, explain
 from heuristics.heuristic import inner_reduction_heuristic, outer_reduction_heuristic, schedule
@@ -11,6 +12,7 @@ from heuristics.problem import Problem
 from heuristics.space import candidates, neighbours
 
 __all__ = [
+    "Costs",
     "Device",
     "Explanation",
     "Operand",

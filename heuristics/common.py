@@ -5,6 +5,7 @@ from typing import Any
 
 from heuristics.arithmetic import cdiv, clamp, powers_of_two
 from heuristics.backtracking import Options
+from heuristics.cost import prediction
 from heuristics.device import KIB, MAX_GRID_Y, MAX_REGISTERS_PER_THREAD, MAX_WARPS_PER_BLOCK, Device
 from heuristics.geometry import Geometry
 from heuristics.legality import MAX_STAGES
@@ -14,16 +15,14 @@ from heuristics.resources import REGISTER_BYTES, can_pipeline, resident_blocks, 
 USUAL_REGISTER_LIMIT = 128
 # Up to this share of the register file, holding data matters more than having threads to stream the rest.
 ON_CHIP_SHARE = 0.7
-# An SM reads this much in about the 1.5 µs that an exchange through a flag costs.
-EXCHANGE_BYTES = 48 * KIB
-# Counting arrivals, and merging in the last block, cost a plain reduction more.
-COUNTED_EXCHANGE_BYTES = 64 * KIB
-# A thread polls for four partials at once. More than two rounds of that take longer than a relay.
-MOST_POLLED_SLOTS = 8
+# The model's usual error between two schedules. Within it, the simpler of them wins.
+MODEL_ERROR = 0.03
+POLLED_AT_ONCE = 4  # partials for which a thread polls together
 # A slot carries 8 bytes of state, and a count needs none. More takes a second round of polling.
 MOST_POLLED_STATE_BYTES = 12
 # What an SM must have in flight to cover DRAM latency at its share of the bandwidth.
 IN_FLIGHT_BYTES = 64 * KIB
+MOST_UNROLLED = 8
 # Held tiles come in these counts, so that few kernels serve every size. More take too long to compile.
 HELD_TILE_COUNTS = (1, 2, 4, 6, 8, 12, 16, 20, 24, 32)
 # A pipeline through shared memory gains only once most reads miss the L2.
@@ -55,6 +54,9 @@ class Heuristic:
         register_file = device.sm_count * device.registers_per_sm * REGISTER_BYTES
         self.on_chip_bytes = ON_CHIP_SHARE * register_file
         self.mostly_on_chip = problem.passes > 1 and problem.input_bytes <= self.on_chip_bytes
+        # For one thread to poll for more partials than this takes longer than a relay.
+        rounds = device.costs.relay_us // (POLLED_AT_ONCE * device.costs.partial_us)
+        self.most_polled = POLLED_AT_ONCE * max(1, rounds)
 
     def options(self, field: str, draft: Geometry) -> Options:
         options: Options = getattr(self, field)(draft)
@@ -76,26 +78,49 @@ class Heuristic:
         yield USUAL_REGISTER_LIMIT, "room for tiles and state, with enough threads left to hide latency"
         yield from nearest_first(USUAL_REGISTER_LIMIT, (32, 64, MAX_REGISTERS_PER_THREAD))
 
-    def grid_splits(self, draft: Geometry) -> Options:
-        problem, device, p = self.problem, self.device, draft.params
-        looped = p.reentrant and "entrances" not in self.pins
-        groups = cdiv(draft.tiles, 2) if looped else draft.groups
-        resident = resident_blocks(device, p)
-        most = clamp(resident // groups, 1, draft.max_splits)
-        tile_bytes = draft.tile_elements * sum(problem.loaded_itemsizes)
-        exchanges = problem.accumulators and p.row_fold == 1
-        alone = COUNTED_EXCHANGE_BYTES if problem.passes == 1 else EXCHANGE_BYTES
-        if exchanges and draft.max_splits * tile_bytes <= alone and not p.reentrant:
-            yield 1, "one block reads a whole reduction sooner than several could exchange their results"
+    def ways_to_split(self, draft: Geometry) -> Options:
+        """For the cost model to choose from, the simplest first."""
+        p, sms = draft.params, self.device.sm_count
+        groups = cdiv(draft.tiles, 2) if p.reentrant and "entrances" not in self.pins else draft.groups
+        resident = resident_blocks(self.device, p)
+        most, one_each = (clamp(blocks // groups, 1, draft.max_splits) for blocks in (resident, sms))
         if most == 1:
             yield (
                 1,
                 f"{groups} output tiles are enough blocks" if draft.max_splits > 1 else "one tile holds it",
             )
-        one_each = clamp(device.sm_count // groups, 1, draft.max_splits)
-        if one_each > 1 and cdiv(draft.max_splits, one_each) * tile_bytes <= EXCHANGE_BYTES:
-            yield one_each, f"one block for each of {one_each * groups} SMs; more would only add partials"
+            return
         yield most, f"{most * groups} blocks share the work, of the {resident} that can be resident"
+        if one_each > 1:
+            yield one_each, f"one block for each of {one_each * groups} SMs; more would only add partials"
+        if self.problem.accumulators and p.row_fold == 1 and not p.reentrant:
+            yield 1, "one block reads a whole reduction sooner than several could exchange their results"
+
+    def _predicted_us(self, draft: Geometry, splits: int) -> float:
+        """With the usual values in the fields that come later."""
+        draft, twice = draft.varied(grid_splits=splits), self.problem.passes > 1
+        draft = draft.varied(cooperative=twice and draft.partials > 1 and self.device.cooperative_launch)
+        room = self._room(draft) if twice and draft.exchange != "launches" else 0
+        if draft.steps <= room:
+            tiles = {"persistent": True, "unroll_factor": draft.steps}
+        else:
+            tiles = {"cached_tiles": room, "unroll_factor": min(MOST_UNROLLED, draft.steps - room)}
+        hops, entrances = next(iter(self.exchange_hops(draft)))[0], self._fewest_entrances(draft)
+        if entrances > 1:
+            draft = draft.varied(entrances=entrances)
+        return prediction(draft.varied(exchange_hops=hops, **tiles), self.device).us
+
+    def grid_splits(self, draft: Geometry) -> Options:
+        p, ways = draft.params, dict[int, str]()
+        for splits, reason in self.ways_to_split(draft):
+            ways.setdefault(splits, reason)
+        if len(ways) > 1:
+            times = {splits: self._predicted_us(draft, splits) for splits in ways}
+            near = (1 + MODEL_ERROR) * min(times.values())
+            told = ", ".join(f"{time:.1f} us for {splits}" for splits, time in times.items())
+            order = sorted(times, key=lambda splits: max(near, times[splits]))
+            ways = {splits: f"{ways[splits]} (the model gives {told})" for splits in order}
+        yield from ways.items()
         holding = cdiv(
             draft.max_splits, p.unroll_factor if "unroll_factor" in self.pins else self._room(draft)
         )
@@ -134,7 +159,7 @@ class Heuristic:
             yield 1, f"a block polls for the {draft.partials} partials of each of its groups"
         elif problem.state_size * problem.accumulator_itemsize > MOST_POLLED_STATE_BYTES:
             yield 0, "the state is too large to poll for, so blocks meet at a grid barrier"
-        elif draft.partials * draft.keep_tile <= MOST_POLLED_SLOTS * draft.threads and (
+        elif draft.partials * draft.keep_tile <= self.most_polled * draft.threads and (
             self.mostly_on_chip or problem.fastest_dim
         ):
             yield (
@@ -171,7 +196,10 @@ class Heuristic:
         yield from ((count, FORCED) for count in (1, draft.tiles))
 
     def flip_grid(self, draft: Geometry) -> Options:
-        if draft.params.cooperative and draft.params.entrances > 1:
+        p = draft.params
+        # Neighbouring tiles of a plain outer reduction share cache lines, which matters more.
+        paired = self.whole.fastest_dim and p.grid_splits > 1 and draft.blocks > self.device.sm_count
+        if p.cooperative and (p.entrances > 1 or paired):
             yield (
                 True,
                 "splits on grid x: an SM's blocks serve different tiles, so one loads while another waits",
@@ -210,7 +238,7 @@ class Heuristic:
         )
         wanted = cdiv(IN_FLIGHT_BYTES, threads * tile_registers(self.problem, p) * REGISTER_BYTES)
         streamed = draft.steps - (self._cached(draft) if self.mostly_on_chip else 0)
-        counts = powers_of_two(1, 8)
+        counts = powers_of_two(1, MOST_UNROLLED)
         count = next((count for count in counts if count >= min(wanted, streamed)), counts[-1])
         yield count, "enough loads in flight to cover memory latency"
         yield from ((fewer, FORCED) for fewer in reversed(counts) if fewer < count)

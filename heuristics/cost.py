@@ -1,45 +1,148 @@
-"""How long a schedule should take: launches, exchanges, and the bytes that it moves."""
+"""How long a schedule should take. `work_of` counts what it does, and `predict` prices that."""
 
-from math import prod
+from math import sqrt
+from typing import NamedTuple
 
-from heuristics.device import Device
-from heuristics.geometry import Geometry
+from heuristics.arithmetic import cdiv
+from heuristics.costs import Costs
+from heuristics.device import LINE_BYTES, WARP_SIZE, Device
+from heuristics.geometry import Exchange, Geometry
 from heuristics.params import ReductionParams
 from heuristics.problem import Problem
+from heuristics.resources import blocks_per_sm, register_demand
 
-# A kernel in a CUDA graph that loads, reduces and stores one tile.
-LAUNCH_US = 1.8
-# A trip to L2 and back for each step of an exchange.
-EXCHANGE_US = {"none": 0.0, "mailbox": 1.2, "barrier": 1.8, "last_arriver": 1.5, "launches": LAUNCH_US}
-# What a stream of reads and writes reaches of the data sheet's bandwidth.
-DRAM_EFFICIENCY = 0.8
-# The L2 has two halves, and data that all SMs read is in both.
-USABLE_L2 = 0.5
-# With this share of the SMs at work, DRAM is the limit.
-SATURATING_SMS = 0.75
+SCHEDULERS_PER_SM = 4
+
+
+class Work(NamedTuple):
+    """Counts, in which no cost has a part. Those of blocks and warps are for the busiest SM."""
+
+    launches: int
+    moved_bytes: float
+    """Each tensor once, and partial sums there and back."""
+    streamed_bytes: float
+    """What does not stay in registers, and so is read again by each of `later_passes`."""
+    later_passes: int
+    l2_bytes: int
+    run_bytes: int
+    dram_us_per_byte: float
+    rounds: int
+    """Waves of blocks, times their entrances."""
+    waits: float
+    """For batches of loads, one after another in a round."""
+    warps: int
+    lines: float
+    """That a warp touches."""
+    values: int
+    merged_values: int
+    """That a thread works out for its elements, and that it merges with other lanes."""
+    block_barriers: int
+    exchange: Exchange
+    exchanges: int
+    relayed: bool
+    partials: float
+    """That a thread reads in each exchange."""
+    blocks: int
+
+
+class Prediction(NamedTuple):
+    """In µs. Memory traffic and the blocks' own work overlap, so `us` is less than the sum of the rest."""
+
+    us: float
+    launch: float
+    exchange: float
+    dram: float
+    l2: float
+    cache_lines: float
+    latency: float
+    arithmetic: float
+
+    @property
+    def parts(self) -> dict[str, float]:
+        """By name, the largest first."""
+        return dict(sorted(zip(_PART_NAMES, self[1:], strict=True), key=lambda part: -part[1]))
+
+
+_PART_NAMES = ("launches", "the exchange", "DRAM traffic", "L2 traffic")
+_PART_NAMES += ("cache lines in the SMs", "waiting for loads", "arithmetic")
+
+
+def work_of(geometry: Geometry, device: Device) -> Work:
+    problem, p, exchange = geometry.problem, geometry.params, geometry.exchange
+    fixed, each = register_demand(problem, p)
+    registers = min(p.register_limit, fixed + each * max(p.held_tiles, p.unroll_factor))
+    blocks = cdiv(geometry.blocks, device.sm_count)
+    streamed = geometry.streamed_steps
+    batches = cdiv(streamed, p.unroll_factor)
+    tiles = p.held_tiles + batches * p.unroll_factor  # masked ones cost as much as the rest
+    run = min(p.tile_width, problem.run_length * p.row_fold) * problem.itemsize
+    if problem.fastest_dim and problem.run_length == problem.reduce_size <= p.tile_width:
+        run *= geometry.keep_tile  # whole rows follow each other
+    across = problem.sums_across
+    parts = geometry.groups * problem.reduce_size if across else p.grid_splits * problem.keep_size
+    elements = p.vectorize_factor * p.rows_per_thread
+    state = sum(problem.accumulators)
+    lanes = p.tile_width // p.vectorize_factor if problem.fastest_dim else geometry.threads
+    turns = p.entrances if p.cooperative else 1
+    merged = problem.keep_size if exchange == "last_arriver" and p.row_fold > 1 else geometry.merged_results
+    return Work(
+        launches=(problem.passes if exchange == "launches" else 1) + bool(problem.summed),
+        moved_bytes=problem.moved_bytes + 2 * len(problem.summed) * problem.accumulator_itemsize * parts,
+        streamed_bytes=problem.input_bytes * streamed / geometry.steps,
+        later_passes=problem.passes - 1,
+        l2_bytes=device.l2_bytes * turns,
+        run_bytes=problem.input_bytes if geometry.tiles == 1 else run,
+        dram_us_per_byte=1e6 / device.dram_bandwidth,
+        rounds=cdiv(blocks, max(1, blocks_per_sm(device, p.num_warps, registers))) * p.entrances,
+        waits=(problem.passes * batches + bool(p.held_tiles)) / max(1, p.num_stages - 1),
+        warps=blocks * p.entrances * p.num_warps,
+        lines=tiles
+        * len(problem.full_size)
+        * max(1, WARP_SIZE * elements * problem.itemsize / min(run, LINE_BYTES)),
+        values=tiles * (elements + 1) * (problem.passes * len(problem.loaded_itemsizes) + state),
+        merged_values=state * (p.rows_per_thread if problem.fastest_dim else p.vectorize_factor),
+        block_barriers=len(problem.accumulators) * (lanes > WARP_SIZE),
+        exchange=exchange,
+        exchanges=len(problem.accumulators) * turns * (exchange != "none"),
+        relayed=p.exchange_hops == 2,
+        partials=geometry.partials * merged / geometry.threads,
+        blocks=geometry.blocks,
+    )
+
+
+def predict(work: Work, costs: Costs) -> Prediction:
+    launch = costs.launch_us + (work.launches - 1) * costs.next_launch_us
+    waiting = {"mailbox": costs.poll_us, "barrier": costs.grid_barrier_us, "last_arriver": costs.arrival_us}
+    each = waiting.get(work.exchange, 0) + work.relayed * costs.relay_us
+    exchange = work.exchanges * (each + work.partials * costs.partial_us + work.blocks * costs.crowding_us)
+
+    # A later pass reads backwards, so it finds the tail of the stream still in L2.
+    kept = min(work.streamed_bytes, costs.usable_l2 * work.l2_bytes)
+    dram_bytes = work.moved_bytes + work.later_passes * (work.streamed_bytes - kept)
+    dram = (
+        dram_bytes
+        * (1 + costs.run_waste_bytes / work.run_bytes)
+        * work.dram_us_per_byte
+        / costs.dram_efficiency
+    )
+    l2 = work.later_passes * kept * costs.l2_us_per_mb / 1e6
+    lines = work.warps * work.lines * costs.line_us
+    memory = ((dram + l2) ** 4 + lines**4) ** 0.25  # whichever is the slower, with a rounded corner
+
+    latency = work.rounds * (work.waits * costs.latency_us + work.block_barriers * costs.block_barrier_us)
+    issues = (work.warps + work.rounds * costs.lone_warps) / SCHEDULERS_PER_SM
+    arithmetic = issues * (work.values * costs.element_us + work.merged_values * costs.merge_us)
+    own = latency + arithmetic
+    # Blocks start in step, and later rounds drift apart and overlap, unless each waits at an exchange.
+    exposed = 1 if work.exchanges > 1 else costs.exposed_share / sqrt(work.rounds)
+    together = sqrt(memory**2 + own**2 + 2 * exposed * memory * own)
+    return Prediction(launch + exchange + together, launch, exchange, dram, l2, lines, latency, arithmetic)
+
+
+def prediction(geometry: Geometry, device: Device) -> Prediction:
+    return predict(work_of(geometry, device), device.costs)
 
 
 def predicted_us(problem: Problem, device: Device, params: ReductionParams) -> float:
     """A model's estimate of the GPU time in a CUDA graph, in µs. It is no measurement."""
-    geometry = Geometry(problem, params)
-    problem = geometry.problem
-    elements = prod(problem.extents)
-    moved = sum(
-        (o.is_read + o.output)
-        * o.itemsize
-        * prod(n for n, stride in zip(problem.extents, o.strides, strict=True) if stride)
-        for o in problem.operands
-    )
-    # Of what one entrance streams, the tail is still in L2 when the next pass reads it backwards.
-    streamed = problem.input_bytes * geometry.streamed_steps / geometry.steps
-    reread = (problem.passes - 1) * max(0, streamed - USABLE_L2 * device.l2_bytes * params.entrances)
-    parts = (
-        geometry.groups / problem.keep_size
-        if problem.sums_across
-        else params.grid_splits / problem.reduce_size
-    )
-    partial_sums = 2 * len(problem.summed) * problem.accumulator_itemsize * elements * parts
-    busy = min(1, geometry.blocks / (SATURATING_SMS * device.sm_count))
-    seconds = (moved + reread + partial_sums) / (DRAM_EFFICIENCY * device.dram_bandwidth * busy)
-    exchanges = len(problem.accumulators) * (params.entrances if params.cooperative else 1)
-    return LAUNCH_US * (1 + bool(problem.summed)) + exchanges * EXCHANGE_US[geometry.exchange] + seconds * 1e6
+    return prediction(Geometry(problem, params), device).us

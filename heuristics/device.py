@@ -1,16 +1,20 @@
 """What the heuristics know about a GPU."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from itertools import pairwise
 from typing import Any
 
-from heuristics.records import record_fields, to_record
+from heuristics.costs import Costs
+from heuristics.records import read_record, record_fields, to_record
 
 FORMAT_VERSION = 1
 
 KIB = 1 << 10
 MIB = 1 << 20
 GB = 10**9
+MAX_PROFILE_BYTES = MIB  # a thousand times the size of one
 
 # The same on every CUDA card since Volta.
 WARP_SIZE = 32
@@ -37,7 +41,8 @@ class Device:
     shared_memory_per_sm: int = 64 * KIB
     cooperative_launch: bool = True
     dram_bandwidth: int = 900 * GB
-    """Bytes a second. Only the predicted time depends on it."""
+    """Bytes a second."""
+    costs: Costs = Costs()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         capability = self.compute_capability
@@ -46,7 +51,7 @@ class Device:
         object.__setattr__(self, "compute_capability", tuple(capability))
         for field in fields(self):
             value = getattr(self, field.name)
-            if field.type in (str, bool) and type(value) is not field.type:
+            if field.type in (str, bool, Costs) and type(value) is not field.type:
                 raise ValueError(f"{field.name} must be a {field.type.__name__}, not {value!r}")
             least = _LEAST.get(field.name, 1)
             if field.type is int and (type(value) is not int or value < least):
@@ -64,11 +69,21 @@ class Device:
         return BUILT_IN[key]
 
     def to_dict(self) -> dict[str, Any]:
-        return to_record(self, FORMAT_VERSION)
+        return to_record(self, FORMAT_VERSION) | {"costs": dict(vars(self.costs))}
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> "Device":
-        return cls(**record_fields(cls, record, FORMAT_VERSION))
+        values = record_fields(cls, record, FORMAT_VERSION)
+        costs = Costs(**record_fields(Costs, values.pop("costs", {}), FORMAT_VERSION))
+        return cls(**values, costs=costs)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Device":
+        """From a profile that `shmoo calibrate` wrote, or any JSON file that holds a `to_dict`."""
+        try:
+            return cls.from_dict(read_record(path, MAX_PROFILE_BYTES))
+        except ValueError as error:
+            raise ValueError(f"cannot read the device profile {path}: {error}") from None
 
 
 # Below these not even a one-warp block can run.
@@ -95,3 +110,11 @@ BUILT_IN = {
         ("b200", (10, 0), 148, 126, 2048, 32, 228, 8000),
     ]
 }
+
+
+def built_in_like(card: str) -> Device | None:
+    """A driver's name has more words than ours, as in "NVIDIA H100 80GB HBM3"."""
+    words = "".join(c if c.isalnum() else " " for c in card.lower()).split()
+    return next(
+        (BUILT_IN[name] for name in (*words, *map("".join, pairwise(words))) if name in BUILT_IN), None
+    )

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from heuristics.arithmetic import cdiv, is_pow2, powers_of_two
 from heuristics.backtracking import Options
-from heuristics.common import MOST_POLLED_SLOTS, nearest_first
+from heuristics.common import nearest_first
 from heuristics.device import LINE_BYTES, MAX_REGISTERS_PER_THREAD, WARP_SIZE
 from heuristics.geometry import Geometry
 from heuristics.outer import WARPS_PER_SM, WIDEST_TILE, OuterHeuristic
@@ -15,6 +15,8 @@ SMALL_WARPS = 4
 ENOUGH_FILL = 0.7
 # One wave reads an input twice. Beyond this many times the L2, that costs more than waves that each wait.
 WAVES_BEYOND_L2S = 1.2
+
+LARGEST_WAVES = "few threads with many registers make the largest waves"
 
 
 class GroupedHeuristic(OuterHeuristic):
@@ -58,25 +60,20 @@ class GroupedHeuristic(OuterHeuristic):
         yield wanted, "wide enough for all tiles to be resident at once"
         yield from nearest_first(wanted, powers_of_two(vector, WIDEST_TILE))
 
-    def _wants_few_blocks(self, draft: Geometry) -> str | None:
-        if self._rung or self._short:
-            return None
-        if self._has_waves(draft, draft.params.tile_width):
-            return "few threads with many registers make the largest waves"
-        slots = draft.tile_results * draft.reach * (self._small_blocks // draft.tiles)
-        crowded = slots > MOST_POLLED_SLOTS * SMALL_WARPS * WARP_SIZE
-        return "one block an SM, or each would have too many partials to poll for" if crowded else None
-
     def num_warps(self, draft: Geometry) -> Options:
-        if reason := self._wants_few_blocks(draft):
-            return self.warps(WARPS_PER_SM, reason)
+        if self._has_waves(draft, draft.params.tile_width):
+            return self.warps(WARPS_PER_SM, LARGEST_WAVES)
+        slots = draft.tile_results * draft.reach * (self._small_blocks // draft.tiles)
+        if self._streams_twice and slots > self.most_polled * SMALL_WARPS * WARP_SIZE:
+            warps = WARPS_PER_SM * (1 + self._has_many_warps)
+            return self.warps(warps, "one block an SM, or each would have too many partials to poll for")
         if self._short or (self._rung and draft.tiles <= self.device.sm_count):
             return super().num_warps(draft)
         return self.warps(SMALL_WARPS, "small blocks share out many tiles evenly")
 
     def register_limit(self, draft: Geometry) -> Options:
-        if reason := self._wants_few_blocks(draft):
-            yield MAX_REGISTERS_PER_THREAD, reason
+        if self._has_waves(draft, draft.params.tile_width):
+            yield MAX_REGISTERS_PER_THREAD, LARGEST_WAVES
         yield from super().register_limit(draft)
 
     def grid_splits(self, draft: Geometry) -> Options:

@@ -5,7 +5,7 @@ from typing import Any
 
 from heuristics.backtracking import PINNED, Decision, decide
 from heuristics.common import FORCED
-from heuristics.device import KIB, LINE_BYTES, WARP_SIZE, Device
+from heuristics.device import KIB, LINE_BYTES, MAX_ACCESS_BYTES, SECTOR_BYTES, WARP_SIZE, Device
 from heuristics.grouped import GroupedHeuristic
 from heuristics.inner import MANY_LOADS_PER_THREAD, PAIRED_WARPS, InnerHeuristic
 from heuristics.outer import OuterHeuristic
@@ -64,6 +64,13 @@ def _groupings(problem: Problem, device: Device) -> list[tuple[bool, str]]:
     vectors = problem.reduce_size // problem.max_vectorize_factor()
     if vectors <= ONE_BLOCK_VECTORS and problem.input_bytes <= device.sm_count * LATENCY_BYTES:
         return [(False, "a small input: one block for each result spares an exchange"), (True, FORCED)]
+    size = problem.run_length * problem.itemsize
+    whole_vectors = problem.max_vectorize_factor() * problem.itemsize == MAX_ACCESS_BYTES
+    if vectors <= ONE_BLOCK_VECTORS and whole_vectors and size >= 2 * SECTOR_BYTES:
+        return [
+            (False, f"one block holds a result, and its runs of {size} bytes waste little"),
+            (True, FORCED),
+        ]
     size = problem.grouped_view.group_size * problem.itemsize
     if size < SHORTEST_RUN_BYTES:
         return [(True, f"runs of only {size} bytes are read side by side, as an outer tile"), (False, FORCED)]

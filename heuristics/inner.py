@@ -13,11 +13,14 @@ from heuristics.device import (
     WARP_SIZE,
 )
 from heuristics.geometry import Geometry
+from heuristics.named_ops import WELFORD_STATE
 from heuristics.params import ReductionParams, varied
 from heuristics.resources import can_pipeline, tile_room
 
 # A thread adds this many vectors by itself before lanes combine, which costs a shuffle for each halving.
 LOADS_PER_THREAD = 4
+# Even on a tiny input, a second load is quicker than the shuffle that it spares.
+FEWEST_PLAIN_LOADS = 2
 # For narrow vectors, to keep as many bytes in flight; and where merging lanes or warps costs more than a sum.
 MANY_LOADS_PER_THREAD = 8
 # Each tile has running sums of its own, so more would leave an SM too few threads.
@@ -30,10 +33,8 @@ PAIRED_WARPS = 8
 MOST_WARPS = 16
 # A full SM has 2,048 threads. With this much each, they cover DRAM latency, and a block outlasts its start.
 THREAD_BYTES = 2 * MAX_ACCESS_BYTES
-# One wave reads an input twice, but up to this share of the L2 the second read costs less than more waves.
-WAVES_BEYOND_L2S = 0.8
-# One block is quicker over a row than two that exchange, though it reads half of it again from L2.
-FEWEST_WAVE_SPLITS = 3
+# A block that holds this much of a row reads the rest again from L2, which is quicker than an exchange.
+HELD_SHARE = 0.6
 
 
 class InnerHeuristic(Heuristic):
@@ -75,9 +76,11 @@ class InnerHeuristic(Heuristic):
             return cdiv(THREAD_BYTES, self._step_bytes(vector))
         return LOADS_PER_THREAD
 
-    def _holds_row(self, params: ReductionParams, warps: int) -> bool:
+    def _holds_row(self, params: ReductionParams, warps: int, share: float = 1) -> bool:
         room = tile_room(self.problem, varied(params, {"register_limit": USUAL_REGISTER_LIMIT}))
-        return self.problem.reduce_size <= self.held(room) * warps * WARP_SIZE * params.vectorize_factor
+        return (
+            share * self.problem.reduce_size <= self.held(room) * warps * WARP_SIZE * params.vectorize_factor
+        )
 
     def _streams_narrow(self, params: ReductionParams) -> bool:
         """Narrow vectors waste most of a register. Too long a row of them is best left to many threads."""
@@ -95,18 +98,25 @@ class InnerHeuristic(Heuristic):
         if self._streams_narrow(p):
             return MAX_WARPS_PER_BLOCK
         loads = cdiv(problem.reduce_size, MOST_WARPS * WARP_SIZE * vector) * len(problem.loaded_itemsizes)
-        paired = problem.keep_size > self.device.sm_count and loads > LOADS_PER_THREAD
+        crowded, few = problem.keep_size > self.device.sm_count, loads <= LOADS_PER_THREAD
+        variance = problem.state_size >= WELFORD_STATE  # which is slow to merge across warps
         if self._holds_row(p, PAIRED_WARPS):
+            paired = (crowded or few) if variance else (crowded and not few)
             return PAIRED_WARPS if paired else MOST_WARPS
-        return MOST_WARPS if self._holds_row(p, MOST_WARPS) else PAIRED_WARPS
+        if self._holds_row(p, MOST_WARPS):
+            return PAIRED_WARPS if variance and crowded else MOST_WARPS
+        return MOST_WARPS if crowded and self._holds_row(p, MOST_WARPS, HELD_SHARE) else PAIRED_WARPS
 
     def tile_width(self, draft: Geometry) -> Options:
         problem, vector = self.problem, draft.params.vectorize_factor
         length = problem.reduce_size
         lanes_at_most = problem.keep_size * length // vector
-        loads = clamp(lanes_at_most // self._filling_threads, 1, self._loads(vector))
+        least = FEWEST_PLAIN_LOADS if problem.passes == 1 else 1
+        loads = clamp(lanes_at_most // self._filling_threads, least, self._loads(vector))
         warps = self.pins.get("num_warps") or self._most_warps(draft.params)
-        narrowest = max(vector, min(ceil_pow2(length), 2 * SECTOR_BYTES // problem.itemsize))
+        narrowest = max(
+            vector, min(ceil_pow2(length), min(problem.passes, 2) * SECTOR_BYTES // problem.itemsize)
+        )
         wanted = clamp(ceil_pow2(cdiv(length, loads)), narrowest, warps * WARP_SIZE * vector)
         if wanted * loads < length:
             yield wanted, "long rows: a whole block reads along one"
@@ -145,12 +155,13 @@ class InnerHeuristic(Heuristic):
             yield MAX_REGISTERS_PER_THREAD, "one block an SM leaves the fewest partial sums to add up"
         yield from super().register_limit(draft)
 
+    def ways_to_split(self, draft: Geometry) -> Options:
+        yield from super().ways_to_split(draft)
+        if not self._narrow(draft.params.vectorize_factor):
+            yield from self.waves(draft)
+
     def grid_splits(self, draft: Geometry) -> Options:
-        problem = self.problem
-        far = problem.input_bytes > WAVES_BEYOND_L2S * self.device.l2_bytes
-        long = cdiv(draft.max_splits, self._room(draft)) >= FEWEST_WAVE_SPLITS
-        worthwhile = problem.sums_across or (far and long and not self._narrow(draft.params.vectorize_factor))
-        if self.pins.get("persistent", worthwhile):
+        if self.pins.get("persistent", self.problem.sums_across):
             yield from self.waves(draft)
         yield from super().grid_splits(draft)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp, is_pow2, powers_of_two
 from heuristics.backtracking import Options
-from heuristics.common import MOST_POLLED_SLOTS, Heuristic, nearest_first
+from heuristics.common import Heuristic, nearest_first
 from heuristics.device import LINE_BYTES, MAX_ACCESS_BYTES, MAX_REGISTERS_PER_THREAD, SECTOR_BYTES, WARP_SIZE
 from heuristics.geometry import Geometry
 from heuristics.named_ops import WELFORD_STATE
@@ -23,6 +23,8 @@ SHORT_ROWS = 512
 # shuffles, shared memory and L2. So an input that stays on chip gets no more of those than keeps a thread
 # at about this many loads.
 LOADS_PER_THREAD = 14
+# With fewer elements in a vector, a block cannot turn its tile, and merges its lanes more slowly.
+TURNED_VECTOR = 4
 # With 255 registers each, these fill an SM's register file, and spend the least of it on state.
 WARPS_PER_SM = 8
 # Whole splits must fill this share of the SMs, or smaller blocks share out the work better.
@@ -32,11 +34,13 @@ DRAM_BOUND_L2S = 4
 
 
 class Rung(NamedTuple):
-    """A step on the ladder of grids, each of which has twice the lanes of the one before."""
+    """A step on the ladder of grids, each of which has more lanes than the one before."""
 
     vector: int
     warps: int
     sms: int
+    loads: int = LOADS_PER_THREAD
+    tiny: bool = False
 
 
 class OuterHeuristic(Heuristic):
@@ -63,11 +67,13 @@ class OuterHeuristic(Heuristic):
 
     def _ladder(self) -> Iterator[Rung]:
         all_sms, widest = self.device.sm_count, self._widest[0]
-        half, pair = cdiv(all_sms, 2), min(2, widest)
+        half, small, least = cdiv(all_sms, 2), WARPS_PER_SM // 2, min(TURNED_VECTOR, widest)
         if self.problem.state_size < WELFORD_STATE:  # merging lanes of a variance costs too much for this
-            yield Rung(1, WARPS_PER_SM // 2, half)
-        yield from (Rung(pair, WARPS_PER_SM // 2, half), Rung(pair, WARPS_PER_SM, half))
-        yield from (Rung(vector, WARPS_PER_SM, all_sms) for vector in powers_of_two(pair, widest))
+            yield Rung(1, small, half, tiny=True)
+        else:
+            yield Rung(least, small, cdiv(half, 2), LOADS_PER_THREAD // 4, tiny=True)
+        yield from (Rung(least, warps, half, LOADS_PER_THREAD // 2) for warps in (small, WARPS_PER_SM))
+        yield from (Rung(vector, WARPS_PER_SM, all_sms) for vector in powers_of_two(least, widest))
 
     @cached_property
     def _rung(self) -> Rung | None:
@@ -76,9 +82,21 @@ class OuterHeuristic(Heuristic):
             return None
         for rung in self._ladder():
             lanes = rung.vector * rung.warps * WARP_SIZE * rung.sms
-            if self.problem.reduce_size * self.problem.keep_size <= lanes * LOADS_PER_THREAD:
+            if self.problem.reduce_size * self.problem.keep_size <= lanes * rung.loads:
                 break
         return rung
+
+    @cached_property
+    def _streams_twice(self) -> bool:
+        return self.problem.passes > 1 and not (self._rung or self._short)
+
+    @cached_property
+    def _has_many_warps(self) -> bool:
+        """One input leaves room for tiles in half of the registers, so an SM may have twice the threads."""
+        return self._streams_twice and len(self.problem.loaded_itemsizes) == 1
+
+    def _fills(self, draft: Geometry, blocks: int) -> bool:
+        return blocks // draft.tiles * draft.tiles >= LEAST_FILL * blocks
 
     @cached_property
     def _short_width(self) -> int:
@@ -92,7 +110,8 @@ class OuterHeuristic(Heuristic):
         wanted = self._rung.vector if self._rung else widest
         if self._rung and self._short:
             loads = cdiv(self.problem.reduce_size * self._short_width, WARPS_PER_SM * WARP_SIZE)
-            wanted = min(widest, max(ceil_pow2(cdiv(loads, LOADS_PER_THREAD)), wanted // 2))
+            least = wanted // 2 if self._rung.sms == self.device.sm_count else 1
+            wanted = min(widest, max(ceil_pow2(cdiv(loads, LOADS_PER_THREAD)), least))
         if wanted < widest:
             reason = (
                 f"a small input: {widest} would be legal, but each element of a vector adds state to merge"
@@ -109,15 +128,15 @@ class OuterHeuristic(Heuristic):
             ), "whole cache lines, and a tile for every SM"
         if self._short:
             return self._short_width * problem.itemsize, "few rows: narrow tiles spread out with no exchange"
-        if rung and rung.warps < WARPS_PER_SM:
+        if rung and rung.tiny:
             return SECTOR_BYTES // 2, "a tiny input: the narrower the tile, the fewer partials a block reads"
         if rung and rung.vector * problem.itemsize < MAX_ACCESS_BYTES:
             return SECTOR_BYTES, "a small input: one sector wide, since a block reads its tile's partials"
         if problem.input_bytes <= self.on_chip_bytes:
             return 2 * SECTOR_BYTES, "two sectors wide: a balance of DRAM bursts and partials to read"
-        if problem.input_bytes <= DRAM_BOUND_L2S * self.device.l2_bytes:
+        if problem.input_bytes <= DRAM_BOUND_L2S * self.device.l2_bytes and not self._has_many_warps:
             return LINE_BYTES, "a large input: whole cache lines"
-        return 2 * LINE_BYTES, "far larger than L2: two cache lines wide, for long DRAM bursts"
+        return 2 * LINE_BYTES, "a long stream: two cache lines wide, for long DRAM bursts"
 
     def natural_width(self, vector: int) -> tuple[int, str]:
         problem = self.problem
@@ -162,12 +181,14 @@ class OuterHeuristic(Heuristic):
             vectors = self.problem.reduce_size * p.tile_width // p.vectorize_factor
             warps = clamp(ceil_pow2(cdiv(vectors, 4 * WARP_SIZE)), 1, WARPS_PER_SM)
             return self.warps(warps, "few rows: at least four loads a thread")
+        if self._has_many_warps and self._fills(draft, sms):
+            return self.warps(2 * WARPS_PER_SM, "one large block an SM, which leaves the fewest partials")
         if rung is None:
-            return self.warps(WARPS_PER_SM, "two blocks an SM, so that one loads while the other computes")
+            return self.warps(WARPS_PER_SM, "a block of this size keeps enough loads in flight")
         if rung.warps < WARPS_PER_SM:
-            return self.warps(rung.warps, "a tiny input: few warps merge their results sooner")
+            return self.warps(rung.warps, "a small input: few warps merge their results sooner")
         splits = rung.sms // draft.tiles
-        relayed = splits * p.row_fold * p.tile_width > MOST_POLLED_SLOTS * rung.warps * WARP_SIZE
+        relayed = splits * p.row_fold * p.tile_width > self.most_polled * rung.warps * WARP_SIZE
         if rung.sms == sms and (relayed or splits * draft.tiles < LEAST_FILL * sms):
             return self.warps(
                 rung.warps // 2, "two small blocks an SM: they share out tiles and merging more evenly"
@@ -183,6 +204,9 @@ class OuterHeuristic(Heuristic):
         )
         if self._rung and draft.params.num_warps <= WARPS_PER_SM and not crowded:
             yield MAX_REGISTERS_PER_THREAD, "few threads with many registers keep the most data on chip"
+        alone = self._streams_twice and self._fills(draft, self.device.sm_count)
+        if alone and not self._has_many_warps and draft.params.num_warps == WARPS_PER_SM:
+            yield MAX_REGISTERS_PER_THREAD, "with several inputs, state would take half of fewer registers"
         yield from super().register_limit(draft)
 
     def grid_splits(self, draft: Geometry) -> Options:

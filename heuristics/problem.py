@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from math import gcd, prod
 
 from heuristics import grouping
@@ -154,6 +155,14 @@ class Problem:
         return self.reduce_size * self.keep_size * each
 
     @cached_property
+    def moved_bytes(self) -> int:
+        """Every operand, each time that it is read or written."""
+        return sum(
+            (o.is_read + o.output) * o.itemsize * prod(compress(self.extents, o.strides))
+            for o in self.operands
+        )
+
+    @cached_property
     def foldable(self) -> bool:
         """Whether this is [reduce, keep] with no gaps, so that several rows can be read as one."""
         dense = (self.keep_size, 1)
@@ -201,11 +210,15 @@ class Problem:
             axis -= 1
         return axis
 
+    @cached_property
+    def run_length(self) -> int:
+        return prod(self.extents[self._run_start :])
+
     def max_vectorize_factor(self, row_fold: int = 1) -> int:
         """The most elements in one access that every full-size operand allows."""
         folded, start = row_fold > 1 and self.foldable, self._run_start
         # After folding, a vector may cross from one row into the next, but not past the tensor's end.
-        contiguous = prod(self.extents[start:]) * (gcd(row_fold, self.reduce_size) if folded else 1)
+        contiguous = self.run_length * (gcd(row_fold, self.reduce_size) if folded else 1)
         factor = gcd(MAX_ACCESS_BYTES // self.itemsize, contiguous)
         for operand in self.full_size:
             outer, inner = () if folded else operand.strides[:start], operand.strides[-1]

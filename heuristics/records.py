@@ -1,5 +1,6 @@
 """Dataclasses as versioned dicts, the form in which users store them."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import MISSING, fields
 from typing import Any
@@ -26,3 +27,19 @@ def record_fields(cls: Any, record: Mapping[str, Any], version: int) -> dict[str
     if missing := [name for name, field in known.items() if field.default is MISSING and name not in values]:
         raise ValueError(f"this {cls.__name__} lacks {', '.join(missing)}")
     return values
+
+
+def read_record(path: str | os.PathLike[str], most_bytes: int) -> Any:
+    """A JSON file's content. Any fault is a ValueError."""
+    import json  # few callers need it, and this package must be quick to import
+
+    try:
+        with open(path, "rb") as file:
+            content = file.read(most_bytes + 1)
+        if len(content) > most_bytes:
+            raise ValueError(f"it is larger than the limit of {most_bytes >> 20} MiB")
+        return json.loads(content)
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from heuristics import Device, Problem, ReductionParams, check, schedule
+from heuristics.records import read_record
 from schedulers.files import write_atomically
 
 FORMAT = "reduction-schedulers winners"
@@ -49,14 +50,8 @@ class Winners:
     @staticmethod
     def read(path: Path) -> "Winners":
         try:
-            with path.open("rb") as file:
-                content = file.read(MAX_FILE_BYTES + 1)
-            if len(content) > MAX_FILE_BYTES:
-                raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-            return Winners(_entries(json.loads(content)))
-        except OSError as error:
-            raise ValueError(f"cannot read winners from {path}: {error.strerror}") from None
-        except (ValueError, RecursionError) as error:
+            return Winners(_entries(read_record(path, MAX_FILE_BYTES)))
+        except ValueError as error:
             raise ValueError(f"cannot read winners from {path}: {error}") from None
 
 

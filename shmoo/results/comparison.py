@@ -35,10 +35,12 @@ class ProblemResult:
     peers_us: dict[str, float]
     limit_us: float | None
     interleaved: bool
+    unrivalled: bool
+    """A search timed only the pick, as when its budget ran out."""
 
     @property
     def regret(self) -> float | None:
-        return _ratio(self.heuristic_us, self.best_us)
+        return None if self.unrivalled else _ratio(self.heuristic_us, self.best_us)
 
     @property
     def best_peer(self) -> str | None:
@@ -198,6 +200,8 @@ def problem_result(rows: list[Row], named: dict[str, list[Size]]) -> ProblemResu
         peers_us={name: times[name] for name in PEERS if name in times},
         limit_us=times.get(LIMIT),
         interleaved=final is not None,
+        unrivalled=any(row.final is None for row in timed)
+        and len({row.params for row in rows} - {None}) == 1,
     )
 
 

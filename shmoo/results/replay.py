@@ -51,7 +51,7 @@ def replay(frame: pd.DataFrame, heuristic: Heuristic = schedule, *, device: Devi
     records, names = [], card_names(timed)
     for environment, problems in timed.items():
         card = device or device_of(environment.card)
-        records += [_where(p, names[environment]) | _outcome(p, heuristic, card) for p in problems]
+        records += [_where(p, names[environment]) | outcome_of(p, card, heuristic) for p in problems]
     return Replay(pd.DataFrame(records, columns=_COLUMNS))
 
 
@@ -66,7 +66,7 @@ def _where(problem: Recorded, card: str) -> dict[str, Any]:
     }
 
 
-def _outcome(problem: Recorded, heuristic: Heuristic, device: Device) -> dict[str, Any]:
+def outcome_of(problem: Recorded, device: Device, heuristic: Heuristic = schedule) -> dict[str, Any]:
     question = problem.workload.problem()
     try:
         params = heuristic(question, device)

@@ -33,4 +33,5 @@ def _best(path: Path) -> dict[tuple[str, str], ReductionParams]:
         (c.environment.card, result.workload.key): result.best
         for c in reversed(found)
         for result in c.problems
+        if not result.unrivalled
     }

@@ -1,0 +1,1 @@
+"""Fit the cost model's constants to a card."""

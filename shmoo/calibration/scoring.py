@@ -1,0 +1,91 @@
+"""A fit, judged on problems that played no part in it."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from heuristics import Device, predicted_us
+from shmoo.results.recorded import Recorded
+from shmoo.results.replay import outcome_of
+from shmoo.workload import Workload
+
+FOLDS = 3
+# Two finals of the same schedules differ by about this much.
+REGRET_NOISE = 1.003
+
+
+def left_out(workloads: Iterable[Workload], fold: int = 1) -> set[Workload]:
+    """All problems of every third channel count or width, in each family. Random ones would have twins."""
+    workloads, widths = list(workloads), defaultdict(set)
+    for workload in workloads:
+        widths[workload.family].add(workload.c)
+    return {w for w in workloads if w.c in sorted(widths[w.family])[fold::FOLDS]}
+
+
+class Score(NamedTuple):
+    geomean_regret: float
+    p95_regret: float
+    model_error: float
+    """The median share by which the predicted time of a problem's best schedule is off."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """For one model of card. The scores are of problems left out of the fit, with both picks timed."""
+
+    start: Device
+    fitted: Device
+    fitted_problems: int
+    scored_problems: int
+    missing_problems: int
+    before: Score
+    after: Score
+    path: Path
+
+    @property
+    def device(self) -> Device:
+        """What the profile holds: the fitted costs, unless they pick worse."""
+        better = self.after.geomean_regret <= REGRET_NOISE * self.before.geomean_regret
+        return self.fitted if better else self.start
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.start.name}: fitted on {self.fitted_problems} problems, "
+            f"and scored on {self.scored_problems} of other widths.",
+            f"{'':8}{'regret':>8}{'95th percentile':>17}{'error of the model':>20}",
+        ]
+        for name, (mean, p95, error) in (("before", self.before), ("after", self.after)):
+            lines.append(f"{name:8}{mean:8.3f}{p95:17.3f}{error:20.1%}")
+        if self.missing_problems:
+            lines.append(f"{self.missing_problems} more have a pick that was never timed, and no score.")
+        if self.device is not self.fitted:
+            lines.append("The fit picks worse, so the profile keeps the costs from before.")
+        return "\n".join([*lines, f"Wrote {self.path}"])
+
+
+def scores(problems: Sequence[Recorded], devices: Sequence[Device]) -> tuple[int, list[Score]]:
+    """The number of problems on which every device's pick was timed, and each device's score on those."""
+    regrets = [[outcome_of(problem, device).get("regret") for device in devices] for problem in problems]
+    scored = [(problem, row) for problem, row in zip(problems, regrets, strict=True) if all(row)]
+    if not scored:
+        raise ValueError("no problem that was left out of the fit has times for its picks: sweep more sizes")
+    found = []
+    for position, device in enumerate(devices):
+        column = [row[position] for _, row in scored]
+        errors = [_model_error(problem, device) for problem, _ in scored]
+        found.append(
+            Score(
+                statistics.geometric_mean(column), float(np.quantile(column, 0.95)), statistics.median(errors)
+            )
+        )
+    return len(scored), found
+
+
+def _model_error(problem: Recorded, device: Device) -> float:
+    params, time = min(problem.widest_round.items(), key=lambda entry: entry[1])
+    return abs(predicted_us(problem.workload.problem(), device, params) / time - 1)
