@@ -118,7 +118,9 @@ class _Space:
         tile = {field: getattr(pick, field) for field in TILE_FIELDS}
         grid = tile | {"row_fold": pick.row_fold, "grid_splits": pick.grid_splits}
         yield grid | {"flip_grid": not pick.flip_grid}
-        yield tile | {"reentrant": True}
+        # Rows that are not folded must still have two tiles to loop over.
+        halved = min(pick.tile_width, max(pick.vectorize_factor, ceil_pow2(self.problem.keep_size) // 2))
+        yield tile | {"reentrant": True} | ({"tile_width": halved} if pick.row_fold > 1 else {})
         yield tile | {"row_fold": 1}
         yield {"cooperative": not pick.cooperative}
         yield {"grid_splits": 1}
