@@ -63,8 +63,8 @@ class Prediction(NamedTuple):
         return dict(sorted(zip(_PART_NAMES, self[1:], strict=True), key=lambda part: -part[1]))
 
 
-_PART_NAMES = ("launches", "the exchange", "DRAM traffic", "L2 traffic")
-_PART_NAMES += ("cache lines in the SMs", "waiting for loads", "arithmetic")
+_PART_NAMES = ["launches", "the exchange", "DRAM traffic", "L2 traffic", "cache lines in the SMs"]
+_PART_NAMES += ["waiting for loads", "arithmetic"]
 
 
 def work_of(geometry: Geometry, device: Device) -> Work:

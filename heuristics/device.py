@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from itertools import pairwise
 from typing import Any
 
 from heuristics.costs import Costs
@@ -110,11 +109,3 @@ BUILT_IN = {
         ("b200", (10, 0), 148, 126, 2048, 32, 228, 8000),
     ]
 }
-
-
-def built_in_like(card: str) -> Device | None:
-    """A driver's name has more words than ours, as in "NVIDIA H100 80GB HBM3"."""
-    words = "".join(c if c.isalnum() else " " for c in card.lower()).split()
-    return next(
-        (BUILT_IN[name] for name in (*words, *map("".join, pairwise(words))) if name in BUILT_IN), None
-    )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from heuristics.cost import predicted_us
+from heuristics.cost import prediction
 from heuristics.device import Device
 from heuristics.display import html_table
 from heuristics.geometry import Geometry
@@ -45,12 +45,15 @@ class Explanation:
 
     def _consequences(self) -> list[str]:
         geometry = Geometry(self.problem, self.params)
+        predicted = prediction(geometry, self.device)
+        parts = ", ".join(f"{name} {us:.1f}" for name, us in predicted.parts.items() if round(us, 1))
         return [
             f"Grid {geometry.grid[0]} × {geometry.grid[1]} of {geometry.threads} threads; tiles of "
             f"{geometry.keep_tile} kept × {geometry.reduce_tile} reduced.",
             f"It takes {_EXCHANGES[geometry.exchange]}.",
             *["A second, small launch adds up the blocks' partial sums."] * bool(self.problem.summed),
-            f"A model predicts {predicted_us(self.problem, self.device, self.params):.1f} us.",
+            f"A model predicts {predicted.us:.1f} us, bound by {next(iter(predicted.parts))}.",
+            f"Its parts, which overlap: {parts}.",
         ]
 
 

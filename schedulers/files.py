@@ -1,6 +1,7 @@
 """Where the library keeps files, and how it writes them."""
 
 import os
+import re
 import uuid
 from pathlib import Path
 
@@ -19,6 +20,11 @@ def cache_directory() -> Path:
 def data_directory() -> Path:
     """For what a user would miss."""
     return _directory("XDG_DATA_HOME", ".local/share")
+
+
+def profile_path(card: str) -> Path:
+    """Where the ops look for the device profile of a model of card."""
+    return data_directory() / "profiles" / f"{re.sub('[^a-z0-9]+', '-', card.lower())}.json"
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

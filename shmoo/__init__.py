@@ -5,7 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shmoo import plots
-    from shmoo.api import bench, compare, export, load, pack, rerun, save_report, save_winners, sweep
+    from shmoo.api import (
+        bench,
+        calibrate,
+        compare,
+        export,
+        load,
+        pack,
+        rerun,
+        save_report,
+        save_winners,
+        sweep,
+    )
     from shmoo.results.locating import RECORDING
     from shmoo.results.replay import replay
     from shmoo.sizes.selection import shapes
@@ -15,6 +26,7 @@ __all__ = [
     "RECORDING",
     "Size",
     "bench",
+    "calibrate",
     "compare",
     "export",
     "load",

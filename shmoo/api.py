@@ -7,6 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+from heuristics import Device
 from schedulers import Plan
 from schedulers.files import write_atomically
 from schedulers.tuned import Winners, problem_key
@@ -25,6 +26,8 @@ from shmoo.tuning.single import measure_again
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from shmoo.calibration.scoring import Calibration
 
 # With start-up and the comparison, the default sweep then ends within a minute on any machine.
 DEFAULT_SECONDS_WITH_NO_GPU = 45
@@ -55,7 +58,37 @@ def bench(
     """
     chosen, path = shapes() if sizes is None else _checked_sizes(sizes), _database(db)
     checked = _settings(settings | {"fresh": True})
-    return Session(chosen, path, checked, shown=progress, entrants=StoredBest(path)).run()
+    return Session(
+        chosen, path, checked, shown=progress, entrants=StoredBest(path), gpu_job="a benchmark"
+    ).run()
+
+
+def calibrate(
+    *,
+    db: PathLike | None = None,
+    results: PathLike | None = None,
+    output: PathLike | None = None,
+    device: Device | None = None,
+    budget: float | None = None,
+    progress: bool = True,
+) -> "list[Calibration]":
+    """Fit the cost model to each model of card, and write its profile where the ops look, or to `output`.
+
+    It sweeps the calibration suite into `db`. With `results`, it fits that database and needs no GPU;
+    `device` then describes a card that is not built in.
+    """
+    from shmoo.calibration import calibrating  # scipy and pandas are slow to import
+
+    target = None if output is None else Path(output)
+    if target:
+        calibrating.check_output(target)
+    if results is not None:
+        if db is not None or budget is not None:
+            raise ValueError("fitting stored results sweeps nothing, so it takes no db and no budget")
+        return calibrating.from_results(Path(results), target, device)
+    if device is not None:
+        raise ValueError("a device applies only to stored results: a sweep asks the card itself")
+    return calibrating.from_new_sweep(_database(db), target, Settings(peers=False, budget=budget), progress)
 
 
 def compare(db: PathLike | None = None) -> list[Comparison]:

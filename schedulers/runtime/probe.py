@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 
-from heuristics import Device
+from heuristics import Costs, Device
+from schedulers.files import profile_path
 
 # torch does not report this limit. These are the capabilities that hold more than the default.
 _BLOCKS_PER_SM = {(7, 0): 32, (8, 0): 32, (8, 9): 24, (9, 0): 32, (10, 0): 32}
 
 
 def probe_device(device: torch.device | str | int | None = None) -> Device:
-    """Describe a GPU of this machine; by default the current one."""
+    """Describe a GPU of this machine, by default the current one, with the costs of its profile."""
     if not torch.cuda.is_available() or torch.version.cuda is None:
         raise RuntimeError('there is no CUDA GPU to probe: use a built-in one, such as Device.named("h100")')
     chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device or "cuda")
@@ -36,4 +37,14 @@ def _probe(index: int) -> Device:
         shared_memory_per_sm=card.shared_memory_per_multiprocessor,
         # The clock is in kHz, and both of its edges move data. A card that shares the host's memory has none.
         dram_bandwidth=card.memory_clock_rate * 2000 * card.memory_bus_width // 8 or Device.dram_bandwidth,
+        costs=_costs(card.name),
     )
+
+
+def _costs(card: str) -> Costs:
+    try:
+        path = profile_path(card)
+        calibrated = path.exists()
+    except (OSError, RuntimeError):  # a missing or unreadable home
+        calibrated = False
+    return Device.load(path).costs if calibrated else Costs()

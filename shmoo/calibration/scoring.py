@@ -14,17 +14,17 @@ from shmoo.results.recorded import Recorded
 from shmoo.results.replay import outcome_of
 from shmoo.workload import Workload
 
-FOLDS = 3
+LEFT_OUT_EVERY = 3
 # Two finals of the same schedules differ by about this much.
 REGRET_NOISE = 1.003
 
 
-def left_out(workloads: Iterable[Workload], fold: int = 1) -> set[Workload]:
+def left_out(workloads: Iterable[Workload]) -> set[Workload]:
     """All problems of every third channel count or width, in each family. Random ones would have twins."""
     workloads, widths = list(workloads), defaultdict(set)
     for workload in workloads:
         widths[workload.family].add(workload.c)
-    return {w for w in workloads if w.c in sorted(widths[w.family])[fold::FOLDS]}
+    return {w for w in workloads if w.c in sorted(widths[w.family])[1::LEFT_OUT_EVERY]}
 
 
 class Score(NamedTuple):
@@ -70,7 +70,7 @@ class Calibration:
 
 def scores(problems: Sequence[Recorded], devices: Sequence[Device]) -> tuple[int, list[Score]]:
     """The number of problems on which every device's pick was timed, and each device's score on those."""
-    regrets = [[outcome_of(problem, device).get("regret") for device in devices] for problem in problems]
+    regrets = [[outcome_of(problem, device).get("regret", 0) for device in devices] for problem in problems]
     scored = [(problem, row) for problem, row in zip(problems, regrets, strict=True) if all(row)]
     if not scored:
         raise ValueError("no problem that was left out of the fit has times for its picks: sweep more sizes")

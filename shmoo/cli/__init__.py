@@ -18,6 +18,7 @@ _COMMANDS = {
     "report": ("reading", "Write figures and plots as one HTML page."),
     "explain": ("explaining", "Show a pick and its reasons."),
     "bench": ("measuring", "Time kernels, or a training step, against the peers."),
+    "calibrate": ("measuring", "Fit the cost model to this card, for the ops to use."),
     "shapes": ("reading", "List sizes as CSV."),
     "export": ("reading", "List measurements as CSV."),
     "winners": ("reading", "Save the best schedules for the ops to use."),

@@ -6,10 +6,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 import heuristics
-import schedulers
 from heuristics.device import BUILT_IN, MAX_ACCESS_BYTES
 from heuristics.named_ops import CHANNEL_NORMS, OPS
 from schedulers.source import named_program
+from shmoo.cli import options
 
 
 def explain(
@@ -25,7 +25,9 @@ def explain(
     strides: Annotated[str | None, Option(help="In elements, instead of a layout.")] = None,
     groups: Annotated[int | None, Option(help="For group norm.")] = None,
     alignment: Annotated[int, Option(help="Of the input's address, in bytes.")] = MAX_ACCESS_BYTES,
-    device: Annotated[str, Option(help=f"{', '.join(BUILT_IN)}, or live for this machine's GPU.")] = "h100",
+    device: Annotated[
+        str, Option(help=f"{', '.join(BUILT_IN)}, a profile's file, or live for this machine's GPU.")
+    ] = "h100",
     pin: Annotated[
         list[str] | None, Option(metavar="FIELD=VALUE", help="Fix a field. May be repeated.")
     ] = None,
@@ -44,20 +46,13 @@ def explain(
         alignment=alignment,
         groups=groups,
     )
-    card = _live_device() if device == "live" else heuristics.Device.named(device)
+    card = options.device_named(device)
     explanation = heuristics.explain(problem, card, **dict(map(_pin, pin or ())))
     print(explanation)
     program = named_program(problem, card, explanation.params)
     print(f"Its workspace is {program.workspace_bytes:,} bytes.")
     if source:
         print(f"\n{program.source}", end="")
-
-
-def _live_device() -> heuristics.Device:
-    try:
-        return schedulers.probe_device()
-    except RuntimeError as error:
-        raise ValueError(str(error)) from None
 
 
 def _numbers(name: str, text: str) -> list[int]:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -20,7 +20,9 @@ from shmoo.sizes.selection import DEFAULT_BATCH
 from shmoo.sizes.size import Size
 from shmoo.training import benchmark, printing
 from shmoo.training.recipe import Recipe
-from shmoo.tuning.outcome import SweepInterrupted, SweepResult
+from shmoo.tuning.outcome import SweepInterrupted
+
+Result = TypeVar("Result")
 
 
 def sweep(
@@ -122,6 +124,25 @@ def _bench_training(recipes: Sequence[Recipe], budget: float | None, profile: bo
         sys.exit(1)
 
 
+def calibrate(
+    db: options.Database = None,
+    budget: Annotated[float | None, typer.Option(metavar="SECONDS", help="A bound on the sweep.")] = None,
+    results: Annotated[
+        Path | None, typer.Option(metavar="DB", help="Fit these stored results instead; needs no GPU.")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME|FILE", help="With --results: a card that is not built in.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default, where the ops look.")
+    ] = None,
+) -> None:
+    """Sweep a few sizes, fit the cost model to them, score it on other sizes, and write a device profile."""
+    card = None if device is None else options.device_named(device)
+    where: dict[str, Any] = {"db": db, "results": results, "output": output}
+    print(*_until_interrupted(lambda: shmoo.calibrate(**where, device=card, budget=budget)), sep="\n\n")
+
+
 def rerun(
     row: Annotated[int, typer.Argument(help="The row's id, as `export` and warnings give it.")],
     db: options.Database = None,
@@ -148,7 +169,7 @@ def _chosen(plans: Path | None, **sources: Any) -> Sequence[Size | Plan]:
     return read_plans(plans)
 
 
-def _until_interrupted(run: Callable[[], SweepResult]) -> SweepResult:
+def _until_interrupted(run: Callable[[], Result]) -> Result:
     try:
         return run()
     except SweepInterrupted as interruption:

@@ -5,8 +5,20 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import schedulers
+from heuristics import Device
 from shmoo.settings import CHOICES
 from shmoo.sizes.suites import SUITES
+
+
+def device_named(name: str) -> Device:
+    """A built-in card, a profile's file, or "live"."""
+    if name != "live":
+        return Device.load(name) if Path(name).suffix or Path(name).is_file() else Device.named(name)
+    try:
+        return schedulers.probe_device()
+    except RuntimeError as error:
+        raise ValueError(str(error)) from None
 
 
 def _choice(name: str, help: str) -> Any:

@@ -7,6 +7,7 @@ from rich.table import Table
 
 from shmoo.results.comparison import SIZE_CLASSES, Comparison, ProblemResult, summary
 from shmoo.results.row import INTERPRETER, PEERS, abbreviation
+from shmoo.sizes.labels import printable
 from shmoo.terminal import console
 from shmoo.tuning.outcome import SweepResult
 from shmoo.workload import DIRECTIONS
@@ -75,7 +76,7 @@ def _size_row(result: ProblemResult, peers: Sequence[str]) -> list[str]:
     name = str(result.workload)
     if result.sizes:
         first, *others = result.sizes
-        label = "".join(c if c.isprintable() else repr(c)[1:-1] for c in first.label)
+        label = printable(first.label)
         name = " ".join(filter(None, (str(first), label, f"+{len(others)}" if others else "")))
     figures = (
         result.heuristic_us,

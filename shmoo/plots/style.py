@@ -15,6 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from shmoo.sizes.labels import printable
+
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Shapes or letters back it up.
 BLUE, SKY, GREEN, YELLOW = "#0072B2", "#56B4E9", "#009E73", "#F0E442"
 ORANGE, RED, PURPLE = "#E69F00", "#D55E00", "#CC79A7"
@@ -56,8 +58,7 @@ def say(axes: Axes, reason: str) -> None:
 
 def literal(text: str, width: int, lines: int = 3) -> str:
     """Wrapped, and shown as it is: matplotlib would take what lies between two `$` for maths."""
-    printable = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-    wrapped = textwrap.wrap(printable, width)
+    wrapped = textwrap.wrap(printable(text), width)
     return ("\n".join(wrapped[:lines]) + "…" * (len(wrapped) > lines)).replace("$", r"\$")
 
 

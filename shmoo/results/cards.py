@@ -1,15 +1,20 @@
 """The cards in the results, which store only a name: their `Device`, and what to call them."""
 
+import re
 from collections.abc import Iterable
+from itertools import pairwise
 
 from heuristics import Device
-from heuristics.device import built_in_like
+from heuristics.device import BUILT_IN
 from shmoo.results.row import Environment
 
 
 def device_of(card: str) -> Device:
-    if device := built_in_like(card):
-        return device
+    """A driver's name has more words than ours, as in "NVIDIA H100 80GB HBM3"."""
+    words = re.findall(r"[a-z0-9]+", card.lower())
+    for name in (*words, *map("".join, pairwise(words))):
+        if name in BUILT_IN:
+            return BUILT_IN[name]
     raise ValueError(f"no built-in device matches the card {card!r}: describe it with device=")
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from schedulers.files import data_directory, write_atomically
 
-RECORDING = Path(__file__).parent.parent / "recordings" / "timm.sqlite.xz"
+RECORDING = Path(__file__).parent.parent / "recordings" / "h100.sqlite.xz"
 
 PathLike = str | os.PathLike[str]
 
@@ -37,4 +37,4 @@ def locate(db: PathLike | None) -> Source:
         with suppress(OSError, RuntimeError):
             if (last := Path(os.fsdecode(_pointer().read_bytes()))).is_file():
                 return Source(last, f"the last local GPU sweep, {last}")
-    return Source(RECORDING, "the H200 recording that ships in the package")
+    return Source(RECORDING, "the H100 recording that ships in the package")

@@ -72,6 +72,20 @@ def _slow_elsewhere() -> list[Size]:
     ]
 
 
+def _calibration() -> list[Size]:
+    """Sizes near which the cost model changes its mind, with at least three widths in each family."""
+    outer = ((16, 40, 7), (64, 96, 14), (128, 56, 28), (64, 256, 28), (128, 144, 56))
+    contiguous = ((16, 32, 28), (32, 48, 56), (64, 80, 56), (64, 96, 64), (128, 32, 56), (96, 160, 56))
+    rows = ((8192, 512), (4096, 3072), (16, 40_960), (64, 262_144))
+    sums = product(((4, 49_152), (24, 196_608), (96, 786_432), (6144, 48), (49_152, 640)), (0, 1))
+    return [
+        *_square(outer),
+        *_square(contiguous, "contiguous"),
+        *(Size(n, c, op="layer_norm") for n, c in rows),
+        *(Size(n, c, op="sum", dims=(dim,)) for (n, c), dim in sums),
+    ]
+
+
 SUITES: dict[str, Callable[[], list[Size]]] = {
     "sample": lambda: _square(_SAMPLE),
     "timm": lambda: _square(sorted({point for grid in _TIMM_GRIDS for point in product(*grid)})),
@@ -84,4 +98,5 @@ SUITES: dict[str, Callable[[], list[Size]]] = {
     "inner": lambda: _plain(1),
     "outer": lambda: _plain(0),
     "slow-elsewhere": _slow_elsewhere,
+    "calibration": _calibration,
 }

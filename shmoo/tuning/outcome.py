@@ -4,8 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from heuristics import Device
 from shmoo.results.comparison import Comparison
-from shmoo.results.row import INTERPRETER
+from shmoo.results.row import INTERPRETER, Environment
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,8 @@ class SweepResult:
     """Problems are named like `256x72x28x28 forward`."""
 
     db: Path
+    devices: dict[Environment, Device]
+    """As each model of card described itself."""
     comparisons: list[Comparison]
     """One for each model of card, over this sweep's problems."""
     new_rows: int

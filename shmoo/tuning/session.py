@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 
+from heuristics import Device
 from schedulers import Plan
 from shmoo.pool import Launcher, Pool, PoolClosed, open_local_pool, open_ray_pool
 from shmoo.pool.cores import ranks_on_host, usable_cores
@@ -50,12 +51,16 @@ class Session:
         shown: bool,
         entrants: Entrants | None = None,
         budget_with_no_gpu: float | None = None,
+        gpu_job: str | None = None,
     ) -> None:
+        """`gpu_job` names work that is pointless with no GPU, and is then refused."""
         self.db, self.settings = db, settings
         self.sizes = [size for size in sizes if isinstance(size, Size)]
         self.workloads = workloads(sizes, settings.directions, settings.dtype)
         self.stop, self.progress = Stop(settings.budget), Progress(shown)
         self._entrants, self._budget_with_no_gpu = entrants, budget_with_no_gpu
+        self._gpu_job = gpu_job
+        self._devices: dict[Environment, Device] = {}
         self._launcher = Launcher()
         self._pool: Pool | None = None
         self._backlogs: dict[Environment, Backlog] = {}
@@ -104,11 +109,12 @@ class Session:
         for station in self._pool.stations:
             device = runner.Runner(station, self.settings)
             models[device.environment].append(device)
+            self._devices[device.environment] = device.device
         if any(devices[0].timed for devices in models.values()):
             remember_gpu_sweep(self.db)
-        elif self._entrants:
+        elif self._gpu_job:
             raise ValueError(
-                "a benchmark needs a GPU, and none is visible. `shmoo compare` shows a recorded one"
+                f"{self._gpu_job} needs a GPU, and none is visible. `shmoo compare` shows a recording"
             )
         elif self._budget_with_no_gpu and self.settings.budget is None:
             self.stop.deadline = self.stop.started + self._budget_with_no_gpu
@@ -150,6 +156,7 @@ class Session:
         left = {w for backlog in backlogs for w in backlog.unfinished.copy()}
         return SweepResult(
             db=self.db,
+            devices=self._devices,
             comparisons=comparisons(rows, self.sizes),
             new_rows=self.progress.new_rows,
             skipped={str(w): reason for backlog in backlogs for w, reason in backlog.skipped.items()},

@@ -7,7 +7,7 @@ from dataclasses import FrozenInstanceError, replace
 
 import pytest
 
-from heuristics import Device, ReductionParams
+from heuristics import Costs, Device, ReductionParams
 from heuristics.params import FIELD_TYPES
 
 PARAMS = ReductionParams(fastest_dim=False)
@@ -56,3 +56,28 @@ def test_heuristics_imports_only_the_standard_library():
     script = "import sys; a = set(sys.modules); import heuristics; print(*set(sys.modules) - a)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert {name.partition(".")[0] for name in loaded.split()} - sys.stdlib_module_names == {"heuristics"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_profile_loads_with_its_costs(encoding, tmp_path):
+    device = replace(Device.named("l40s"), costs=Costs(poll_us=2))
+    (tmp_path / "card").write_text(json.dumps(device.to_dict()), encoding)
+    assert Device.load(tmp_path / "card") == device
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"costs": {"poll_us": 0}}, "poll_us must be a positive number"),
+        ({"costs": {"poll_us": float("nan")}}, "poll_us must be a positive number"),
+        ({"costs": {"usable_l2": 2}}, "at most 1"),
+        ({"costs": {"polls": 1}}, "no field 'polls'"),
+        ({"costs": None}, "is a dict"),
+        ({"version": 2}, "format version 2"),
+        ({"name": "x" * 2**20}, "limit of 1 MiB"),
+    ],
+)
+def test_a_bad_profile_names_its_file_and_cause(change, cause, tmp_path):
+    (tmp_path / "card").write_text(json.dumps(Device.named("h100").to_dict() | change))
+    with pytest.raises(ValueError, match=f"{tmp_path}.*{cause}"):
+        Device.load(tmp_path / "card")

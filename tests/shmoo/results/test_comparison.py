@@ -42,5 +42,11 @@ def test_a_schedule_that_was_ever_last_seen_wrong_never_wins():
 
 
 def test_cards_are_never_compared_with_each_other():
-    found = comparisons([row(PICK, 5), row(OTHER, 1, environment=CARD._replace(card="Faster"))], [])
+    faster = CARD._replace(card="Faster")
+    found = comparisons([row(PICK, 5), row(OTHER, 6), row(OTHER, 1, environment=faster)], [])
     assert [(c.environment.card, c.geomean_regret) for c in found] == [("Faster", None), (CARD.card, 1)]
+
+
+def test_a_search_that_timed_only_the_pick_gives_no_regret():
+    rows = [row(PICK, 5), row(PICK, 5, final=2), row("cudnn", 10, final=2)]
+    assert (only(rows).geomean_regret, only(rows).problems[0].ratios()["heuristic_speedup"]) == (None, 2)

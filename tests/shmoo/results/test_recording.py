@@ -1,29 +1,85 @@
-"""The recording that ships in the package."""
+"""The recording that ships in the package, and the heuristic replayed on it."""
+
+import statistics
+
+import pytest
 
 import shmoo
-from heuristics import Device, predicted_us
+from heuristics import Device, ReductionParams, predicted_us, schedule
 from shmoo.results.locating import RECORDING, locate
 from shmoo.results.row import peers_of
 
+TIMM = "channels-last batch norm"
+# What today's heuristic scores: regret's geometric mean and 95th percentile, and the picks with no time.
+# Lower these when it improves. A pick that is new to the recording needs a new sweep.
+SCORES = {
+    TIMM: (1.0135, 1.070, 3),
+    "contiguous batch norm": (1.0230, 1.160, 0),
+    "channels-last group norm": (1.0210, 1.083, 0),
+    "layer norm, RMS norm and softmax": (1.0095, 1.044, 0),
+    "plain reductions": (1.0275, 1.100, 0),
+}
 
-def test_it_covers_every_timm_size_both_ways_with_no_failure():
-    (comparison,) = shmoo.compare(RECORDING)
-    assert comparison.environment.card.split()[-1] in locate(RECORDING).description
+
+@pytest.fixture(scope="module")
+def frame():
+    return shmoo.load(RECORDING)
+
+
+@pytest.fixture(scope="module")
+def comparison():
+    (only,) = shmoo.compare(RECORDING)
+    return only
+
+
+def setbacks(frame, heuristic):
+    found = []
+    for (_, family), score in shmoo.replay(frame, heuristic).summary.iterrows():
+        mean, p95, missing = SCORES[family]
+        if score.missing > missing:
+            found.append(f"{family}: missing coverage, for {score.missing:.0f} picks")
+        if score.geomean_regret > mean or score.p95_regret > p95 or score.failed or score.refused:
+            found.append(
+                f"{family}: regret {score.geomean_regret:.4f}, 95th percentile {score.p95_regret:.3f}"
+            )
+    return found
+
+
+def test_it_covers_every_timm_size_both_ways_and_no_schedule_failed(comparison, frame):
     assert all(comparison.environment)
-    assert set(comparison.statuses) == {"ok"}
+    assert locate(RECORDING).description.split()[1] in comparison.environment.card
+    assert set(frame[frame.status != "ok"].contender) <= {"aten"}
     for direction in ("forward", "backward"):
-        results = comparison.select(direction)
+        results = comparison.by_family()[TIMM].select(direction)
         assert len(results) == 132
         assert {size for result in results for size in result.sizes} == set(shmoo.shapes(suite="timm"))
-        assert all(
-            r.interleaved and r.regret and r.limit_us and list(r.peers_us) == peers_of(r.workload, True)
-            for r in results
-        )
+        assert all(r.interleaved and r.heuristic_us for r in results)
+        benched = [r for r in results if r.limit_us and list(r.peers_us) == peers_of(r.workload, True)]
+        assert len(benched) == {"forward": 131, "backward": 130}[direction]
     assert RECORDING.stat().st_size < 1 << 20
 
 
-def test_the_predicted_time_of_the_recorded_picks_is_as_close_as_the_manual_says():
-    (comparison,) = shmoo.compare(RECORDING)
-    h200 = Device.named("h200")
-    ratios = [predicted_us(r.workload.problem(), h200, r.pick) / r.heuristic_us for r in comparison.problems]
-    assert 0.65 <= min(ratios) <= max(ratios) <= 1.35
+def test_the_heuristics_regret_has_not_grown(frame):
+    assert set(frame.family) == set(SCORES)
+    assert setbacks(frame, schedule) == []
+
+
+def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart(frame):
+    def narrow(problem, device):
+        return schedule(problem, device, vectorize_factor=max(1, problem.max_vectorize_factor() // 2))
+
+    def unheard_of(problem, device):
+        return ReductionParams(fastest_dim=problem.fastest_dim, register_limit=99)
+
+    rows = frame[frame.family == "layer norm, RMS norm and softmax"]
+    assert any(": regret" in setback for setback in setbacks(rows, narrow))
+    assert setbacks(rows, unheard_of) == ["layer norm, RMS norm and softmax: missing coverage, for 40 picks"]
+
+
+def test_the_predicted_time_of_the_recorded_picks_is_as_close_as_the_manual_says(comparison):
+    h100 = Device.named("h100")
+    for name, family in comparison.by_family().items():
+        ratios = [predicted_us(r.workload.problem(), h100, r.pick) / r.heuristic_us for r in family.problems]
+        most, usual = (2.1, 0.12) if name == "plain reductions" else (1.5, 0.08)
+        assert 0.69 <= min(ratios) <= max(ratios) <= most
+        assert statistics.median(abs(ratio - 1) for ratio in ratios) <= usual

@@ -11,7 +11,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from heuristics import Device, ReductionParams, candidates, schedule
+from heuristics import Costs, Device, ReductionParams, candidates, predicted_us, schedule
 from shmoo.workload import Workload
 
 DEVICE = Device.named("h100")
@@ -94,7 +94,11 @@ def check(workload, contender, l2):
 def _timing(workload, contender):
     if isinstance(contender, str):
         return {"time_us": PEER_TIMES[contender], "spread_us": 0.1}
-    return {"time_us": true_time(Workload(*workload), ReductionParams.from_dict(contender)), "spread_us": 0.1}
+    workload, params = Workload(*workload), ReductionParams.from_dict(contender)
+    if costs := _script().get("costs"):  # a card that follows the cost model, with other constants
+        time_us = predicted_us(workload.problem(), replace(DEVICE, costs=Costs(**costs)), params)
+        return {"time_us": time_us, "spread_us": 0.1}
+    return {"time_us": true_time(workload, params), "spread_us": 0.1}
 
 
 def measure(workload, contender, timer, l2, timing_ms, hopeless_us):
