@@ -3,9 +3,11 @@
 python benchmarks/pick_time.py
 """
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import replace
 
@@ -18,7 +20,13 @@ IMPORT = "import time; start = time.perf_counter(); import heuristics; print(tim
 
 
 def import_ms() -> float:
-    return 1e3 * float(subprocess.check_output([sys.executable, "-c", IMPORT]))
+    """From compiled files, as an installed package has them."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        runs = [
+            subprocess.check_output([sys.executable, "-c", IMPORT], env=environment) for _ in range(REPEATS)
+        ]
+    return 1e3 * statistics.median(map(float, runs))
 
 
 def pick_us(problem: Problem, device: Device) -> float:
@@ -29,7 +37,7 @@ def pick_us(problem: Problem, device: Device) -> float:
 
 
 def main() -> None:
-    print(f"import heuristics: {statistics.median(import_ms() for _ in range(REPEATS)):.0f} ms")
+    print(f"import heuristics: {import_ms():.0f} ms")
     h100 = Device.named("h100")
     for name, suite in SUITES.items():
         problems = [workload.problem() for workload in workloads(suite(), DIRECTIONS, None)]

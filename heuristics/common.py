@@ -1,5 +1,6 @@
 """The choices that inner and outer reductions make alike, once the tile is settled."""
 
+from bisect import bisect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -208,7 +209,7 @@ class Heuristic:
         yield True, f"grid y holds only {MAX_GRID_Y:,} splits"
 
     def held(self, room: int) -> int:
-        return max((count for count in self.held_tile_counts if count <= room), default=1)
+        return self.held_tile_counts[max(0, bisect(self.held_tile_counts, room) - 1)]
 
     def _room(self, draft: Geometry) -> int:
         """The most tiles that a block can hold."""

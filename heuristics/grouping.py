@@ -5,6 +5,8 @@ from dataclasses import replace
 from math import prod
 from typing import TYPE_CHECKING
 
+from heuristics.params import varied
+
 if TYPE_CHECKING:
     from heuristics.problem import Problem
 
@@ -40,12 +42,12 @@ def grouped_view(problem: "Problem") -> "Problem":
     order = [*columns, *rows] if axes[-1] in rows else [*(rows or [None]), *columns]
 
     def ordered(values: Sequence[int], filler: int) -> tuple[int, ...]:
-        return tuple(filler if axis is None else values[axis] for axis in order)
+        return tuple([filler if axis is None else values[axis] for axis in order])
 
     return replace(
         problem,
         extents=ordered(problem.extents, 1),
         reduced=tuple(axis not in columns for axis in order),
-        operands=tuple(replace(o, strides=ordered(o.strides, 0)) for o in problem.operands),
+        operands=tuple(varied(o, {"strides": ordered(o.strides, 0)}) for o in problem.operands),
         group_size=prod(problem.extents[axis] for axis in grouped),
     )

@@ -1,6 +1,7 @@
 """The entry points: a problem and a device in, params out."""
 
 from collections.abc import Mapping
+from math import prod
 from typing import Any
 
 from heuristics.backtracking import PINNED, Decision, decide
@@ -61,17 +62,18 @@ def _groupings(problem: Problem, device: Device) -> list[tuple[bool, str]]:
         return [(True, "a summed output needs each channel's sum by itself")]
     if not problem.group_axes:
         return [(False, "there are no short runs to lay side by side")]
-    vectors = problem.reduce_size // problem.max_vectorize_factor()
+    vector = problem.max_vectorize_factor()
+    vectors = problem.reduce_size // vector
     if vectors <= ONE_BLOCK_VECTORS and problem.input_bytes <= device.sm_count * LATENCY_BYTES:
         return [(False, "a small input: one block for each result spares an exchange"), (True, FORCED)]
     size = problem.run_length * problem.itemsize
-    whole_vectors = problem.max_vectorize_factor() * problem.itemsize == MAX_ACCESS_BYTES
+    whole_vectors = vector * problem.itemsize == MAX_ACCESS_BYTES
     if vectors <= ONE_BLOCK_VECTORS and whole_vectors and size >= 2 * SECTOR_BYTES:
         return [
             (False, f"one block holds a result, and its runs of {size} bytes waste little"),
             (True, FORCED),
         ]
-    size = problem.grouped_view.group_size * problem.itemsize
+    size = prod(problem.extents[axis] for axis in problem.group_axes) * problem.itemsize
     if size < SHORTEST_RUN_BYTES:
         return [(True, f"runs of only {size} bytes are read side by side, as an outer tile"), (False, FORCED)]
     return [(False, f"runs of {size} bytes are long enough to read along"), (True, FORCED)]

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, TypeVar
 
 from heuristics.display import html_table
 from heuristics.records import record_fields, to_record
 
 FORMAT_VERSION = 1
+
+Frozen = TypeVar("Frozen")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,10 +94,10 @@ _UNUSED = {name: False for name, kind in FIELD_TYPES.items() if kind is bool} | 
 }
 
 
-def varied(params: ReductionParams, changes: Mapping[str, Any]) -> ReductionParams:
+def varied(record: Frozen, changes: Mapping[str, Any]) -> Frozen:
     """`dataclasses.replace` with no check of types, which would be a third of a pick's time."""
-    other = object.__new__(ReductionParams)
-    other.__dict__.update(params.__dict__, **changes)
+    other = object.__new__(type(record))
+    other.__dict__.update(record.__dict__, **changes)
     return other
 
 

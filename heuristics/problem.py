@@ -216,9 +216,16 @@ class Problem:
 
     def max_vectorize_factor(self, row_fold: int = 1) -> int:
         """The most elements in one access that every full-size operand allows."""
-        folded, start = row_fold > 1 and self.foldable, self._run_start
+        return self._widest_vector(row_fold) if row_fold > 1 and self.foldable else self._unfolded_vector
+
+    @cached_property
+    def _unfolded_vector(self) -> int:
+        return self._widest_vector(1)
+
+    def _widest_vector(self, row_fold: int) -> int:
+        folded, start = row_fold > 1, self._run_start
         # After folding, a vector may cross from one row into the next, but not past the tensor's end.
-        contiguous = self.run_length * (gcd(row_fold, self.reduce_size) if folded else 1)
+        contiguous = self.run_length * gcd(row_fold, self.reduce_size)
         factor = gcd(MAX_ACCESS_BYTES // self.itemsize, contiguous)
         for operand in self.full_size:
             outer, inner = () if folded else operand.strides[:start], operand.strides[-1]
