@@ -8,7 +8,7 @@ SHARES = ("dram_efficiency", "usable_l2", "exposed_share")
 
 @dataclass(frozen=True, kw_only=True)
 class Costs:
-    """The defaults were fitted to sweeps on an H100. Times are in µs."""
+    """The defaults were fitted to sweeps on an H100 by the code of `shmoo calibrate`. Times are in µs."""
 
     launch_us: float = 1.37
     """A kernel in a CUDA graph that does next to nothing."""

@@ -4,16 +4,16 @@ import re
 import shlex
 from pathlib import Path
 
-import nbformat
 import pytest
 import typer
 from typer.testing import CliRunner
 
-from scripts.redraw import execute
 from shmoo.cli import app
 from shmoo.results.locating import remember_gpu_sweep
 from tests.shmoo.results.support import row
 from tests.shmoo.results.varied import stored
+
+nbformat = pytest.importorskip("nbformat")
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -60,7 +60,7 @@ def test_examples_run(name, tmp_path, monkeypatch):
 def test_commands_run(line, tmp_path, monkeypatch):
     """On a small made-up sweep. Those that measure take up to an hour, and are only parsed."""
     _, name, *arguments = shlex.split(line, comments=True)
-    if name in ("sweep", "bench", "rerun"):
+    if name in ("sweep", "bench", "calibrate", "rerun"):
         assert typer.main.get_command(app).commands[name].make_context(name, arguments).args == []
         return
     monkeypatch.chdir(tmp_path)
@@ -91,4 +91,6 @@ def pictures(notebook):
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
 def test_notebooks_run_and_are_committed_with_their_pictures(path, tmp_path):
+    from scripts.redraw import execute
+
     assert pictures(execute(path, tmp_path)) == pictures(nbformat.read(path, as_version=4)) > 0

@@ -2,7 +2,7 @@
 
 import os
 
-from jupyter_client.manager import start_new_kernel
+import pytest
 
 from tests.shmoo.pool.support import ROOT
 from tests.shmoo.tuning.fake import SIZE
@@ -10,7 +10,9 @@ from tests.shmoo.tuning.fake import SIZE
 
 def test_a_sweep_shows_progress_survives_an_interrupt_and_resumes(fake):
     variables = {"PYTHONPATH": str(ROOT), "IPYTHONDIR": str(fake.folder / "ipython")}
-    manager, client = start_new_kernel(env=os.environ | variables)
+    manager, client = pytest.importorskip("jupyter_client.manager").start_new_kernel(
+        env=os.environ | variables
+    )
     bars, errors, streams = [], [], []
 
     def watch(message):
