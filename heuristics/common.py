@@ -55,6 +55,7 @@ class Heuristic:
         register_file = device.sm_count * device.registers_per_sm * REGISTER_BYTES
         self.on_chip_bytes = ON_CHIP_SHARE * register_file
         self.mostly_on_chip = problem.passes > 1 and problem.input_bytes <= self.on_chip_bytes
+        self.may_wait = problem.passes > 1 and device.cooperative_launch and pins.get("cooperative", True)
         # For one thread to poll for more partials than this takes longer than a relay.
         rounds = device.costs.relay_us // (POLLED_AT_ONCE * device.costs.partial_us)
         self.most_polled = POLLED_AT_ONCE * max(1, rounds)
@@ -100,7 +101,7 @@ class Heuristic:
     def _predicted_us(self, draft: Geometry, splits: int) -> float:
         """With the usual values in the fields that come later."""
         draft, twice = draft.varied(grid_splits=splits), self.problem.passes > 1
-        draft = draft.varied(cooperative=twice and draft.partials > 1 and self.device.cooperative_launch)
+        draft = draft.varied(cooperative=self.may_wait and draft.partials > 1)
         room = self._room(draft) if twice and draft.exchange != "launches" else 0
         if draft.steps <= room:
             tiles = {"persistent": True, "unroll_factor": draft.steps}
@@ -134,8 +135,7 @@ class Heuristic:
             resident_blocks(self.device, draft.params),
         )
         most = resident // (holding * draft.period) * draft.period
-        possible = self.problem.passes > 1 and self.device.cooperative_launch
-        if possible and holding > 1 and 0 < most < draft.tiles:
+        if self.may_wait and holding > 1 and 0 < most < draft.tiles:
             tiles = cdiv(draft.tiles, cdiv(draft.tiles, most) * draft.period) * draft.period
             splits = min(resident // tiles, draft.max_splits)
             yield (

@@ -35,7 +35,8 @@ class Grid:
         axes.set(xlabel=xlabel, ylabel=ylabel)
         axes.spines[:].set_color(style.PALE)
         axes.tick_params(length=0, labelsize=style.SMALL)
-        if sum(len(label.get_text()) + 1 for label in axes.get_xticklabels()) > 3 * columns:
+        lengths = [len(label.get_text()) + 1 for label in axes.get_xticklabels()]
+        if max(lengths) * len(lengths) > 3 * columns:
             for label in axes.get_xticklabels():
                 label.set(rotation=45, ha="right", rotation_mode="anchor")
 

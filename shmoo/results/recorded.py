@@ -1,6 +1,6 @@
 """A frame's rows, problem by problem: what plots, the report and replay all start from."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -74,11 +74,12 @@ def results_of(problems: Iterable[Recorded]) -> list[ProblemResult]:
 
 
 def recorded(frame: pd.DataFrame) -> dict[Environment, list[Recorded]]:
-    """Environments in the order of `compare`: those with times first, and among them the latest first."""
+    """Environments in the order of `compare`, and in each the family with the most problems first."""
     grouped = rows_by_problem(rows_of(frame))
     labels = dict(zip(frame["problem"], frame["label"].fillna(""), strict=True))
-    found = [
-        (environment, [Recorded(rows, str(labels.get(key, ""))) for key, rows in problems.items()])
-        for environment, problems in grouped.items()
-    ]
-    return dict(sorted(found, key=lambda entry: not results_of(entry[1])))
+    found = {}
+    for environment, groups in grouped.items():
+        problems = [Recorded(rows, str(labels.get(key, ""))) for key, rows in groups.items()]
+        counts = Counter(problem.workload.family for problem in problems)
+        found[environment] = sorted(problems, key=lambda problem: -counts[problem.workload.family])
+    return dict(sorted(found.items(), key=lambda entry: not results_of(entry[1])))

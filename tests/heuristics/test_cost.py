@@ -43,6 +43,11 @@ def test_the_costs_decide_splits_waves_and_relays():
     assert hops == [2, 1]
 
 
+def test_splits_are_not_sized_for_waves_where_blocks_may_not_wait():
+    problem = Problem.of("batch_norm_backward", (128, 512, 28, 28), "float16")
+    assert schedule(problem, H100).grid_splits > 1 == schedule(problem, H100, cooperative=False).grid_splits
+
+
 @pytest.mark.parametrize(("size", "bound"), [((8, 7), "launches"), ((256, 56), "DRAM traffic")])
 def test_explain_gives_the_time_and_what_bounds_it(size, bound):
     problem = batch_norm(*size)
