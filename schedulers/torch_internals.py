@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad, profiler
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -109,6 +109,18 @@ def without_modes() -> AbstractContextManager[Any]:
     """Tensors made inside are real, even while fake ones are being traced."""
     guard: AbstractContextManager[Any] = _disable_current_modes()
     return guard
+
+
+def fake_tensors() -> AbstractContextManager[Any]:
+    """Tensors made inside have no memory."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def inductor_on(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """Compiles a graph as the backend "inductor" does, for the sake of its caches."""
+    from torch._inductor.compile_fx import compile_fx
+
+    compile_fx(module, inputs)
 
 
 def inductor(mode: str | None, options: Mapping[str, Any] | None) -> Callable[..., Callable[..., Any]]:

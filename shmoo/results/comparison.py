@@ -40,7 +40,7 @@ class ProblemResult:
 
     @property
     def regret(self) -> float | None:
-        return None if self.unrivalled else _ratio(self.heuristic_us, self.best_us)
+        return None if self.unrivalled else ratio(self.heuristic_us, self.best_us)
 
     @property
     def best_peer(self) -> str | None:
@@ -58,11 +58,11 @@ class ProblemResult:
         peer_us = min(self.peers_us.values(), default=None)
         return {
             "regret": self.regret,
-            "heuristic_speedup": _ratio(peer_us, self.heuristic_us),
-            "best_speedup": _ratio(peer_us, self.best_us),
-            "heuristic_over_limit": _ratio(self.heuristic_us, self.limit_us),
-            "best_over_limit": _ratio(self.best_us, self.limit_us),
-            "peer_over_limit": _ratio(peer_us, self.limit_us),
+            "heuristic_speedup": ratio(peer_us, self.heuristic_us),
+            "best_speedup": ratio(peer_us, self.best_us),
+            "heuristic_over_limit": ratio(self.heuristic_us, self.limit_us),
+            "best_over_limit": ratio(self.best_us, self.limit_us),
+            "peer_over_limit": ratio(peer_us, self.limit_us),
         }
 
     def to_dict(self) -> dict[str, Any]:
@@ -127,8 +127,8 @@ def summary(results: Sequence[ProblemResult]) -> dict[str, float | None]:
     """Geometric means and extremes, each over the problems that have the figure."""
     columns: dict[str, list[float]] = defaultdict(list)
     for result in results:
-        for name, ratio in result.ratios().items():
-            columns[name] += [] if ratio is None else [ratio]
+        for name, value in result.ratios().items():
+            columns[name] += [] if value is None else [value]
     names = ("regret", "heuristic_speedup", "best_speedup", "heuristic_over_limit", "best_over_limit")
     means = {
         f"geomean_{name}": statistics.geometric_mean(columns[name]) if columns[name] else None
@@ -209,5 +209,5 @@ def _size_class(workload: Workload) -> str:
     return next(name for name, bound in SIZE_CLASSES if workload.tensor_bytes < bound)
 
 
-def _ratio(a: float | None, b: float | None) -> float | None:
-    return a / b if a and b else None
+def ratio(a: float | None, b: float | None) -> float | None:
+    return a / b if a is not None and b else None

@@ -33,7 +33,7 @@ def model_sizes(name: str, batch: int, image_size: int | None) -> ModelSizes:
     _check_count("batch", batch)
     if image_size is not None:
         _check_count("image size", image_size)
-    _check_name(name)
+    check_model_name(name)
     try:
         with warnings.catch_warnings(action="ignore"):  # They are about weights, and there are none.
             inputs, left_out = _trace(name, batch, image_size)
@@ -64,7 +64,7 @@ def _check_count(what: str, value: int) -> None:
         raise ValueError(f"{what} must be a whole number from 1 to {MAX_ELEMENTS:,}, not {value!r}")
 
 
-def _check_name(name: str) -> None:
+def check_model_name(name: str) -> None:
     # timm would fetch the configuration of "hf-hub:owner/model" even without its weights.
     if ":" in name or "/" in name:
         raise ValueError(f"{name!r} is a hub name or a path; give a name built into timm, such as resnet50")
@@ -109,7 +109,7 @@ def _trace(name: str, batch: int, image_size: int | None) -> tuple[dict[_Input, 
             others[layer] = kind
 
     with torch.device("meta"), torch.no_grad():
-        model, image_shape = _build(name, image_size)
+        model, image_shape = build_model(name, image_size)
         model.train()  # Some branches run only in training.
         for layer, module in model.named_modules():
             if isinstance(module, _BatchNorm):
@@ -121,7 +121,7 @@ def _trace(name: str, batch: int, image_size: int | None) -> tuple[dict[_Input, 
     return inputs, dict(Counter(others.values()))
 
 
-def _build(name: str, image_size: int | None) -> tuple[nn.Module, tuple[int, ...]]:
+def build_model(name: str, image_size: int | None) -> tuple[nn.Module, tuple[int, ...]]:
     import timm
 
     options: dict[str, Any] = {}

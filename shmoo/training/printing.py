@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 
-from shmoo.training.results import ModelResult, geomean_speedup, ratio
+from shmoo.results.comparison import ratio
+from shmoo.training.results import ModelResult, geomean_speedup
 
 SHOWN_KERNELS = 15
 KERNEL_NAME_CHARACTERS = 90

@@ -6,6 +6,7 @@ from math import isfinite
 from statistics import geometric_mean, median
 from typing import Any
 
+from shmoo.results.comparison import ratio
 from shmoo.training.recipe import Recipe
 
 
@@ -54,10 +55,6 @@ class ModelResult:
             if side:
                 record[name] |= {"step_ms": side.step_ms, "loss_gap": side.loss_gap(self.reference_losses)}
         return record
-
-
-def ratio(first: float | None, second: float | None) -> float | None:
-    return first / second if first is not None and second else None
 
 
 def geomean_speedup(results: Sequence[ModelResult]) -> float | None:

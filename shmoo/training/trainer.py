@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shmoo.sizes.models import _build as build_model
-from shmoo.sizes.models import _check_name as check_model_name
+from shmoo.sizes.models import build_model, check_model_name
 from shmoo.training.recipe import Recipe
 
 # A few batches of noise, which a model learns by heart, so that the loss moves within 50 steps.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from heuristics.named_ops import NORMALIZATIONS
+from schedulers.torch_internals import fake_tensors, inductor_on
 from shmoo.measure import reference
 from shmoo.measure.case import Call, Case, allocate, axis_sets, scalars_of
 from shmoo.measure.peers import aten, liger
@@ -58,7 +59,6 @@ def _inputs(workload: Workload, tensors: Mapping[str, Tensor]) -> dict[str, Tens
 
 def _traced_plan(workload: Workload) -> aten.Peer:
     """The fusion as a graph of torch's ops, which is what a user would give torch.compile."""
-    from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
 
     fusion, _, layouts, problem = workload.subject()
@@ -72,7 +72,7 @@ def _traced_plan(workload: Workload) -> aten.Peer:
         return [t.to(getattr(torch, outputs[n].dtype)).expand(outputs[n].shape) for n, t in results.items()]
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with fake_tensors():
         graph = make_fx(maths)(*(allocate(layout, device) for layout in inputs))
     names = [layout.name for layout in inputs]
     return lambda tensors: graph(*[tensors[name] for name in names])
@@ -90,14 +90,12 @@ class _Compiled(BaseException):
 
 def precompile(workload: Workload, device: str = "cuda") -> None:
     """Fill Inductor's cache and run nothing: its autotuning must wait for a quiet GPU."""
-    from torch._inductor.compile_fx import compile_fx
-    from torch._subclasses import FakeTensorMode
 
     def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> None:
-        compile_fx(graph, inputs)
+        inductor_on(graph, inputs)
         raise _Compiled
 
     peer = _compiled(workload, backend)
-    with FakeTensorMode(allow_non_fake_inputs=True), suppress(_Compiled):
+    with fake_tensors(), suppress(_Compiled):
         layouts = workload.subject().layouts
         peer(_inputs(workload, {layout.name: allocate(layout, torch.device(device)) for layout in layouts}))
