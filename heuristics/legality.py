@@ -58,22 +58,22 @@ def rule(name: str, fields: str) -> Callable[[Test], None]:
     return lambda test: RULES.append(Rule(name, frozenset(fields.split()), test))
 
 
-def _unless(holds: bool, cause: str) -> str | None:
-    return None if holds else cause
-
-
 def _power_of_two(field: str, most: int) -> None:
     @rule("powers of two", field)
     def test(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
         value = getattr(p, field)
-        return _unless(is_pow2(value) and value <= most, f"{field}={value} is no power of two up to {most}")
+        if is_pow2(value) and value <= most:
+            return None
+        return f"{field}={value} is no power of two up to {most}"
 
 
 def _within(field: str, least: int, most: int) -> None:
     @rule("field range", field)
     def test(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
         value = getattr(p, field)
-        return _unless(least <= value <= most, f"{field}={value} is outside {least} to {most}")
+        if least <= value <= most:
+            return None
+        return f"{field}={value} is outside {least} to {most}"
 
 
 _TILE = "vectorize_factor tile_width row_fold num_warps rows_per_thread"
@@ -83,44 +83,44 @@ _GRID = f"{_TILE} grid_splits entrances"
 @rule("reduction kind", "fastest_dim")
 def _kind(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     axis = "reduced" if g.whole.fastest_dim else "kept"
-    return _unless(
-        p.fastest_dim == g.whole.fastest_dim, f"fastest_dim={p.fastest_dim}, but the innermost axis is {axis}"
-    )
+    if p.fastest_dim == g.whole.fastest_dim:
+        return None
+    return f"fastest_dim={p.fastest_dim}, but the innermost axis is {axis}"
 
 
 @rule("grouping", "grouped")
 def _grouping(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     if p.grouped:
-        return _unless(
-            bool(g.whole.group_axes),
-            "grouped=True needs a normalization with reduced axes both inside and outside a kept one",
-        )
-    return _unless(not problem.needs_groups, "a summed output keeps a reduced axis, which needs grouped=True")
+        if bool(g.whole.group_axes):
+            return None
+        return "grouped=True needs a normalization with reduced axes both inside and outside a kept one"
+    if not problem.needs_groups:
+        return None
+    return "a summed output keeps a reduced axis, which needs grouped=True"
 
 
 @rule("grouping", "cooperative exchange_hops")
 def _group_exchange(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    return _unless(
-        not (p.grouped and p.cooperative) or p.exchange_hops == 1,
-        "a group spans only a few tiles, so its blocks wait with exchange_hops=1",
-    )
+    if not (p.grouped and p.cooperative) or p.exchange_hops == 1:
+        return None
+    return "a group spans only a few tiles, so its blocks wait with exchange_hops=1"
 
 
 @rule("tile shape", "rows_per_thread")
 def _rows(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    return _unless(
-        p.rows_per_thread == 1 or problem.fastest_dim,
-        f"rows_per_thread={p.rows_per_thread} needs an inner tile; an outer one has unroll_factor for that",
-    )
+    if p.rows_per_thread == 1 or problem.fastest_dim:
+        return None
+    return f"rows_per_thread={p.rows_per_thread} needs an inner tile; an outer one has unroll_factor for that"
 
 
 @rule("16-byte access", "vectorize_factor")
 def _access_size(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     size = p.vectorize_factor * problem.itemsize
-    return _unless(
-        size <= MAX_ACCESS_BYTES,
+    if size <= MAX_ACCESS_BYTES:
+        return None
+    return (
         f"vectorize_factor={p.vectorize_factor} makes a {size}-byte access, "
-        f"and {MAX_ACCESS_BYTES} bytes is the most",
+        f"and {MAX_ACCESS_BYTES} bytes is the most"
     )
 
 
@@ -138,83 +138,82 @@ _within("num_stages", 1, MAX_STAGES)
 
 @rule("row folding", "row_fold")
 def _fold(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    return _unless(
-        p.row_fold == 1 or problem.foldable,
-        f"row_fold={p.row_fold} needs an outer reduction whose rows follow each other with no gap",
-    )
+    if p.row_fold == 1 or problem.foldable:
+        return None
+    return f"row_fold={p.row_fold} needs an outer reduction whose rows follow each other with no gap"
 
 
 @rule("vector alignment", "vectorize_factor row_fold")
 def _alignment(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     most = problem.max_vectorize_factor(p.row_fold)
-    return _unless(
-        p.vectorize_factor <= most,
+    if p.vectorize_factor <= most:
+        return None
+    return (
         f"vectorize_factor={p.vectorize_factor}, but pointer alignment, strides and the contiguous extent "
-        f"allow {most} at most",
+        f"allow {most} at most"
     )
 
 
 @rule("tile shape", "vectorize_factor tile_width num_warps")
 def _tile_shape(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    return _unless(
-        p.vectorize_factor <= p.tile_width <= g.threads * p.vectorize_factor,
+    if p.vectorize_factor <= p.tile_width <= g.threads * p.vectorize_factor:
+        return None
+    return (
         f"tile_width={p.tile_width} must lie between one vector of {p.vectorize_factor} "
-        f"and the block's {g.threads * p.vectorize_factor} elements",
+        f"and the block's {g.threads * p.vectorize_factor} elements"
     )
 
 
 @rule("block size", "num_warps register_limit")
 def _block_size(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    return _unless(
-        blocks_per_sm(device, p.num_warps, p.register_limit) > 0,
-        f"a block of num_warps={p.num_warps} with register_limit={p.register_limit} does not fit on an SM",
-    )
+    if blocks_per_sm(device, p.num_warps, p.register_limit) > 0:
+        return None
+    return f"a block of num_warps={p.num_warps} with register_limit={p.register_limit} does not fit on an SM"
 
 
 @rule("no idle splits", "grid_splits")
 def _splits_ever(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    return _unless(
-        p.grid_splits <= problem.reduce_size,
-        f"grid_splits={p.grid_splits} exceeds the {problem.reduce_size} elements of the reduction",
-    )
+    if p.grid_splits <= problem.reduce_size:
+        return None
+    return f"grid_splits={p.grid_splits} exceeds the {problem.reduce_size} elements of the reduction"
 
 
 @rule("no idle splits", f"{_TILE} grid_splits")
 def _splits(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    return _unless(
-        p.grid_splits <= g.max_splits,
-        f"grid_splits={p.grid_splits}, but the reduction has work for only {g.max_splits} blocks",
-    )
+    if p.grid_splits <= g.max_splits:
+        return None
+    return f"grid_splits={p.grid_splits}, but the reduction has work for only {g.max_splits} blocks"
 
 
 @rule("re-entrancy", "reentrant entrances")
 def _entrances(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    return _unless(p.reentrant or p.entrances == 1, f"entrances={p.entrances} needs reentrant=True")
+    if p.reentrant or p.entrances == 1:
+        return None
+    return f"entrances={p.entrances} needs reentrant=True"
 
 
 @rule("re-entrancy", "reentrant row_fold")
 def _folded_loop(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    return _unless(
-        not p.reentrant or p.row_fold == 1,
-        "reentrant needs row_fold=1: folding spreads a result over all tiles, so none can finish alone",
-    )
+    if not p.reentrant or p.row_fold == 1:
+        return None
+    return "reentrant needs row_fold=1: folding spreads a result over all tiles, so none can finish alone"
 
 
 @rule("re-entrancy", f"{_TILE} entrances")
 def _even_entrances(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    return _unless(
-        (p.entrances - 1) * g.groups < g.tiles,
-        f"entrances={p.entrances}, but with {g.tiles} output tiles no block would enter that often",
-    )
+    if (p.entrances - 1) * g.groups < g.tiles:
+        return None
+    return f"entrances={p.entrances}, but with {g.tiles} output tiles no block would enter that often"
 
 
 @rule("grid limits", f"{_GRID} flip_grid")
 def _grid_limits(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     x, y = g.grid
-    return _unless(
-        x <= MAX_GRID_X and y <= MAX_GRID_Y,
+    if x <= MAX_GRID_X and y <= MAX_GRID_Y:
+        return None
+    return (
         f"with flip_grid={p.flip_grid} and grid_splits={p.grid_splits} the grid is {x} × {y}, "
-        f"and the limit is {MAX_GRID_X:,} × {MAX_GRID_Y:,}",
+        f"and the limit is {MAX_GRID_X:,} × {MAX_GRID_Y:,}"
     )
 
 
@@ -222,31 +221,33 @@ def _grid_limits(problem: Problem, device: Device, p: ReductionParams, g: Geomet
 def _can_cooperate(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     if p.cooperative and not device.cooperative_launch:
         return "cooperative=True, but this device has no cooperative launch"
-    return _unless(not p.cooperative or problem.passes > 1, "a plain reduction needs no cooperative launch")
+    if not p.cooperative or problem.passes > 1:
+        return None
+    return "a plain reduction needs no cooperative launch"
 
 
 @rule("cooperative launch", f"{_TILE} cooperative grid_splits")
 def _needs_barrier(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    return _unless(
-        not p.cooperative or g.partials > 1, "cooperative=True needs a result that several blocks share"
-    )
+    if not p.cooperative or g.partials > 1:
+        return None
+    return "cooperative=True needs a result that several blocks share"
 
 
 @rule("cooperative launch", "cooperative exchange_hops")
 def _polls(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    return _unless(
-        p.cooperative or not p.exchange_hops,
-        f"exchange_hops={p.exchange_hops} waits for other blocks, which needs cooperative=True",
-    )
+    if p.cooperative or not p.exchange_hops:
+        return None
+    return f"exchange_hops={p.exchange_hops} waits for other blocks, which needs cooperative=True"
 
 
 @rule("resident blocks", f"{_GRID} register_limit cooperative")
 def _resident(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     most = resident_blocks(device, p)
-    return _unless(
-        not p.cooperative or g.blocks <= most,
+    if not p.cooperative or g.blocks <= most:
+        return None
+    return (
         f"a cooperative grid of {g.blocks} blocks (grid_splits={p.grid_splits}) exceeds the {most} "
-        "that are resident at once",
+        "that are resident at once"
     )
 
 
@@ -255,82 +256,80 @@ def _can_persist(problem: Problem, device: Device, p: ReductionParams, g: Geomet
     if p.persistent and problem.passes == 1:
         return "persistent=True, but a plain reduction has no epilogue to keep data for"
     needed = problem.input_bytes // problem.keep_size
-    return _unless(
-        not p.persistent or needed <= device.sm_count * device.registers_per_sm * REGISTER_BYTES,
-        f"persistent=True, but the {needed:,} bytes of one reduction exceed all the registers on chip",
-    )
+    if not p.persistent or needed <= device.sm_count * device.registers_per_sm * REGISTER_BYTES:
+        return None
+    return f"persistent=True, but the {needed:,} bytes of one reduction exceed all the registers on chip"
 
 
 @rule("persistence", "cached_tiles")
 def _can_cache(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    return _unless(
-        not p.cached_tiles or problem.passes > 1, "a plain reduction has no epilogue to keep cached_tiles for"
-    )
+    if not p.cached_tiles or problem.passes > 1:
+        return None
+    return "a plain reduction has no epilogue to keep cached_tiles for"
 
 
 @rule("persistence", "persistent cached_tiles")
 def _nothing_streamed(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    return _unless(
-        not (p.persistent and p.cached_tiles), "persistent holds every tile, so cached_tiles must be 0"
-    )
+    if not (p.persistent and p.cached_tiles):
+        return None
+    return "persistent holds every tile, so cached_tiles must be 0"
 
 
 @rule("persistence", "cooperative reentrant persistent num_stages")
 def _no_loop(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    return _unless(
-        not p.persistent or p.num_stages == 1 or (p.reentrant and not p.cooperative),
-        "a persistent kernel can pipeline only its entrances: num_stages needs reentrant, and no waiting",
-    )
+    if not p.persistent or p.num_stages == 1 or (p.reentrant and not p.cooperative):
+        return None
+    return "a persistent kernel can pipeline only its entrances: num_stages needs reentrant, and no waiting"
 
 
 @rule("persistence", f"{_TILE} grid_splits cooperative persistent cached_tiles")
 def _one_launch(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    return _unless(
-        g.exchange != "launches" or not (p.persistent or p.cached_tiles),
-        "registers do not outlive a launch: persistent and cached_tiles need cooperative=True across blocks",
+    if g.exchange != "launches" or not (p.persistent or p.cached_tiles):
+        return None
+    return (
+        "registers do not outlive a launch: persistent and cached_tiles need cooperative=True across blocks"
     )
 
 
 @rule("registers", f"{_TILE} register_limit grid_splits persistent")
 def _fits_on_chip(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     room = min(tile_room(problem, p), MAX_TILES_IN_REGISTERS)
-    return _unless(
-        not p.persistent or g.steps <= room,
-        f"persistent=True would keep {g.steps} tiles in each block, and its registers hold {room}",
-    )
+    if not p.persistent or g.steps <= room:
+        return None
+    return f"persistent=True would keep {g.steps} tiles in each block, and its registers hold {room}"
 
 
 @rule("persistence", f"{_TILE} grid_splits persistent unroll_factor")
 def _covers(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    return _unless(
-        not p.persistent or g.steps <= p.unroll_factor,
-        f"a persistent block holds unroll_factor={p.unroll_factor} tiles, and has {g.steps} to hold",
-    )
+    if not p.persistent or g.steps <= p.unroll_factor:
+        return None
+    return f"a persistent block holds unroll_factor={p.unroll_factor} tiles, and has {g.steps} to hold"
 
 
 @rule("registers", "vectorize_factor rows_per_thread register_limit unroll_factor cached_tiles")
 def _registers(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     room = max(0, tile_room(problem, p))
-    return _unless(
-        max(p.unroll_factor, p.cached_tiles) <= room,
+    if max(p.unroll_factor, p.cached_tiles) <= room:
+        return None
+    return (
         f"unroll_factor={p.unroll_factor} and cached_tiles={p.cached_tiles}, but "
-        f"register_limit={p.register_limit} leaves registers for {room} tiles",
+        f"register_limit={p.register_limit} leaves registers for {room} tiles"
     )
 
 
 @rule("pipelining", "vectorize_factor num_stages")
 def _pipelining(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    return _unless(
-        p.num_stages == 1 or can_pipeline(problem, device, p),
-        f"num_stages={p.num_stages} needs asynchronous copies: accesses of 4 bytes or more, and sm_80",
-    )
+    if p.num_stages == 1 or can_pipeline(problem, device, p):
+        return None
+    return f"num_stages={p.num_stages} needs asynchronous copies: accesses of 4 bytes or more, and sm_80"
 
 
 @rule("shared memory", f"{_GRID} register_limit cooperative unroll_factor num_stages")
 def _shared_memory(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     shared, needed = shared_bytes(g), g.blocks if p.cooperative else 1
-    return _unless(
-        needed <= resident_blocks(device, p, shared),
+    if needed <= resident_blocks(device, p, shared):
+        return None
+    return (
         f"with num_stages={p.num_stages} a block takes {shared:,} bytes of shared memory, "
-        f"too much for {needed} to be resident",
+        f"too much for {needed} to be resident"
     )

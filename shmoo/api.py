@@ -58,8 +58,9 @@ def bench(
     """
     chosen, path = shapes() if sizes is None else _checked_sizes(sizes), _database(db)
     checked = _settings(settings | {"fresh": True})
+    refusal = "a benchmark needs a GPU, and none is visible. `shmoo compare` shows a recorded one"
     return Session(
-        chosen, path, checked, shown=progress, entrants=StoredBest(path), gpu_job="a benchmark"
+        chosen, path, checked, shown=progress, entrants=StoredBest(path), refusal_with_no_gpu=refusal
     ).run()
 
 

@@ -23,10 +23,11 @@ from shmoo.workload import Workload
 
 # Fewer would leave most constants to the noise of a few rows.
 FEWEST_PROBLEMS = 4
+NO_GPU = "calibrating needs a GPU, and none is visible. `--results DB` fits a stored sweep without one"
 
 
 def from_new_sweep(db: Path, output: Path | None, settings: Settings, shown: bool) -> list[Calibration]:
-    swept = Session(SUITES["calibration"](), db, settings, shown=shown, gpu_job="calibrating").run()
+    swept = Session(SUITES["calibration"](), db, settings, shown=shown, refusal_with_no_gpu=NO_GPU).run()
 
     def time_picks(fitted: Mapping[Environment, Device], workloads: set[Workload]) -> None:
         """In one final with the old pick and the best, since a search need not have visited the new one."""

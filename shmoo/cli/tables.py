@@ -1,7 +1,7 @@
 """Comparisons, as tables or JSON on standard output."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from rich.table import Table
 
@@ -35,7 +35,7 @@ def print_comparisons(comparisons: Sequence[Comparison], by_size: bool = True) -
     if not comparisons:
         print("There are no measurements.")
     for comparison in comparisons:
-        print(f"\n{comparison.environment}: {_counts(comparison.statuses)}")
+        print(f"\n{comparison.environment}: {comparison.tally}")
         if comparison.environment.card == INTERPRETER:
             print("No GPU: these results were checked in Triton's interpreter, and nothing was timed.")
         for name, family in comparison.by_family().items():
@@ -104,10 +104,6 @@ def _summary_rows(comparison: Comparison) -> Iterable[list[str]]:
 
 def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.{2 if value < 100 else 0}f}"
-
-
-def _counts(statuses: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {status}" for status, count in statuses.items())
 
 
 def _named(names: Sequence[str]) -> str:

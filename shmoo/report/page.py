@@ -1,6 +1,5 @@
 """What the report says. `page.html` lays it out."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from importlib.resources import files
 from typing import Any
@@ -12,7 +11,7 @@ from shmoo import plots
 from shmoo.plots.style import microseconds
 from shmoo.report.pictures import family_pictures, picture
 from shmoo.results.cards import card_names
-from shmoo.results.comparison import ProblemResult, summary
+from shmoo.results.comparison import ProblemResult, comparisons, summary
 from shmoo.results.recorded import Recorded, recorded, results_of
 from shmoo.results.row import INTERPRETER, Environment, short_name
 from shmoo.workload import DIRECTIONS
@@ -53,14 +52,14 @@ def _card(whole: pd.DataFrame, environment: Environment, problems: list[Recorded
     families: dict[str, list[Recorded]] = {}
     for problem in problems:
         families.setdefault(problem.workload.family, []).append(problem)
-    latest = [{row.contender: row.status for row in problem.rows} for problem in problems]
+    (comparison,) = comparisons((row for problem in problems for row in problem.rows), [])
     failures = [(problem, row) for problem in problems for row in problem.failures.values()]
     return {
         "environment": environment,
         "interpreted": environment.card == INTERPRETER,
         "days": sorted({row.measured_at[:10] for problem in problems for row in problem.rows}),
         "problems": len(problems),
-        "statuses": Counter(status for statuses in latest for status in statuses.values()),
+        "tally": comparison.tally,
         "commands": dict(zip(frame["id"], frame["rerun"], strict=True)),
         "headlines": [line for name, family in families.items() for line in _headlines(name, family)],
         "behind_best": _worst(problems, lambda result: {result.best: result.best_us}),

@@ -90,6 +90,12 @@ class Comparison:
     environment: Environment
     problems: list[ProblemResult]
     statuses: dict[str, int]
+    failed_peers: int
+
+    @property
+    def tally(self) -> str:
+        counts = ", ".join(f"{count} {status}" for status, count in self.statuses.items())
+        return counts + f" ({self.failed_peers} of the failures: a peer's)" * bool(self.failed_peers)
 
     def select(self, direction: str, size_class: str | None = None) -> list[ProblemResult]:
         return [
@@ -99,8 +105,8 @@ class Comparison:
         ]
 
     def by_family(self) -> dict[str, "Comparison"]:
-        """Such as "channels-last batch norm" and "plain reductions". The statuses stay those of the whole."""
-        names = dict.fromkeys(result.workload.family for result in self.problems)
+        """Such as "plain reductions", the largest first. The statuses stay those of the whole."""
+        names = dict(Counter(result.workload.family for result in self.problems).most_common())
         return {
             n: replace(self, problems=[r for r in self.problems if r.workload.family == n]) for n in names
         }
@@ -117,6 +123,7 @@ class Comparison:
             **self.environment._asdict(),
             **summary(self.problems),
             "statuses": self.statuses,
+            "failed_peers": self.failed_peers,
             **self._directions(),
             "by_family": {name: family._directions() for name, family in self.by_family().items()},
             "by_problem": [result.to_dict() for result in self.problems],
@@ -150,7 +157,8 @@ def comparisons(rows: Iterable[Row], sizes: Iterable[Size]) -> list[Comparison]:
         results = filter(None, (problem_result(group, named) for group in problems.values()))
         latest = {(key, row.contender): row.status for key, group in problems.items() for row in group}
         ordered = sorted(results, key=lambda r: (r.workload.op, r.workload.tensor_bytes, r.workload.c))
-        found.append(Comparison(environment, ordered, dict(Counter(latest.values()))))
+        failed_peers = sum(status != "ok" and who in PEERS for (_, who), status in latest.items())
+        found.append(Comparison(environment, ordered, dict(Counter(latest.values())), failed_peers))
     return sorted(found, key=lambda comparison: not comparison.problems)
 
 

@@ -51,15 +51,14 @@ class Session:
         shown: bool,
         entrants: Entrants | None = None,
         budget_with_no_gpu: float | None = None,
-        gpu_job: str | None = None,
+        refusal_with_no_gpu: str | None = None,
     ) -> None:
-        """`gpu_job` names work that is pointless with no GPU, and is then refused."""
         self.db, self.settings = db, settings
         self.sizes = [size for size in sizes if isinstance(size, Size)]
         self.workloads = workloads(sizes, settings.directions, settings.dtype)
         self.stop, self.progress = Stop(settings.budget), Progress(shown)
         self._entrants, self._budget_with_no_gpu = entrants, budget_with_no_gpu
-        self._gpu_job = gpu_job
+        self._refusal_with_no_gpu = refusal_with_no_gpu
         self._devices: dict[Environment, Device] = {}
         self._launcher = Launcher()
         self._pool: Pool | None = None
@@ -112,10 +111,8 @@ class Session:
             self._devices[device.environment] = device.device
         if any(devices[0].timed for devices in models.values()):
             remember_gpu_sweep(self.db)
-        elif self._gpu_job:
-            raise ValueError(
-                f"{self._gpu_job} needs a GPU, and none is visible. `shmoo compare` shows a recording"
-            )
+        elif self._refusal_with_no_gpu:
+            raise ValueError(self._refusal_with_no_gpu)
         elif self._budget_with_no_gpu and self.settings.budget is None:
             self.stop.deadline = self.stop.started + self._budget_with_no_gpu
         self._backlogs = {model: Backlog(self.workloads, len(devices)) for model, devices in models.items()}

@@ -50,3 +50,8 @@ def test_cards_are_never_compared_with_each_other():
 def test_a_search_that_timed_only_the_pick_gives_no_regret():
     rows = [row(PICK, 5), row(PICK, 5, final=2), row("cudnn", 10, final=2)]
     assert (only(rows).geomean_regret, only(rows).problems[0].ratios()["heuristic_speedup"]) == (None, 2)
+
+
+def test_a_peers_failure_is_not_taken_for_ours():
+    rows = [row(PICK), row(OTHER, None, status="crashed"), row("aten", None, status="wrong")]
+    assert only(rows).tally == "1 ok, 1 crashed, 1 wrong (1 of the failures: a peer's)"
