@@ -157,7 +157,7 @@ class InnerHeuristic(Heuristic):
 
     def ways_to_split(self, draft: Geometry) -> Options:
         yield from super().ways_to_split(draft)
-        if not self._narrow(draft.params.vectorize_factor):
+        if self.pins.get("persistent", not self._narrow(draft.params.vectorize_factor)):
             yield from self.waves(draft)
 
     def grid_splits(self, draft: Geometry) -> Options:
