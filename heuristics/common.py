@@ -16,7 +16,7 @@ from heuristics.resources import REGISTER_BYTES, can_pipeline, resident_blocks, 
 USUAL_REGISTER_LIMIT = 128
 # Up to this share of the register file, holding data matters more than having threads to stream the rest.
 ON_CHIP_SHARE = 0.7
-# The model's usual error between two schedules. Within it, the simpler of them wins.
+# The model's usual error between two schedules. Within it, the more usual of them wins.
 MODEL_ERROR = 0.03
 POLLED_AT_ONCE = 4  # partials for which a thread polls together
 # A slot carries 8 bytes of state, and a count needs none. More takes a second round of polling.
@@ -81,7 +81,7 @@ class Heuristic:
         yield from nearest_first(USUAL_REGISTER_LIMIT, (32, 64, MAX_REGISTERS_PER_THREAD))
 
     def ways_to_split(self, draft: Geometry) -> Options:
-        """For the cost model to choose from, the simplest first."""
+        """For the cost model to choose from, the most usual first."""
         p, sms = draft.params, self.device.sm_count
         groups = cdiv(draft.tiles, 2) if p.reentrant and "entrances" not in self.pins else draft.groups
         resident = resident_blocks(self.device, p)
