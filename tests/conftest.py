@@ -25,6 +25,8 @@ if not HAS_GPU:
 os.environ["OMP_NUM_THREADS"] = "1"  # the tensors are tiny, and tests run side by side
 _home = tempfile.TemporaryDirectory(prefix="reduction-schedulers-tests-")
 os.environ["REDUCTION_SCHEDULERS_HOME"] = _home.name
+# A graph from an earlier run's cache would skip the passes that are under test.
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(_home.name, "inductor")
 
 settings.register_profile(
     "seeded",
