@@ -11,14 +11,20 @@ from heuristics.device import KIB, MAX_GRID_Y, MAX_REGISTERS_PER_THREAD, MAX_WAR
 from heuristics.geometry import Geometry
 from heuristics.legality import MAX_STAGES
 from heuristics.problem import Problem
-from heuristics.resources import REGISTER_BYTES, can_pipeline, resident_blocks, tile_registers, tile_room
+from heuristics.resources import (
+    MOST_SLOTS_IN_FLIGHT,
+    REGISTER_BYTES,
+    can_pipeline,
+    resident_blocks,
+    tile_registers,
+    tile_room,
+)
 
 USUAL_REGISTER_LIMIT = 128
 # Up to this share of the register file, holding data matters more than having threads to stream the rest.
 ON_CHIP_SHARE = 0.7
 # The model's usual error between two schedules. Within it, the more usual of them wins.
 MODEL_ERROR = 0.03
-POLLED_AT_ONCE = 4  # partials for which a thread polls together
 # A slot carries 8 bytes of state, and a count needs none. More takes a second round of polling.
 MOST_POLLED_STATE_BYTES = 12
 # What an SM must have in flight to cover DRAM latency at its share of the bandwidth.
@@ -57,8 +63,8 @@ class Heuristic:
         self.mostly_on_chip = problem.passes > 1 and problem.input_bytes <= self.on_chip_bytes
         self.may_wait = problem.passes > 1 and device.cooperative_launch and pins.get("cooperative", True)
         # For one thread to poll for more partials than this takes longer than a relay.
-        rounds = device.costs.relay_us // (POLLED_AT_ONCE * device.costs.partial_us)
-        self.most_polled = POLLED_AT_ONCE * max(1, rounds)
+        rounds = device.costs.relay_us // (MOST_SLOTS_IN_FLIGHT * device.costs.partial_us)
+        self.most_polled = MOST_SLOTS_IN_FLIGHT * max(1, rounds)
 
     def options(self, field: str, draft: Geometry) -> Options:
         options: Options = getattr(self, field)(draft)

@@ -50,11 +50,9 @@ class Geometry:
 
     def varied(self, **fields: Any) -> "Geometry":
         params = varied(self.params, fields)
-        if not _SHAPING.isdisjoint(fields):
-            return Geometry(self.whole, params)
-        other = object.__new__(Geometry)
-        other.__dict__.update(self.__dict__, params=params)
-        return other
+        if _SHAPING.isdisjoint(fields):
+            return varied(self, {"params": params})
+        return Geometry(self.whole, params)
 
     @property
     def streamed_steps(self) -> int:

@@ -7,7 +7,7 @@ from heuristics.backtracking import Options
 from heuristics.common import nearest_first
 from heuristics.device import LINE_BYTES, MAX_REGISTERS_PER_THREAD, WARP_SIZE
 from heuristics.geometry import Geometry
-from heuristics.outer import WARPS_PER_SM, WIDEST_TILE, OuterHeuristic
+from heuristics.outer import WARPS_PER_SM, WIDEST_TILE, OuterHeuristic, fills
 
 # Tiles are many, so whole splits of them fill the card only if blocks are small.
 SMALL_WARPS = 4
@@ -37,8 +37,7 @@ class GroupedHeuristic(OuterHeuristic):
         return bool(self.pins.get("persistent", far)) and not self._rung and not self._short
 
     def _fills_the_card(self, width: int) -> bool:
-        tiles = cdiv(self.problem.keep_size, width)
-        return self._small_blocks // tiles * tiles >= ENOUGH_FILL * self._small_blocks
+        return fills(cdiv(self.problem.keep_size, width), self._small_blocks, ENOUGH_FILL)
 
     def _has_waves(self, draft: Geometry, width: int) -> bool:
         shape = {"tile_width": width, "num_warps": WARPS_PER_SM, "register_limit": MAX_REGISTERS_PER_THREAD}

@@ -91,7 +91,7 @@ def _kind(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> 
 @rule("grouping", "grouped")
 def _grouping(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     if p.grouped:
-        if bool(g.whole.group_axes):
+        if g.whole.group_axes:
             return None
         return "grouped=True needs a normalization with reduced axes both inside and outside a kept one"
     if not problem.needs_groups:

@@ -43,6 +43,11 @@ class Rung(NamedTuple):
     tiny: bool = False
 
 
+def fills(tiles: int, blocks: int, share: float = LEAST_FILL) -> bool:
+    """Whether whole splits of `tiles` make this share of `blocks`."""
+    return blocks // tiles * tiles >= share * blocks
+
+
 class OuterHeuristic(Heuristic):
     @cached_property
     def _short(self) -> bool:
@@ -94,9 +99,6 @@ class OuterHeuristic(Heuristic):
     def _has_many_warps(self) -> bool:
         """One input leaves room for tiles in half of the registers, so an SM may have twice the threads."""
         return self._streams_twice and len(self.problem.loaded_itemsizes) == 1
-
-    def _fills(self, draft: Geometry, blocks: int) -> bool:
-        return blocks // draft.tiles * draft.tiles >= LEAST_FILL * blocks
 
     @cached_property
     def _short_width(self) -> int:
@@ -181,7 +183,7 @@ class OuterHeuristic(Heuristic):
             vectors = self.problem.reduce_size * p.tile_width // p.vectorize_factor
             warps = clamp(ceil_pow2(cdiv(vectors, 4 * WARP_SIZE)), 1, WARPS_PER_SM)
             return self.warps(warps, "few rows: at least four loads a thread")
-        if self._has_many_warps and self._fills(draft, sms):
+        if self._has_many_warps and fills(draft.tiles, sms):
             return self.warps(2 * WARPS_PER_SM, "one large block an SM, which leaves the fewest partials")
         if rung is None:
             return self.warps(WARPS_PER_SM, "a block of this size keeps enough loads in flight")
@@ -189,7 +191,7 @@ class OuterHeuristic(Heuristic):
             return self.warps(rung.warps, "a small input: few warps merge their results sooner")
         splits = rung.sms // draft.tiles
         relayed = splits * p.row_fold * p.tile_width > self.most_polled * rung.warps * WARP_SIZE
-        if rung.sms == sms and (relayed or splits * draft.tiles < LEAST_FILL * sms):
+        if rung.sms == sms and (relayed or not fills(draft.tiles, sms)):
             return self.warps(
                 rung.warps // 2, "two small blocks an SM: they share out tiles and merging more evenly"
             )
@@ -204,7 +206,7 @@ class OuterHeuristic(Heuristic):
         )
         if self._rung and draft.params.num_warps <= WARPS_PER_SM and not crowded:
             yield MAX_REGISTERS_PER_THREAD, "few threads with many registers keep the most data on chip"
-        alone = self._streams_twice and self._fills(draft, self.device.sm_count)
+        alone = self._streams_twice and fills(draft.tiles, self.device.sm_count)
         if alone and not self._has_many_warps and draft.params.num_warps == WARPS_PER_SM:
             yield MAX_REGISTERS_PER_THREAD, "with several inputs, state would take half of fewer registers"
         yield from super().register_limit(draft)

@@ -17,6 +17,8 @@ MIN_ASYNC_COPY_BYTES = 4  # cp.async moves 4, 8 or 16 bytes
 ASYNC_COPY_CAPABILITY = (8, 0)
 # Tiles of a late input that are in flight together: enough to overlap, and few registers.
 LATE_TILES = 2
+# A mailbox slot that is being polled takes four registers, and they share the thread with the held tiles.
+MOST_SLOTS_IN_FLIGHT = 4
 
 
 def _vector_registers(params: ReductionParams, itemsize: int) -> int:

@@ -4,6 +4,7 @@ A barrier takes a fence, an atomic, a poll and a read, each a trip to L2. This t
 """
 
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp
+from heuristics.resources import MOST_SLOTS_IN_FLIGHT
 from schedulers.codegen.exchange import Exchange
 from schedulers.codegen.indexing import Indexing, Size
 from schedulers.codegen.state import StageState
@@ -12,8 +13,6 @@ from schedulers.ir.fusion import Fusion
 
 WORD_BYTES = 8
 SLOT_WORDS = 2  # a word of state and its tag
-# A slot in flight takes four registers, and they share the thread with the held tiles.
-MOST_SLOTS_IN_FLIGHT = 4
 
 
 class Mailbox(Exchange):
@@ -61,18 +60,13 @@ class Mailbox(Exchange):
 
     def publish(self, write: Writer, state: StageState) -> None:
         indexing = self.indexing
+        lanes = None if indexing.inner else indexing.column_lanes
         if self.grouping:
             lanes = max(self.grouping.members, self.geometry.threads // self.merged)
+        if lanes:
             write(
-                f"slot = (result * partials + {self._part})[:, None]",
-                f"wanted = present[:, None] & (tl.arange(0, {lanes}) == 0)[None, :]",
-            )
-            self._post(write, state, "[:, None]")
-            return
-        if not indexing.inner and indexing.column_lanes:
-            write(
-                f"slot = (keep * partials + {self._part})[:, None]",
-                f"wanted = in_range[:, None] & (tl.arange(0, {indexing.column_lanes}) == 0)[None, :]",
+                f"slot = ({self.results} * partials + {self._part})[:, None]",
+                f"wanted = {self.valid}[:, None] & (tl.arange(0, {lanes}) == 0)[None, :]",
             )
             self._post(write, state, "[:, None]")
             return

@@ -37,6 +37,7 @@ class Launcher:
         self.program, self.device, self._index = program, device, device.index
         self._workspace = ((program.workspace_elements,), (1,), getattr(torch, program.workspace_dtype))
         self._partials = [((b.elements,), (1,), getattr(torch, b.dtype)) for b in program.partials]
+        self._constants = dict(program.constants)
         self._own = len(program.tensors) - len(program.partials)
         self._tail = Launcher(program.tail, device) if program.tail else None
         self._tail_numbers = self._tail.numbers({}) if self._tail else []
@@ -59,8 +60,7 @@ class Launcher:
         self.run([tensors[name] for name in self.tensor_names], self.numbers(scalars))
 
     def numbers(self, scalars: Mapping[str, float]) -> list[float]:
-        constants = dict(self.program.constants)
-        return [float(constants.get(name) or scalars[name]) for name in self.program.scalars]
+        return [float(self._constants.get(name) or scalars[name]) for name in self.program.scalars]
 
     def run(self, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> None:
         """Takes the tensors in the order of `tensor_names`. Every microsecond here is in each eager call."""

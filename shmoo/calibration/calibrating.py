@@ -25,11 +25,13 @@ from shmoo.workload import Workload
 FEWEST_PROBLEMS = 4
 NO_GPU = "calibrating needs a GPU, and none is visible. `--results DB` fits a stored sweep without one"
 
+Problems = dict[Environment, list[Recorded]]
+
 
 def from_new_sweep(db: Path, output: Path | None, settings: Settings, shown: bool) -> list[Calibration]:
     swept = Session(SUITES["calibration"](), db, settings, shown=shown, refusal_with_no_gpu=NO_GPU).run()
 
-    def time_picks(fitted: Mapping[Environment, Device], workloads: set[Workload]) -> None:
+    def time_picks(fitted: Mapping[Environment, Device], workloads: set[Workload]) -> Problems:
         """In one final with the old pick and the best, since a search need not have visited the new one."""
         best = StoredBest(db)
 
@@ -39,33 +41,35 @@ def from_new_sweep(db: Path, output: Path | None, settings: Settings, shown: boo
 
         sizes = [workload.size for workload in workloads if workload.size]
         Session(sizes, db, replace(settings, fresh=True, budget=None), shown=shown, entrants=entrants).run()
+        return _problems(db)
 
-    return _calibrate(db, swept.devices, output, time_picks)
+    return _calibrate(_problems(db), swept.devices, output, time_picks)
 
 
 def from_results(db: Path, output: Path | None, device: Device | None) -> list[Calibration]:
     """The latest versions of each card. A pick that `db` lacks is not scored."""
+    stored = _problems(db)
     latest: dict[str, Environment] = {}
-    for environment in _problems(db):
+    for environment in stored:
         if environment.card != INTERPRETER:
             latest.setdefault(environment.card, environment)
     if not latest:
         raise ValueError(f"{db} has no times from a GPU, so there is nothing to fit")
     devices = {where: replace(device or device_of(card), name=card) for card, where in latest.items()}
-    return _calibrate(db, devices, output, lambda *_: None)
+    return _calibrate(stored, devices, output, lambda *_: stored)
 
 
 def _calibrate(
-    db: Path,
+    stored: Problems,
     devices: Mapping[Environment, Device],
     output: Path | None,
-    time_picks: Callable[[Mapping[Environment, Device], set[Workload]], None],
+    time_picks: Callable[[Mapping[Environment, Device], set[Workload]], Problems],
 ) -> list[Calibration]:
     if output and len(devices) > 1:
         raise ValueError(
             f"one file cannot hold the profiles of {len(devices)} models of card: give no output"
         )
-    searched = {where: _searched(problems) for where, problems in _problems(db).items()}
+    searched = {where: _searched(problems) for where, problems in stored.items()}
     held = left_out(problem.workload for where in devices for problem in searched.get(where, ()))
     used = {where: [p for p in searched.get(where, ()) if p.workload not in held] for where in devices}
     for where, problems in used.items():
@@ -75,8 +79,7 @@ def _calibrate(
                 f"and {FEWEST_PROBLEMS} are needed: sweep more sizes, or for longer"
             )
     fitted = {where: fit(used[where], device) for where, device in devices.items()}
-    time_picks(fitted, held)
-    found, timed = [], _problems(db)
+    timed, found = time_picks(fitted, held), []
     for where, device in devices.items():
         judged = [problem for problem in _searched(timed[where]) if problem.workload in held]
         count, (before, after) = scores(judged, (device, fitted[where]))
@@ -96,7 +99,7 @@ def check_output(output: Path) -> None:
             raise ValueError(f"{error}. It is left as it is: choose another output") from None
 
 
-def _problems(db: Path) -> dict[Environment, list[Recorded]]:
+def _problems(db: Path) -> Problems:
     return recorded(to_frame(store.read(db), db))
 
 

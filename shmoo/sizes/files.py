@@ -7,10 +7,7 @@ from shmoo.sizes.encoding import read_text
 from shmoo.sizes.errors import InputError
 from shmoo.sizes.from_json import json_sizes
 from shmoo.sizes.from_table import table_sizes
-from shmoo.sizes.labels import text_cell
 from shmoo.sizes.size import Size
-
-__all__ = ["read_sizes", "text_cell"]
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # More than the first bracket, because a table's title may be "[draft] sizes".

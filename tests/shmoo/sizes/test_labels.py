@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from shmoo.sizes.files import text_cell
+from shmoo.sizes.labels import text_cell
 from shmoo.sizes.size import Size
 
 
