@@ -117,7 +117,9 @@ def test_picks_do_not_spill_and_load_what_they_say(compiler, problem):
     loads = [
         size for size in kernel["loads"] if size != 4 or not (params.persistent and params.num_stages > 1)
     ]
-    assert loads == [width] or (not loads and width in (kernel["widest_load"], kernel["commonest_load"]))
+    # Only those statistics may be wider than a tile's loads.
+    narrow = kernel["commonest_load"] == width < kernel["widest_load"] == 4
+    assert loads == [width] or (not loads and (kernel["widest_load"] == width or narrow))
 
 
 @settings(max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 25)) * 4)
