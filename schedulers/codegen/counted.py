@@ -81,6 +81,9 @@ class CountedExchange(Exchange):
                 if suffix == "_next":
                     state.absorb(write, "_all", "_next")
         state.reduce(write, "_all", axis=1)
+        if self.geometry.tile_results == 1 and self.problem.passes > 1:
+            # Through a scalar, or Triton moves every tile of the epilogue into the partials' layout.
+            write(*(f"{name} = tl.full((1,), tl.sum({name}), {state.dtype(name)})" for name in state.names))
 
     def _load(self, write: Writer, state: StageState, suffix: str) -> None:
         # The mask covers whole vectors, so the padding that it lets through is replaced afterwards.

@@ -42,6 +42,11 @@ def inspect(problem, params):
     }
 
 
+def shared_stores(problem, params):
+    """In each launch."""
+    return [step().asm["ptx"].count("st.shared") for step in _compile_steps(problem, params)]
+
+
 def compile_whole(code, launches):
     code = Code(*code)
     code = code._replace(arguments=tuple(Argument(*argument) for argument in code.arguments))

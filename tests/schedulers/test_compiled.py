@@ -122,6 +122,14 @@ def test_picks_do_not_spill_and_load_what_they_say(compiler, problem):
     assert loads == [width] or (not loads and (kernel["widest_load"] == width or narrow))
 
 
+@pytest.mark.parametrize("pins", [{"cooperative": False}, {"cooperative": True, "exchange_hops": 0}], ids=str)
+def test_no_tile_goes_through_shared_memory_after_an_exchange(compiler, pins):
+    problem = {"op": "batch_norm", "shape": (128, 64, 56, 56), "dtype": "float16"}
+    params = schedule(Problem.of(**problem), H100, grid_splits=4, **pins)
+    state = Problem.of(**problem).state_size
+    assert max(compiler("shared_stores", problem, params)) <= 4 * state
+
+
 @settings(max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 25)) * 4)
 @given(
     st.sampled_from(OPS),
