@@ -16,7 +16,7 @@ from shmoo.results.locating import RECORDING
 from shmoo.results.row import short_name
 from shmoo.settings import Settings
 from shmoo.sizes.plans import read_plans
-from shmoo.sizes.selection import DEFAULT_BATCH
+from shmoo.sizes.selection import DEFAULT_BATCH, listed
 from shmoo.sizes.size import Size
 from shmoo.training import benchmark, printing
 from shmoo.training.recipe import Recipe
@@ -91,9 +91,8 @@ def bench(
             raise ValueError(
                 f"--{given[0]} does not apply to a training step, which --model times without --layers"
             )
-        names = dict.fromkeys(name.strip() for name in model.split(","))
         size = DEFAULT_BATCH if batch is None else batch
-        recipes = [Recipe(name, size, image_size, dtype or Recipe.dtype, force) for name in names]
+        recipes = [Recipe(name, size, image_size, dtype or Recipe.dtype, force) for name in listed(model)]
         _bench_training(recipes, budget, profile, as_json)
         return
     if layers and model is None:

@@ -32,12 +32,14 @@ Suite = Annotated[
 ShapesFile = Annotated[
     Path | None, Option("--shapes", metavar="FILE", help="CSV, TSV or JSON with N, C, H, W.")
 ]
-Model = Annotated[str | None, Option(metavar="NAME", help="The normalizations of a timm model.")]
+Model = Annotated[
+    str | None, Option(metavar="NAME", help="The normalizations of timm models, with commas between several.")
+]
 Models = Annotated[
     str | None,
     Option(metavar="NAME", help="Time a training step of timm models, with commas between several."),
 ]
-Layers = Annotated[bool, Option("--layers", help="Time one model's normalizations, each by itself, instead.")]
+Layers = Annotated[bool, Option("--layers", help="Time the models' normalizations, each by itself, instead.")]
 Force = Annotated[bool, Option("--force", help="Have the fuser take every normalization that it can run.")]
 Profile = Annotated[bool, Option("--profile", help="Also list the time of each kernel in a training step.")]
 Plans = Annotated[

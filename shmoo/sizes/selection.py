@@ -22,20 +22,30 @@ def shapes(
     batch: int | None = None,
     image_size: int | None = None,
 ) -> list[Size]:
-    """The sizes of a suite, a file or a timm model; with none of them, all TIMM sizes."""
+    """The sizes of suites, a file or timm models; with none of them, all TIMM sizes."""
     if sum(source is not None for source in (suite, file, model)) > 1:
         raise ValueError("give only one of a suite, a shapes file and a model")
     if model is not None:
-        found = model_sizes(model, DEFAULT_BATCH if batch is None else batch, image_size)
-        if found.left_out:
-            kinds = ", ".join(f"{count} {kind}" for kind, count in found.left_out.items())
-            log.warning("These layers of %s are no op that is swept: %s", model, kinds)
-        return found.sizes
+        count = DEFAULT_BATCH if batch is None else batch
+        return [size for name in listed(model) for size in _layers(name, count, image_size)]
     if batch is not None or image_size is not None:
         raise ValueError("a batch or an image size applies only to a model")
     if file is not None:
         return read_sizes(Path(file))
-    names = dict.fromkeys(name.strip() for name in ("timm" if suite is None else suite).split(","))
+    names = listed("timm" if suite is None else suite)
     if unknown := [name for name in names if name not in SUITES]:
         raise ValueError(f"no suite named {unknown[0]!r}: choose from {', '.join(SUITES)}")
     return [size for name in names for size in SUITES[name]()]
+
+
+def listed(names: str) -> list[str]:
+    """Each of the names between commas, once."""
+    return list(dict.fromkeys(name.strip() for name in names.split(",")))
+
+
+def _layers(model: str, batch: int, image_size: int | None) -> list[Size]:
+    found = model_sizes(model, batch, image_size)
+    if found.left_out:
+        kinds = ", ".join(f"{count} {kind}" for kind, count in found.left_out.items())
+        log.warning("These layers of %s are no op that is swept: %s", model, kinds)
+    return found.sizes

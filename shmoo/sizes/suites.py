@@ -86,6 +86,29 @@ def _calibration() -> list[Size]:
     ]
 
 
+def _held_out() -> list[Size]:
+    """Widths on which no threshold is set, so that they can judge the heuristic."""
+    outer = [(12, 20, 10), (24, 36, 14), (160, 44, 80), (48, 58, 28), (20, 88, 20), (48, 112, 56)]
+    outer += [(96, 116, 14), (40, 130, 30), (192, 232, 7), (6, 312, 40), (96, 576, 14), (24, 1392, 7)]
+    contiguous = [(16, 24, 112), (48, 72, 56), (96, 144, 28), (24, 192, 35)]
+    contiguous += [(64, 384, 17), (96, 672, 14), (192, 768, 8), (48, 1152, 7)]
+    grouped = ((4, 192, 96), (1, 256, 256), (4, 384, 32), (12, 448, 48), (8, 768, 16), (8, 1536, 8))
+    rows = {
+        "layer_norm": ((12_000, 640), (4096, 1280), (6000, 1536), (3000, 3584)),
+        "rms_norm": ((32_768, 896), (4096, 2560), (1500, 7168)),
+        "softmax": ((65_536, 77), (36_928, 577), (12_288, 1500), (512, 128_256)),
+    }
+    sums = ((50_000, 6), (3000, 200), (100_000, 384), (200, 3000), (9000, 9000), (12, 2_000_000))
+    plain = [*product(["sum"], sums), *product(("amax", "argmax", "var", "logsumexp"), [(6000, 1504)])]
+    return [
+        *_square(outer),
+        *_square(contiguous, "contiguous"),
+        *(Size(n, c, h, h, op="group_norm", layout="channels_last", groups=32) for n, c, h in grouped),
+        *(Size(n, c, op=op) for op, shapes in rows.items() for n, c in shapes),
+        *(Size(n, c, op=op, dims=(dim,)) for (op, (n, c)), dim in product(plain, (0, 1))),
+    ]
+
+
 SUITES: dict[str, Callable[[], list[Size]]] = {
     "sample": lambda: _square(_SAMPLE),
     "timm": lambda: _square(sorted({point for grid in _TIMM_GRIDS for point in product(*grid)})),
@@ -99,4 +122,5 @@ SUITES: dict[str, Callable[[], list[Size]]] = {
     "outer": lambda: _plain(0),
     "slow-elsewhere": _slow_elsewhere,
     "calibration": _calibration,
+    "held-out": _held_out,
 }

@@ -35,6 +35,14 @@ def plans_file(tmp_path):
     return tmp_path / "mine.py"
 
 
+def test_the_held_out_suite_shares_no_width_with_another_of_its_family():
+    def widths(suites):
+        sizes = [size for suite in suites for size in SUITES[suite]()]
+        return {(workload.family, workload.c) for workload in workloads(sizes, ["forward"], None)}
+
+    assert widths(["held-out"]) & widths(set(SUITES) - {"held-out", "calibration"}) == set()
+
+
 @pytest.mark.parametrize("suite", SUITES)
 def test_every_problem_of_a_suite_gets_a_kernel_and_a_name_of_its_own(suite):
     found = workloads(shmoo.shapes(suite=suite), DIRECTIONS, None)

@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from shmoo import shapes
 from shmoo.sizes.models import model_sizes
 from shmoo.sizes.size import Size
 from shmoo.sizes.suites import SUITES
@@ -32,6 +33,11 @@ def test_resnet50(timm):
 )
 def test_first_layer(timm, name, image_size, first):
     assert model_sizes(name, 4, image_size).sizes[0] == first
+
+
+def test_several_models_give_the_sizes_of_each_once(timm):
+    each = [shapes(model=name, batch=2) for name in ("resnet18", "regnety_002")]
+    assert shapes(model="resnet18, regnety_002,resnet18", batch=2) == each[0] + each[1]
 
 
 def test_batch_norm_over_tokens(timm):
