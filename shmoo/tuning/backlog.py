@@ -11,13 +11,15 @@ from shmoo.workload import Workload
 
 # A device works on one problem while the kernels of these others compile.
 MOST_OPEN_JOBS = 8
+# With no search a problem has only a kernel or two and a slow peer, so it takes more to keep the cores busy.
+MOST_OPEN_FINALS = 64
 
 
 class Backlog:
-    def __init__(self, workloads: Sequence[Workload], devices: int) -> None:
+    def __init__(self, workloads: Sequence[Workload], devices: int, most_open: int = MOST_OPEN_JOBS) -> None:
         self.rows: dict[Workload, list[Row]] = {}
         self.skipped: dict[Workload, str] = {}
-        self.devices = devices
+        self.devices, self._most_open = devices, most_open
         self._lock = threading.Lock()
         self._begin(workloads)
 
@@ -30,7 +32,7 @@ class Backlog:
         """The next problem, unless the device already has its share of those that are left."""
         with self._lock:
             left = len(self.unfinished) - len(self._cut_short)
-            share = clamp(left // self.devices, 1, MOST_OPEN_JOBS)
+            share = clamp(left // self.devices, 1, self._most_open)
             return self._queue.popleft() if self._queue and open_jobs < share else None
 
     def finish(self, workload: Workload, cut_short: bool = False) -> None:

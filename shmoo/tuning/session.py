@@ -19,7 +19,7 @@ from shmoo.results.store import Store
 from shmoo.settings import Settings
 from shmoo.sizes.size import Size
 from shmoo.tuning import runner
-from shmoo.tuning.backlog import Backlog
+from shmoo.tuning.backlog import MOST_OPEN_FINALS, MOST_OPEN_JOBS, Backlog
 from shmoo.tuning.dumps import check_dump_directory
 from shmoo.tuning.job import Context, Entrants
 from shmoo.tuning.outcome import SweepInterrupted, SweepResult
@@ -115,7 +115,8 @@ class Session:
             raise ValueError(self._refusal_with_no_gpu)
         elif self._budget_with_no_gpu and self.settings.budget is None:
             self.stop.deadline = self.stop.started + self._budget_with_no_gpu
-        self._backlogs = {model: Backlog(self.workloads, len(devices)) for model, devices in models.items()}
+        most = MOST_OPEN_FINALS if self._entrants else MOST_OPEN_JOBS
+        self._backlogs = {model: Backlog(self.workloads, len(each), most) for model, each in models.items()}
         self.progress.expect(len(self.workloads) * len(models))
         for model, devices in models.items():
             self.progress.say(f"{len(self.workloads)} problems on {len(devices)} x {model}")
