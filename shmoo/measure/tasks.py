@@ -1,7 +1,6 @@
 """What a worker does on request. Arguments and results are JSON data."""
 
 import gc
-import os
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -15,6 +14,7 @@ from schedulers.runtime.dispatch import INTERPRETED_DEVICE
 from schedulers.runtime.probe import probe_device
 from schedulers.source import generator_fingerprint
 from shmoo.measure import peers
+from shmoo.measure.building import keep_triton_settings
 from shmoo.measure.case import Call, Case
 from shmoo.measure.footprint import input_sets
 from shmoo.measure.timing import summarize, timer_factory
@@ -32,14 +32,8 @@ _cases: dict[tuple[Workload, str], Case] = {}
 _contenders: dict[Contender, list[Call]] = {}
 
 
-def _keep_triton_settings() -> None:
-    """Inductor would point Triton at another cache and assembler, and every kernel would compile again."""
-    os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
-    os.environ.setdefault("TRITON_PTXAS_PATH", triton.knobs.nvidia.ptxas.path)
-
-
 def handshake() -> Result:
-    _keep_triton_settings()
+    keep_triton_settings()
     if not INTERPRETED and not torch.cuda.is_available():
         raise RuntimeError(f"the driver shows a GPU, but torch {torch.__version__} cannot use it")
     device = INTERPRETED_DEVICE if INTERPRETED else probe_device()
@@ -138,5 +132,5 @@ def final(
 
 
 def precompile_peer(workload: Sequence[Any]) -> None:
-    _keep_triton_settings()
+    keep_triton_settings()
     peers.precompile(Workload(*workload))

@@ -10,6 +10,7 @@ import triton
 from torch.autograd.graph import saved_tensors_hooks
 
 from schedulers import fuser, torch_internals
+from shmoo.measure.building import keep_triton_settings
 from shmoo.training.recipe import FUSED, Recipe
 from shmoo.training.trainer import Trainer
 
@@ -28,6 +29,7 @@ def build(recipe: dict[str, Any], side: str) -> list[dict[str, Any]]:
     Nothing runs yet: Inductor times its kernels' variants in their first run, which needs a quiet GPU.
     """
     global _trainer
+    keep_triton_settings()  # where `build_kernels` left its work
     _trainer = Trainer(Recipe(**recipe), mixed=True)
     options = {"schedulers.force": _trainer.recipe.force}
     held = True

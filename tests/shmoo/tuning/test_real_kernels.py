@@ -20,6 +20,8 @@ PLANTED = "tests.shmoo.tuning.planted_tasks"
 def test_planted_faults_are_named_and_the_other_rows_are_right(tmp_path, monkeypatch, where):
     if HAS_GPU and where == "anywhere":
         pytest.skip("its twin runs here")
+    if HAS_GPU:  # the dump must come from this run's own compiles
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     workload = Workload("batch_norm", "float16", 8, 8, 7, 7)
     space = candidates(workload.problem(), CARD)[:6]
     monkeypatch.setattr(runner, "TASKS", PLANTED)
