@@ -150,6 +150,20 @@ def compiling_backward_at_once() -> AbstractContextManager[Any]:
     return patch
 
 
+def tune_while_holding(lock: AbstractContextManager[Any]) -> None:
+    """Has Inductor time each variant of a kernel under `lock`, so that processes can share a GPU."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    tuner: Any = CachingAutotuner
+    bench = tuner.bench
+
+    def locked(*arguments: Any, **options: Any) -> Any:
+        with lock:
+            return bench(*arguments, **options)
+
+    tuner.bench = locked
+
+
 def follow_first_layout(op: Any) -> None:
     """Has Inductor give `op` its first tensor as it lies, and others of that shape in the same order of axes.
 
