@@ -6,6 +6,7 @@ import difflib
 import math
 import warnings
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -108,8 +109,8 @@ def _trace(name: str, batch: int, image_size: int | None) -> tuple[dict[_Input, 
         else:
             others[layer] = kind
 
+    model, image_shape = _build_on_meta(name, image_size)
     with torch.device("meta"), torch.no_grad():
-        model, image_shape = build_model(name, image_size)
         model.train()  # Some branches run only in training.
         for layer, module in model.named_modules():
             if isinstance(module, _BatchNorm):
@@ -119,6 +120,17 @@ def _trace(name: str, batch: int, image_size: int | None) -> tuple[dict[_Input, 
             module.register_forward_pre_hook(partial(record, layer))
         model(torch.empty(batch, *image_shape))
     return inputs, dict(Counter(others.values()))
+
+
+def _build_on_meta(name: str, image_size: int | None) -> tuple[nn.Module, tuple[int, ...]]:
+    import torch
+
+    with suppress(RuntimeError), torch.device("meta"):
+        return build_model(name, image_size)
+    # Some constructors work out widths or drop rates with tensors, which then need values.
+    with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        model, image_shape = build_model(name, image_size)
+    return model.to("meta"), image_shape
 
 
 def build_model(name: str, image_size: int | None) -> tuple[nn.Module, tuple[int, ...]]:

@@ -60,6 +60,27 @@ def test_one_and_three_dimensions(timm, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    "width",
+    [
+        lambda torch: len(torch.unique(torch.arange(6))),
+        lambda torch: int(torch.linspace(0, 6, 2)[-1].item()),
+        lambda torch: torch.arange(7).tolist()[-1],
+    ],
+    ids=["unique", "item", "tolist"],
+)
+def test_a_model_that_works_out_its_widths_with_tensors(timm, monkeypatch, width):
+    import torch
+
+    def create_model(name, pretrained):
+        model = torch.nn.Sequential(torch.nn.Conv2d(3, width(torch), 1), torch.nn.BatchNorm2d(6))
+        model.pretrained_cfg = {"input_size": (3, 1024, 1024)}
+        return model
+
+    monkeypatch.setattr(timm, "create_model", create_model)
+    assert model_sizes("resnet50", 2**13, None).sizes == [Size(2**13, 6, 1024, 1024, "1")]
+
+
+@pytest.mark.parametrize(
     ("name", "first"),
     [
         ("vit_tiny_patch16_224", Size(2 * 197, 192, label="blocks.0.norm1", op="layer_norm")),
