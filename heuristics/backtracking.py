@@ -18,12 +18,14 @@ _DEFAULTS = ReductionParams(fastest_dim=False)
 
 
 class Advisor(Protocol):
+    """Also has a method named after each field, which takes a draft and gives that field's `Options`.
+
+    In the draft, only the pins and the fields declared before that one are settled.
+    """
+
     whole: Problem
     device: Device
     pins: Mapping[str, Any]
-
-    def options(self, field: str, draft: Geometry) -> Options:
-        """In `draft`, only the pins and the fields declared before `field` are settled."""
 
 
 class Decision(NamedTuple):
@@ -41,21 +43,22 @@ def decide(advisor: Advisor, grouped: bool) -> Decision:
 
     def complete(draft: Geometry, depth: int) -> ReductionParams | None:
         nonlocal obstacle
+        view, settled = draft.problem, draft.params
         for rule in rules[depth]:
-            if cause := rule.test(draft.problem, device, draft.params, draft):
+            if cause := rule.test(view, device, settled, draft):
                 rank = (not rule.fields.isdisjoint(pins), depth)
                 obstacle = (rank, rule.naming(cause)) if rank > obstacle[0] else obstacle
                 return None
         if depth == len(free):
-            return draft.params
+            return settled
         field, tried = free[depth], set()
-        for value, reason in advisor.options(field, draft):
+        for value, reason in getattr(advisor, field)(draft):
             reasons[field] = reason
             if value in tried:
                 continue
             tried.add(value)
-            settled = draft if value == getattr(draft.params, field) else draft.varied(**{field: value})
-            if params := complete(settled, depth + 1):
+            longer = draft if value == getattr(settled, field) else draft.varied(**{field: value})
+            if params := complete(longer, depth + 1):
                 return params
         return None
 

@@ -30,6 +30,9 @@ MOST_POLLED_STATE_BYTES = 12
 # What an SM must have in flight to cover DRAM latency at its share of the bandwidth.
 IN_FLIGHT_BYTES = 64 * KIB
 MOST_UNROLLED = 8
+# One block takes several times an exchange to read this much. With most SMs idle, that cannot win.
+MOST_LONE_BYTES = 8 * IN_FLIGHT_BYTES
+LEAST_BUSY_SHARE = 0.25
 # Held tiles come in these counts, so that few kernels serve every size. More take too long to compile.
 HELD_TILE_COUNTS = (1, 2, 4, 6, 8, 12, 16, 20, 24, 32)
 # A pipeline through shared memory gains only once most reads miss the L2.
@@ -66,10 +69,6 @@ class Heuristic:
         rounds = device.costs.relay_us // (MOST_SLOTS_IN_FLIGHT * device.costs.partial_us)
         self.most_polled = MOST_SLOTS_IN_FLIGHT * max(1, rounds)
 
-    def options(self, field: str, draft: Geometry) -> Options:
-        options: Options = getattr(self, field)(draft)
-        return options
-
     def fastest_dim(self, draft: Geometry) -> Options:
         inner = self.whole.fastest_dim
         yield inner, "the innermost axis is reduced" if inner else "the innermost axis is kept"
@@ -101,7 +100,8 @@ class Heuristic:
         yield most, f"{most * groups} blocks share the work, of the {resident} that can be resident"
         if one_each > 1:
             yield one_each, f"one block for each of {one_each * groups} SMs; more would only add partials"
-        if self.problem.accumulators and p.row_fold == 1 and not p.reentrant:
+        idle = groups < LEAST_BUSY_SHARE * sms and self.problem.input_bytes > groups * MOST_LONE_BYTES
+        if self.problem.accumulators and p.row_fold == 1 and not p.reentrant and not idle:
             yield 1, "one block reads a whole reduction sooner than several could exchange their results"
 
     def _predicted_us(self, draft: Geometry, splits: int) -> float:
@@ -255,7 +255,9 @@ class Heuristic:
             return bool(self.pins["num_stages"] > 1)
         long = draft.steps >= 2 * PIPELINE_STAGES * PIPELINED_UNROLL
         far = self.problem.input_bytes > PIPELINED_L2S * self.device.l2_bytes
-        return long and far and can_pipeline(self.problem, self.device, draft.params)
+        # The assembler moves each load of an argmax down to its comparison, which undoes the unrolling.
+        serial = any(operand.is_index for operand in self.problem.operands)
+        return long and (far or serial) and can_pipeline(self.problem, self.device, draft.params)
 
     def _cached(self, draft: Geometry) -> int:
         room = tile_room(self.problem, draft.params)
@@ -288,7 +290,7 @@ class Heuristic:
         if draft.streamed_steps and self._pipelined(draft):
             yield (
                 PIPELINE_STAGES,
-                "a long stream from DRAM: copies through shared memory keep loads in flight",
+                "a long stream: copies through shared memory keep loads in flight",
             )
             yield 1, "a pipeline needs more shared memory than this schedule has"
         yield (

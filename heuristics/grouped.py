@@ -11,6 +11,8 @@ from heuristics.outer import WARPS_PER_SM, WIDEST_TILE, OuterHeuristic, fills
 
 # Tiles are many, so whole splits of them fill the card only if blocks are small.
 SMALL_WARPS = 4
+# A block merges its columns into groups through shared memory. From this width on, half of it is faster.
+WIDE_TILE_BYTES = 4 * LINE_BYTES
 # A wider tile fills more of the card, but has more groups to merge. This share of the blocks is enough.
 ENOUGH_FILL = 0.7
 # One wave reads an input twice. Beyond this many times the L2, that costs more than waves that each wait.
@@ -26,18 +28,31 @@ class GroupedHeuristic(OuterHeuristic):
         size = self.problem.group_size
         return is_pow2(size) and size * self.problem.itemsize <= LINE_BYTES and super()._short
 
+    def _resident(self, warps: int) -> int:
+        """Blocks of this size: with all the registers for data on chip, and otherwise with half."""
+        return self.device.sm_count * WARPS_PER_SM // warps * (1 if self._rung else 2)
+
+    def _sharing_width(self, least: int, blocks: int) -> tuple[int, str]:
+        tiles = {width: cdiv(self.problem.keep_size, width) for width in powers_of_two(least, WIDEST_TILE)}
+        if filling := next((width for width in tiles if fills(tiles[width], blocks, ENOUGH_FILL)), None):
+            return filling, "the narrowest whose tiles are all resident, and whose splits fill the card"
+        resident = (width for width in tiles if tiles[width] <= blocks)
+        return next(resident, WIDEST_TILE), "wide enough for all tiles to be resident at once"
+
+    @cached_property
+    def _small_warps(self) -> int:
+        itemsize = self.problem.itemsize
+        width, _ = self._sharing_width(LINE_BYTES // itemsize, self._resident(SMALL_WARPS))
+        return SMALL_WARPS // 2 if width * itemsize >= WIDE_TILE_BYTES else SMALL_WARPS
+
     @cached_property
     def _small_blocks(self) -> int:
-        """Those that are resident: with all the registers for data on chip, and otherwise with half."""
-        return self.device.sm_count * WARPS_PER_SM // SMALL_WARPS * (1 if self._rung else 2)
+        return self._resident(self._small_warps)
 
     @cached_property
     def _wants_waves(self) -> bool:
         far = self.problem.input_bytes > WAVES_BEYOND_L2S * self.device.l2_bytes
         return bool(self.pins.get("persistent", far)) and not self._rung and not self._short
-
-    def _fills_the_card(self, width: int) -> bool:
-        return fills(cdiv(self.problem.keep_size, width), self._small_blocks, ENOUGH_FILL)
 
     def _has_waves(self, draft: Geometry, width: int) -> bool:
         shape = {"tile_width": width, "num_warps": WARPS_PER_SM, "register_limit": MAX_REGISTERS_PER_THREAD}
@@ -51,24 +66,20 @@ class GroupedHeuristic(OuterHeuristic):
         least = line if not self._rung else max(vector, self.natural_width(vector)[0])
         if self._short:
             yield max(least, problem.group_size), "few rows: narrow tiles of whole groups need no exchange"
-        widths = powers_of_two(least, WIDEST_TILE)
-        if filling := next(filter(self._fills_the_card, widths), None):
-            yield filling, "the narrowest whose tiles are all resident, and whose splits fill the card"
-        resident = (w for w in widths if cdiv(problem.keep_size, w) <= self._small_blocks)
-        wanted = next(resident, WIDEST_TILE)
-        yield wanted, "wide enough for all tiles to be resident at once"
+        wanted, reason = self._sharing_width(least, self._small_blocks)
+        yield wanted, reason
         yield from nearest_first(wanted, powers_of_two(vector, WIDEST_TILE))
 
     def num_warps(self, draft: Geometry) -> Options:
         if self._has_waves(draft, draft.params.tile_width):
             return self.warps(WARPS_PER_SM, LARGEST_WAVES)
         slots = draft.tile_results * draft.reach * (self._small_blocks // draft.tiles)
-        if self._streams_twice and slots > self.most_polled * SMALL_WARPS * WARP_SIZE:
+        if self._streams_twice and slots > self.most_polled * self._small_warps * WARP_SIZE:
             warps = WARPS_PER_SM * (1 + self._has_many_warps)
             return self.warps(warps, "one block an SM, or each would have too many partials to poll for")
         if self._short or (self._rung and draft.tiles <= self.device.sm_count):
             return super().num_warps(draft)
-        return self.warps(SMALL_WARPS, "small blocks share out many tiles evenly")
+        return self.warps(self._small_warps, "small blocks share out many tiles evenly")
 
     def register_limit(self, draft: Geometry) -> Options:
         if self._has_waves(draft, draft.params.tile_width):

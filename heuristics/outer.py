@@ -11,6 +11,7 @@ from heuristics.common import Heuristic, nearest_first
 from heuristics.device import LINE_BYTES, MAX_ACCESS_BYTES, MAX_REGISTERS_PER_THREAD, SECTOR_BYTES, WARP_SIZE
 from heuristics.geometry import Geometry
 from heuristics.named_ops import WELFORD_STATE
+from heuristics.resources import REGISTER_BYTES
 
 WIDEST_TILE = 1024
 SMALL_BLOCK = 4 * WARP_SIZE  # fewer threads cannot fill an SM, which holds only 16 to 32 blocks
@@ -73,11 +74,13 @@ class OuterHeuristic(Heuristic):
     def _ladder(self) -> Iterator[Rung]:
         all_sms, widest = self.device.sm_count, self._widest[0]
         half, small, least = cdiv(all_sms, 2), WARPS_PER_SM // 2, min(TURNED_VECTOR, widest)
-        if self.problem.state_size < WELFORD_STATE:  # merging lanes of a variance costs too much for this
+        if self.problem.state_size < WELFORD_STATE:
             yield Rung(1, small, half, tiny=True)
-        else:
+            yield from (Rung(least, warps, half, LOADS_PER_THREAD // 2) for warps in (small, WARPS_PER_SM))
+        else:  # a variance is slow to merge: its tiles stay narrow, and its grids small, for longer
             yield Rung(least, small, cdiv(half, 2), LOADS_PER_THREAD // 4, tiny=True)
-        yield from (Rung(least, warps, half, LOADS_PER_THREAD // 2) for warps in (small, WARPS_PER_SM))
+            yield Rung(least, small, half, LOADS_PER_THREAD // 2, tiny=True)
+            yield Rung(least, small, half)
         yield from (Rung(vector, WARPS_PER_SM, all_sms) for vector in powers_of_two(least, widest))
 
     @cached_property
@@ -105,7 +108,7 @@ class OuterHeuristic(Heuristic):
         """Spreads the columns over half of the SMs."""
         problem = self.problem
         size = ceil_pow2(cdiv(2 * problem.keep_size * problem.itemsize, self.device.sm_count))
-        return clamp(size, MAX_ACCESS_BYTES // 2, LINE_BYTES) // problem.itemsize
+        return cdiv(clamp(size, REGISTER_BYTES, LINE_BYTES), problem.itemsize)
 
     def vectorize_factor(self, draft: Geometry) -> Options:
         widest, reason = self._widest

@@ -97,7 +97,7 @@ _UNUSED = {name: False for name, kind in FIELD_TYPES.items() if kind is bool} | 
 def varied(record: Frozen, changes: Mapping[str, Any]) -> Frozen:
     """`dataclasses.replace` with no check of types, which would be a third of a pick's time."""
     other = object.__new__(type(record))
-    other.__dict__.update(record.__dict__, **changes)
+    object.__setattr__(other, "__dict__", {**record.__dict__, **changes})
     return other
 
 

@@ -90,35 +90,33 @@ class Problem:
     @cached_property
     def reduce_size(self) -> int:
         """Elements that go into one result."""
-        return prod(n for n, reduced in zip(self.extents, self.reduced, strict=True) if reduced)
+        return prod(compress(self.extents, self.reduced))
 
     @cached_property
     def keep_size(self) -> int:
         """Results of each reduction."""
         return prod(self.extents) // self.reduce_size
 
-    @property
+    @cached_property
     def state_size(self) -> int:
         """The most values of running state at any one time."""
         return max(self.accumulators, default=1)
 
     @cached_property
     def summed(self) -> tuple[Operand, ...]:
-        return tuple(o for o in self.operands if o.summed)
+        return tuple([o for o in self.operands if o.summed])
 
     @cached_property
     def tiled(self) -> tuple[Operand, ...]:
         """The operands that vary along a reduced axis, summed ones aside. The rest have a value a result."""
-        axes = [axis for axis, reduced in enumerate(self.reduced) if reduced]
-        return tuple(o for o in self.operands if not o.summed and any(o.strides[axis] for axis in axes))
+        return tuple([o for o in self.operands if not o.summed and any(compress(o.strides, self.reduced))])
 
     @cached_property
     def full_size(self) -> tuple[Operand, ...]:
         """The main input, and every tensor that is broadcast along no axis."""
         main, *others = self.operands
-        axes = [axis for axis, extent in enumerate(self.extents) if extent > 1]
-        stored = (o for o in others if not (o.virtual or o.summed))
-        return (main, *(o for o in stored if all(o.strides[axis] for axis in axes)))
+        long = [extent > 1 for extent in self.extents]
+        return (main, *[o for o in others if all(compress(o.strides, long)) and not (o.virtual or o.summed)])
 
     @cached_property
     def passes(self) -> int:
@@ -133,7 +131,7 @@ class Problem:
     @cached_property
     def accumulator_itemsize(self) -> int:
         """An index shares the workspace with values, so one that needs 64 bits widens them too."""
-        return max(4, *(o.itemsize for o in self.operands if not (o.is_index and o.output)))
+        return max(4, *[o.itemsize for o in self.operands if not (o.output and o.is_index)])
 
     @property
     def accumulator_dtype(self) -> str:

@@ -182,6 +182,14 @@ def test_the_pick_follows_the_size_and_the_device():
     assert not pick(64, 28, replace(H100, cooperative_launch=False)).cooperative
 
 
+def test_a_long_argmax_is_pipelined_where_a_maximum_is_not():
+    stages = {
+        op: schedule(Problem.of(op, (4096, 4096), "bfloat16", dims=0), H100).num_stages
+        for op in ("amax", "argmax")
+    }
+    assert stages["amax"] == 1 < stages["argmax"]
+
+
 def test_explain_gives_a_reason_for_every_field():
     explanation = explain(BATCH_NORM, H100, flip_grid=True)
     assert explanation.params == schedule(BATCH_NORM, H100, flip_grid=True)

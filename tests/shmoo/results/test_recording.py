@@ -10,14 +10,14 @@ from shmoo.results.locating import RECORDING, locate
 from shmoo.results.row import peers_of
 
 TIMM = "channels-last batch norm"
-# What today's heuristic scores: regret's geometric mean and 95th percentile, and the picks with no time.
+# What today's heuristic scores: regret's geometric mean and 95th percentile.
 # Lower these when it improves. A pick that is new to the recording needs a new sweep.
 SCORES = {
-    TIMM: (1.0135, 1.070, 3),
-    "contiguous batch norm": (1.0230, 1.160, 0),
-    "channels-last group norm": (1.0210, 1.083, 0),
-    "layer norm, RMS norm and softmax": (1.0095, 1.044, 0),
-    "plain reductions": (1.0275, 1.100, 0),
+    TIMM: (1.0115, 1.070),
+    "contiguous batch norm": (1.0170, 1.058),
+    "channels-last group norm": (1.0175, 1.076),
+    "layer norm, RMS norm and softmax": (1.0095, 1.044),
+    "plain reductions": (1.0195, 1.087),
 }
 
 
@@ -35,8 +35,8 @@ def comparison():
 def setbacks(frame, heuristic):
     found = []
     for (_, family), score in shmoo.replay(frame, heuristic).summary.iterrows():
-        mean, p95, missing = SCORES[family]
-        if score.missing > missing:
+        mean, p95 = SCORES[family]
+        if score.missing:
             found.append(f"{family}: missing coverage, for {score.missing:.0f} picks")
         if score.geomean_regret > mean or score.p95_regret > p95 or score.failed or score.refused:
             found.append(
@@ -53,9 +53,8 @@ def test_it_covers_every_timm_size_both_ways_and_no_schedule_failed(comparison, 
         results = comparison.by_family()[TIMM].select(direction)
         assert len(results) == 132
         assert {size for result in results for size in result.sizes} == set(shmoo.shapes(suite="timm"))
-        assert all(r.interleaved and r.heuristic_us for r in results)
-        benched = [r for r in results if r.limit_us and list(r.peers_us) == peers_of(r.workload, True)]
-        assert len(benched) == {"forward": 131, "backward": 130}[direction]
+        assert all(r.interleaved and r.heuristic_us and r.limit_us for r in results)
+        assert all(list(r.peers_us) == peers_of(r.workload, True) for r in results)
     assert RECORDING.stat().st_size < 1 << 20
 
 
