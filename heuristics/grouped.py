@@ -11,7 +11,7 @@ from heuristics.outer import WARPS_PER_SM, WIDEST_TILE, OuterHeuristic, fills
 
 # Tiles are many, so whole splits of them fill the card only if blocks are small.
 SMALL_WARPS = 4
-# A block merges its columns into groups through shared memory. From this width on, half of it is faster.
+# A block merges its columns into groups through shared memory. From this width on, half the warps win.
 WIDE_TILE_BYTES = 4 * LINE_BYTES
 # A wider tile fills more of the card, but has more groups to merge. This share of the blocks is enough.
 ENOUGH_FILL = 0.7
