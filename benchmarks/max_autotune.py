@@ -20,24 +20,24 @@ PEER = "torch.compile"
 # What mode="max-autotune" sets. Its CUDA graph is the timer's.
 MODE = {"TORCHINDUCTOR_MAX_AUTOTUNE": "1", "TORCHINDUCTOR_COORDINATE_DESCENT_TUNING": "1"}
 
-_gpu: Lock
-
 
 def start(gpu: Lock) -> None:
     """The problems compile side by side, and take turns to time Inductor's variants."""
     from schedulers.torch_internals import tune_while_holding
 
-    global _gpu
-    _gpu = gpu
     tune_while_holding(gpu)
+
+
+def prepare(workload: Workload) -> None:
+    from shmoo.measure import tasks
+
+    tasks.handshake()
+    tasks.prepare(workload, Settings.l2)
 
 
 def tune(workload: Workload) -> None:
     from shmoo.measure import tasks
 
-    with _gpu:
-        tasks.handshake()
-        tasks.prepare(workload, Settings.l2)
     if fault := tasks.check(workload, PEER, Settings.l2)["message"]:
         raise RuntimeError(f"{workload}, {PEER}: {fault}")
 
@@ -65,8 +65,9 @@ def main() -> None:
     gpu, ratios = context.Lock(), {direction: list[float]() for direction in DIRECTIONS}
     with ExitStack() as stack:
         workers = {w: stack.enter_context(ProcessPoolExecutor(1, context, start, (gpu,))) for w in chosen}
-        for tuned in [worker.submit(tune, workload) for workload, worker in workers.items()]:
-            tuned.result()
+        for stage in (prepare, tune):  # making inputs would disturb another's tuning
+            for done in [worker.submit(stage, workload) for workload, worker in workers.items()]:
+                done.result()
         for workload, worker in workers.items():
             card, own, peer = worker.submit(measure, workload).result()
             ratios[workload.direction].append(peer / own)
