@@ -35,7 +35,8 @@ def with_gradient(function, z):
 @pytest.mark.parametrize("where", ["anywhere", pytest.param("on the GPU", marks=pytest.mark.gpu)])
 def test_values_and_gradients_are_within_a_few_roundings(name, dtype, where):
     z = numbers(dtype)
-    y, dz = with_gradient(lambda z: activated(z, name), z)
+    y, dz = (result.cpu() for result in with_gradient(lambda z: activated(z, name), z))
+    z = z.cpu()  # on a GPU, torch's hardswish has an fp32 sixth even in fp64
     expected_y, expected_dz = with_gradient(getattr(F, name), z.double())
     bound = ROUNDINGS * torch.finfo(dtype).eps
     assert ((y - expected_y).abs() <= bound * z.abs()).all()
