@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from heuristics.arithmetic import cdiv, is_pow2, powers_of_two
+from heuristics.arithmetic import cdiv, clamp, is_pow2, powers_of_two
 from heuristics.backtracking import Options
 from heuristics.common import USUAL_REGISTER_LIMIT, nearest_first
 from heuristics.device import LINE_BYTES, MAX_REGISTERS_PER_THREAD, WARP_SIZE
@@ -14,7 +14,7 @@ SMALL_WARPS = 4
 # A block merges its columns into groups through shared memory. From this width on, half the warps win.
 WIDE_TILE_BYTES = 4 * LINE_BYTES
 # A wider tile fills more of the card, but has more groups to merge. This share of the blocks is enough.
-ENOUGH_FILL = 0.7
+ENOUGH_FILL = 2 / 3
 # One wave reads an input twice. Beyond this many times the L2, that costs more than waves that each wait.
 WAVES_BEYOND_L2S = 1.2
 
@@ -28,9 +28,16 @@ class GroupedHeuristic(OuterHeuristic):
         size = self.problem.group_size
         return is_pow2(size) and size * self.problem.itemsize <= LINE_BYTES and super()._short
 
+    @cached_property
+    def _crowds(self) -> bool:
+        """Few rows leave no room for splits, so a large input needs more threads to share its loads."""
+        rows, rung = self.problem.reduce_size, self._rung
+        few = rows < WARPS_PER_SM * WARP_SIZE
+        return bool(rung and few and not rung.holds(rows * self.problem.keep_size))
+
     def _resident(self, warps: int) -> int:
         """Blocks of this size: with all the registers for data on chip, and otherwise with half."""
-        return self.device.sm_count * WARPS_PER_SM // warps * (1 if self._rung else 2)
+        return self.device.sm_count * WARPS_PER_SM // warps * (1 if self._rung and not self._crowds else 2)
 
     def _sharing_width(self, least: int, blocks: int) -> tuple[int, str]:
         tiles = {width: cdiv(self.problem.keep_size, width) for width in powers_of_two(least, WIDEST_TILE)}
@@ -97,16 +104,17 @@ class GroupedHeuristic(OuterHeuristic):
         if self._streams_twice and slots > self.most_polled * self._small_warps * WARP_SIZE:
             warps = WARPS_PER_SM * (1 + self._has_many_warps)
             return self.warps(warps, "one block an SM, or each would have too many partials to poll for")
-        if self._short or (self._rung and draft.tiles <= self.device.sm_count):
+        roomy = self._rung and not self._crowds
+        if self._short or (roomy and draft.tiles <= self.device.sm_count):
             return super().num_warps(draft)
-        if self._rung and self._small_warps < SMALL_WARPS and self._holds_in_half(draft):
+        if roomy and self._small_warps < SMALL_WARPS and self._holds_in_half(draft):
             return self.warps(SMALL_WARPS, "the tile fits in half of the registers, so it gets more threads")
         return self.warps(self._small_warps, "small blocks share out many tiles evenly")
 
     def register_limit(self, draft: Geometry) -> Options:
         if self._has_waves(draft, draft.params.tile_width):
             yield MAX_REGISTERS_PER_THREAD, LARGEST_WAVES
-        if self._halves_vector:
+        if self._halves_vector or self._crowds:
             yield USUAL_REGISTER_LIMIT, "blocks share an SM, so that one loads while another waits"
         yield from super().register_limit(draft)
 
@@ -118,4 +126,7 @@ class GroupedHeuristic(OuterHeuristic):
     def grid_splits(self, draft: Geometry) -> Options:
         if self._wants_waves:
             yield from self.waves(draft)
+        if self._crowds and not self._short and "reentrant" not in self.pins and "entrances" not in self.pins:
+            splits = clamp(self._resident(draft.params.num_warps) // draft.tiles, 1, draft.max_splits)
+            yield splits, f"{splits * draft.tiles} blocks share the loads, and all are resident"
         yield from super().grid_splits(draft)

@@ -8,7 +8,14 @@ from heuristics.backtracking import PINNED, Decision, decide
 from heuristics.common import FORCED
 from heuristics.device import KIB, LINE_BYTES, MAX_ACCESS_BYTES, SECTOR_BYTES, WARP_SIZE, Device
 from heuristics.grouped import GroupedHeuristic
-from heuristics.inner import MANY_LOADS_PER_THREAD, PAIRED_WARPS, InnerHeuristic, is_narrow
+from heuristics.inner import (
+    MANY_LOADS_PER_THREAD,
+    MOST_LOADS_PER_THREAD,
+    MOST_WARPS,
+    PAIRED_WARPS,
+    InnerHeuristic,
+    is_narrow,
+)
 from heuristics.outer import OuterHeuristic
 from heuristics.params import ReductionParams, check_field_type
 from heuristics.problem import Problem
@@ -18,6 +25,7 @@ SHORTEST_RUN_BYTES = 2 * LINE_BYTES
 # Up to this much for each SM, time is latency, and reading half-used sectors costs nothing.
 LATENCY_BYTES = 32 * KIB
 ONE_BLOCK_VECTORS = PAIRED_WARPS * WARP_SIZE * MANY_LOADS_PER_THREAD
+LARGE_BLOCK_VECTORS = MOST_WARPS * WARP_SIZE * MOST_LOADS_PER_THREAD
 
 
 def schedule(problem: Problem, device: Device, **pins: Any) -> ReductionParams:
@@ -72,6 +80,15 @@ def _groupings(problem: Problem, device: Device) -> list[tuple[bool, str]]:
     if vectors <= ONE_BLOCK_VECTORS and whole_vectors and size >= 2 * SECTOR_BYTES:
         return [
             (False, f"one block holds a result, and its runs of {size} bytes waste little"),
+            (True, FORCED),
+        ]
+    crowded = problem.keep_size >= device.sm_count
+    if crowded and vectors <= LARGE_BLOCK_VECTORS and not is_narrow(problem, vector) and size >= LINE_BYTES:
+        return [
+            (
+                False,
+                f"every SM has results of its own, and runs of {size} bytes waste little",
+            ),
             (True, FORCED),
         ]
     size = prod(problem.extents[axis] for axis in problem.group_axes) * problem.itemsize

@@ -54,6 +54,10 @@ class InnerHeuristic(Heuristic):
         """With fewer than a small block on each SM, time is latency, and more lanes shorten it."""
         return self.device.sm_count * FEWEST_WARPS * WARP_SIZE
 
+    @property
+    def _all_threads(self) -> int:
+        return self.device.sm_count * self.device.max_threads_per_sm
+
     @cached_property
     def _weighted(self) -> bool:
         return any(operand not in self.problem.full_size for operand in self.problem.tiled if operand.late)
@@ -118,11 +122,29 @@ class InnerHeuristic(Heuristic):
         """Whether a thread had better take twice the loads: to mask fewer lanes, or to spare a barrier."""
         problem = self.problem
         steps, halved = (cdiv(problem.reduce_size, each) for each in (width, width // 2))
-        if problem.sums_across or halved > MOST_LOADS_PER_THREAD:
-            return False
-        if problem.passes == 1:
-            return self.costly and not self.loads_serially and width == 2 * WARP_SIZE * vector
-        return self._weighted and halved <= MANY_LOADS_PER_THREAD and halved < (1 - MASKED_SHARE) * 2 * steps
+        if problem.passes > 1:
+            few = self._weighted and not problem.sums_across and halved <= MANY_LOADS_PER_THREAD
+            return few and halved < (1 - MASKED_SHARE) * 2 * steps
+        # From the most on, an argmax would need a pipeline.
+        most = MOST_LOADS_PER_THREAD - self.loads_serially
+        return self.costly and width == 2 * WARP_SIZE * vector and halved <= most
+
+    def _ends_ragged(self, width: int) -> bool:
+        """Whether a costly reduction's last batch of loads is so empty that half of the width masks less."""
+        length, batch = self.problem.reduce_size, LOADS_PER_THREAD * width
+        whole, halved = (cdiv(length, each) * each for each in (batch, batch // 2))
+        long = self.costly and not self.loads_serially and length > MANY_LOADS_PER_THREAD * width
+        return long and halved < (1 - MASKED_SHARE) * whole
+
+    def _narrowest(self, vector: int) -> int:
+        """Whole sectors, unless rows are so short and ragged that they share their sectors anyway."""
+        problem, length = self.problem, self.problem.reduce_size
+        narrow = is_narrow(problem, vector)
+        sectors = 2 if problem.passes > 1 and not narrow else 1
+        whole = floor_pow2(length) if problem.passes == 1 else ceil_pow2(length)
+        if narrow and whole < length and problem.keep_size * whole > vector * self._all_threads:
+            whole //= 2  # more threads than the card holds would only wait for their turn
+        return max(vector, min(whole, sectors * SECTOR_BYTES // problem.itemsize))
 
     def tile_width(self, draft: Geometry) -> Options:
         problem, vector = self.problem, draft.params.vectorize_factor
@@ -131,12 +153,12 @@ class InnerHeuristic(Heuristic):
         least = FEWEST_PLAIN_LOADS if problem.passes == 1 else 1
         loads = clamp(lanes_at_most // self._filling_threads, least, self._loads(vector))
         warps = self.pins.get("num_warps") or self._most_warps(draft.params)
-        sectors = 2 if problem.passes > 1 and not is_narrow(problem, vector) else 1
-        whole = floor_pow2(length) if problem.passes == 1 else ceil_pow2(length)
-        narrowest = max(vector, min(whole, sectors * SECTOR_BYTES // problem.itemsize))
+        narrowest = self._narrowest(vector)
         wanted = clamp(ceil_pow2(cdiv(length, loads)), narrowest, warps * WARP_SIZE * vector)
         if wanted > narrowest and loads == self._loads(vector) and self._is_better_halved(wanted, vector):
             wanted //= 2
+            if wanted > narrowest and self._ends_ragged(wanted):
+                wanted //= 2
         if wanted * loads < length:
             yield wanted, "long rows: a whole block reads along one"
         else:
@@ -161,7 +183,7 @@ class InnerHeuristic(Heuristic):
         steps = cdiv(problem.reduce_size, p.tile_width)
         wanted = floor_pow2(THREAD_BYTES // (self._step_bytes(p.vectorize_factor) * steps))
         lanes = problem.keep_size * p.tile_width // p.vectorize_factor
-        rows = min(wanted, floor_pow2(lanes // (self.device.sm_count * self.device.max_threads_per_sm)))
+        rows = min(wanted, floor_pow2(lanes // self._all_threads))
         # Each row merges its lanes by itself. Narrow vectors are short of issue slots already.
         few = 1 if is_narrow(problem, p.vectorize_factor) else LOADS_PER_THREAD
         if rows > 1 and steps <= few and not problem.sums_across:

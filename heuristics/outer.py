@@ -45,6 +45,9 @@ class Rung(NamedTuple):
     loads: int = LOADS_PER_THREAD
     tiny: bool = False
 
+    def holds(self, elements: int) -> bool:
+        return elements <= self.vector * self.warps * WARP_SIZE * self.sms * self.loads
+
 
 def fills(tiles: int, blocks: int, share: float = LEAST_FILL) -> bool:
     """Whether whole splits of `tiles` make this share of `blocks`."""
@@ -91,8 +94,7 @@ class OuterHeuristic(Heuristic):
         if not self.mostly_on_chip:
             return None
         for rung in self._ladder():
-            lanes = rung.vector * rung.warps * WARP_SIZE * rung.sms
-            if self.problem.reduce_size * self.problem.keep_size <= lanes * rung.loads:
+            if rung.holds(self.problem.reduce_size * self.problem.keep_size):
                 break
         return rung
 
@@ -201,7 +203,9 @@ class OuterHeuristic(Heuristic):
         p, rung, sms = draft.params, self._rung, self.device.sm_count
         if self._short:
             vectors = self.problem.reduce_size * p.tile_width // p.vectorize_factor
-            warps = clamp(ceil_pow2(cdiv(vectors, 4 * WARP_SIZE)), 1, WARPS_PER_SM)
+            # With fewer tiles than SMs, only a larger block has more loads in flight.
+            most = WARPS_PER_SM * (2 if self.problem.passes == 1 and draft.tiles <= sms else 1)
+            warps = clamp(ceil_pow2(cdiv(vectors, 4 * WARP_SIZE)), 1, most)
             return self.warps(warps, "few rows: at least four loads a thread")
         if self._has_many_warps and fills(draft.tiles, sms):
             return self.warps(2 * WARPS_PER_SM, "one large block an SM, which leaves the fewest partials")

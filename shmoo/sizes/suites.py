@@ -89,10 +89,10 @@ def _calibration() -> list[Size]:
 
 
 def _families(
-    contiguous: Points, grouped: Points, rows: Mapping[str, Points], sums: Points, others: tuple[int, int]
+    contiguous: Points, grouped: Points, rows: Mapping[str, Points], sums: Points, others: Points
 ) -> list[Size]:
-    """`others` is the shape of the plain reductions that are no sums."""
-    plain = [*product(["sum"], sums), *product(("amax", "argmax", "var", "logsumexp"), [others])]
+    """`others` are the shapes of the plain reductions that are no sums."""
+    plain = [*product(["sum"], sums), *product(("amax", "argmax", "var", "logsumexp"), others)]
     return [
         *_square(contiguous, "contiguous"),
         *(Size(n, c, h, h, op="group_norm", layout="channels_last", groups=32) for n, c, h in grouped),
@@ -103,32 +103,34 @@ def _families(
 
 def _irregular() -> list[Size]:
     """Odd images and widths that are no powers of two, on which tiles are ragged and vectors narrow."""
-    contiguous = [(16, 24, 112), (48, 72, 56), (96, 144, 28), (24, 192, 35)]
-    contiguous += [(64, 384, 17), (96, 672, 14), (192, 768, 8), (48, 1152, 7)]
+    contiguous = [(16, 24, 112), (24, 40, 73), (48, 72, 56), (40, 88, 48), (56, 120, 28), (96, 144, 28)]
+    contiguous += [(24, 192, 35), (48, 288, 19), (64, 384, 17), (80, 480, 14), (96, 672, 14), (160, 728, 10)]
+    contiguous += [(192, 768, 8), (72, 960, 7), (48, 1152, 7), (32, 1280, 8)]
     grouped = ((4, 192, 96), (1, 256, 256), (4, 384, 32), (12, 448, 48), (8, 768, 16), (8, 1536, 8))
     rows = {
         "layer_norm": ((12_000, 640), (4096, 1280), (6000, 1536), (3000, 3584)),
         "rms_norm": ((32_768, 896), (4096, 2560), (1500, 7168)),
         "softmax": ((65_536, 77), (36_928, 577), (12_288, 1500), (512, 128_256)),
     }
-    sums = ((50_000, 6), (3000, 200), (100_000, 384), (200, 3000), (9000, 9000), (12, 2_000_000))
-    return _families(contiguous, grouped, rows, sums, (6000, 1504))
+    sums = [(50_000, 6), (80_000, 10), (5000, 120), (3000, 200), (100_000, 384), (60_000, 720)]
+    sums += [(200, 3000), (300, 5000), (9000, 9000), (7000, 11_000), (20, 1_500_000), (12, 2_000_000)]
+    return _families(contiguous, grouped, rows, sums, [(6000, 1504), (7500, 2400)])
 
 
 def _held_out() -> list[Size]:
     """Widths on which no threshold is set, so that they can judge the heuristic."""
     outer = [(12, 20, 10), (24, 36, 14), (160, 44, 80), (48, 58, 28), (20, 88, 20), (48, 112, 56)]
     outer += [(96, 116, 14), (40, 130, 30), (192, 232, 7), (6, 312, 40), (96, 576, 14), (24, 1392, 7)]
-    contiguous = [(24, 40, 73), (40, 88, 48), (56, 120, 28), (48, 288, 19)]
-    contiguous += [(80, 480, 14), (160, 728, 10), (72, 960, 7), (32, 1280, 8)]
+    contiguous = [(20, 36, 75), (36, 104, 40), (64, 176, 28), (40, 336, 15)]
+    contiguous += [(112, 432, 14), (128, 816, 9), (88, 1056, 7), (40, 1632, 8)]
     grouped = ((6, 160, 80), (2, 224, 192), (3, 576, 24), (10, 704, 40), (12, 1152, 12), (4, 1920, 16))
     rows = {
         "layer_norm": ((50_000, 192), (9000, 1152), (5000, 1664), (2500, 6144)),
         "rms_norm": ((20_000, 576), (7000, 2304), (1200, 4608)),
         "softmax": ((150_000, 49), (24_000, 257), (9000, 1370), (768, 65_024)),
     }
-    sums = ((80_000, 10), (5000, 120), (60_000, 720), (300, 5000), (7000, 11_000), (20, 1_500_000))
-    return _square(outer) + _families(contiguous, grouped, rows, sums, (7500, 2400))
+    sums = ((70_000, 14), (4000, 152), (45_000, 880), (420, 6200), (6000, 13_000), (28, 1_100_000))
+    return _square(outer) + _families(contiguous, grouped, rows, sums, [(6500, 2800)])
 
 
 SUITES: dict[str, Callable[[], list[Size]]] = {

@@ -230,6 +230,40 @@ def test_odd_images_are_read_side_by_side_in_whole_vectors_unless_they_are_few_o
     assert vector(2, 64, 257, 257) == vector(16, 32, 33, 33) == 1
 
 
+def test_small_images_are_read_along_their_runs_if_every_sm_has_channels_of_its_own():
+    def grouped(*shape):
+        return schedule(Problem.of("batch_norm", shape, "float16"), H100).grouped
+
+    assert not grouped(200, 600, 10, 10)
+    assert grouped(200, 60, 10, 10)
+    assert grouped(200, 600, 6, 6)
+
+
+@pytest.mark.parametrize("op", ["batch_norm", "batch_norm_backward"])
+def test_a_large_batch_norm_of_few_odd_images_gets_twice_the_warps(op):
+    def warps_per_sm(*shape):
+        geometry = Geometry(problem := Problem.of(op, shape, "float16"), schedule(problem, H100))
+        assert geometry.params.cooperative
+        return geometry.blocks * geometry.params.num_warps / H100.sm_count
+
+    assert warps_per_sm(96, 256, 11, 11) <= 8 < warps_per_sm(48, 256, 21, 21)
+
+
+def test_a_plain_row_takes_fewer_lanes_where_they_would_be_masked_or_wait_for_an_sm():
+    def width(op, *shape):
+        return schedule(Problem.of(op, shape, "bfloat16", dims=1), H100).tile_width
+
+    assert (width("var", 8000, 2304), width("var", 8000, 3072)) == (128, 256)
+    assert (width("sum", 100_000, 10), width("sum", 30_000, 10)) == (4, 8)
+
+
+def test_a_short_column_sum_has_larger_blocks_if_it_has_fewer_than_sms():
+    def warps(columns):
+        return schedule(Problem.of("sum", (800, columns), "bfloat16", dims=0), H100).num_warps
+
+    assert (warps(2048), warps(65_536)) == (16, 8)
+
+
 def test_a_plain_reduction_folds_rows_only_if_its_last_block_has_little_to_merge():
     def fold(rows, width):
         return schedule(Problem.of("sum", (rows, width), "bfloat16", dims=0), H100).row_fold

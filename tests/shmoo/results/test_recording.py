@@ -19,7 +19,7 @@ SCORES = {
         "contiguous batch norm": (1.0130, 1.047),
         "channels-last group norm": (1.0135, 1.043),
         "layer norm, RMS norm and softmax": (1.0090, 1.044),
-        "plain reductions": (1.0165, 1.068),
+        "plain reductions": (1.0135, 1.051),
     },
     "h200": {TIMM: (1.0245, 1.095)},
 }
