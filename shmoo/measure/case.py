@@ -131,6 +131,12 @@ class Case:
         call()
         return self.check(results)
 
+    def rewrite_inputs(self) -> None:
+        """Stores them again unchanged, which leaves them in L2 as the layer before would."""
+        for tensors in self.sets:
+            for name in tensors.keys() & self.fusion.inputs:
+                _distinct(tensors[name].data).mul_(True)  # a peer's autograd must see no new version
+
     def restore(self) -> None:
         """Undoes the updates in place of the first set."""
         for name, tensor in self._before.items():

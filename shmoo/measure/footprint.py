@@ -9,7 +9,7 @@ from shmoo.workload import Workload
 
 # Inputs rotate over this many times the L2, so that a call does not find what the last one left there.
 L2_MULTIPLE = 4
-MOST_SETS = 48  # inputs of a few MB then stay in L2, as they do after the layer that wrote them
+MOST_SETS = 48  # the smallest inputs then stay in L2, as they do after the layer that wrote them
 # The reference is computed in float64 pieces of this size.
 PIECE_ELEMENTS = 1 << 24
 _PIECES_ALIVE = 8

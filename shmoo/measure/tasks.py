@@ -17,7 +17,7 @@ from shmoo.measure import peers
 from shmoo.measure.building import keep_triton_settings
 from shmoo.measure.case import Call, Case
 from shmoo.measure.footprint import input_sets
-from shmoo.measure.timing import summarize, timer_factory
+from shmoo.measure.timing import settle, summarize, timer_factory
 from shmoo.results.row import INTERPRETER, LIMIT, Contender
 from shmoo.workload import Workload
 
@@ -105,7 +105,10 @@ def measure(
     if result["status"] != "ok" or INTERPRETED:
         return result
     case = _case(workload, l2)
-    samples = timer_factory(timer, l2)(_calls(case, contender)).sample(timing_ms, hopeless_us)
+    clock = timer_factory(timer, l2)(_calls(case, contender))
+    settle(case, l2)
+    samples = clock.sample(timing_ms, hopeless_us)
+    del clock
     _release_idle_memory(case)
     return result | summarize(samples)._asdict()
 
@@ -120,11 +123,12 @@ def final(
     torch.cuda.empty_cache()
     samples: list[list[float]] = [[] for _ in contenders]
     for turn in range(FINAL_TURNS):
-        # Captured anew: a short kernel's time depends on which slice of L2 its workspace and flags fall in.
+        # Captured anew: where the workspace and flags fall moves a short kernel's time by a few percent.
         make = timer_factory(timer, l2)
         timers = [make(_calls(case, contender)) for contender in contenders]
         for position in range(len(timers)):
             index = (position + turn) % len(timers)
+            settle(case, l2)
             samples[index] += timers[index].sample(timing_ms)
         del timers
         _release_idle_memory(case)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from heuristics.arithmetic import clamp
-from shmoo.measure.case import Call
+from shmoo.measure.case import Call, Case
 from shmoo.measure.footprint import L2_MULTIPLE, MOST_SETS
 
 WARM_UP_SHARE = 0.2
@@ -18,6 +18,8 @@ FEWEST_ROUNDS = 3  # for a median
 MOST_ROUNDS = 2000
 # Launching a graph leaves a gap of a few µs, so a graph must run much longer than that.
 SHORTEST_GRAPH_US = 100
+# Inputs up to this share of the L2 stay in it, beside their outputs.
+RESIDENT_SHARE = 0.5
 
 
 class Timing(NamedTuple):
@@ -155,11 +157,23 @@ class ProfilerTimer(Timer):
         return [sum(durations[start + self._per_flush : start + each]) / len(self.calls) for start in starts]
 
 
+def _l2_bytes() -> int:
+    return int(torch.cuda.get_device_properties().L2_cache_size)
+
+
 @cache
 def _flush() -> Call:
     """Reads, since a write would leave dirty lines for the timed kernel to write back."""
-    size = L2_MULTIPLE * torch.cuda.get_device_properties().L2_cache_size
-    return torch.zeros(size // 4, device="cuda").amax
+    return torch.zeros(L2_MULTIPLE * _l2_bytes() // 4, device="cuda").amax
+
+
+def settle(case: Case, l2: str) -> None:
+    """Leaves the L2 the same whatever ran before. A short kernel's time depends on it, by up to a tenth."""
+    if l2 == "rotate":
+        _flush()()
+    inputs = len(case.sets) * case.workload.problem().input_bytes
+    if l2 == "warm" or (l2 == "rotate" and inputs <= RESIDENT_SHARE * _l2_bytes()):
+        case.rewrite_inputs()
 
 
 def timer_factory(kind: str, l2: str) -> Callable[[Sequence[Call]], Timer]:

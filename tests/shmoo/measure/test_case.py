@@ -99,3 +99,14 @@ def test_a_plan_with_no_finite_result_is_refused():
     fusion = Fusion("endless", y=(tensor("x") / 0).sum())
     with pytest.raises(ValueError, match="no finite result"):
         case_of(Workload.of_plan(schedulers.plan(fusion, {"x": TensorSpec((4, 8), "float32")}, 1)))
+
+
+@every_workload
+def test_rewriting_the_inputs_changes_neither_their_values_nor_their_versions(workload):
+    case = case_of(workload)
+    inputs = [t for tensors in case.sets for name, t in tensors.items() if name in case.fusion.inputs]
+    before = [(t.clone(), t._version) for t in inputs]
+    case.rewrite_inputs()
+    for t, (values, version) in zip(inputs, before, strict=True):
+        assert torch.equal(t, values)
+        assert t._version == version

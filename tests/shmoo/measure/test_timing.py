@@ -9,7 +9,7 @@ from shmoo.tuning.runner import Runner
 from shmoo.tuning.session import open_pool
 from shmoo.workload import DIRECTIONS, Workload, workloads
 from tests.schedulers.support import CARD
-from tests.shmoo.measure.test_case import ONE_OF_EACH
+from tests.shmoo.measure.test_case import ONE_OF_EACH, case_of
 
 
 class Scripted(timing.Timer):
@@ -36,6 +36,24 @@ def test_a_time_budget_sets_the_warm_up_and_the_repeats(round_us, hopeless_us, c
 
 def test_an_outlier_moves_neither_the_time_nor_the_spread():
     assert timing.summarize([1, 2, 3, 4, 500]) == (3, 2)
+
+
+@pytest.mark.parametrize(
+    ("l2", "l2_bytes", "steps"),
+    [
+        ("rotate", 2**20, ["flush", "rewrite"]),
+        ("rotate", 2**10, ["flush"]),
+        ("warm", 2**10, ["rewrite"]),
+        ("cold", 2**20, []),
+    ],
+)
+def test_a_measurement_starts_from_a_known_l2(monkeypatch, l2, l2_bytes, steps):
+    case, taken = case_of(Workload("batch_norm", "float16", 2, 8, 5, 5)), []
+    monkeypatch.setattr(timing, "_l2_bytes", lambda: l2_bytes)
+    monkeypatch.setattr(timing, "_flush", lambda: lambda: taken.append("flush"))
+    monkeypatch.setattr(case, "rewrite_inputs", lambda: taken.append("rewrite"))
+    timing.settle(case, l2)
+    assert taken == steps
 
 
 @pytest.fixture(scope="module")
