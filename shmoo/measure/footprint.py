@@ -31,7 +31,7 @@ def piece_axis(shape: Sequence[int], dims: Sequence[int]) -> tuple[int, int]:
 
 
 def needed_bytes(workload: Workload, l2_bytes: int, l2: str) -> int:
-    """Our tensors and a peer's result for each set; the reference and a difference from it."""
+    """Our tensors and a peer's result for each set; the reference and a difference from it; the L2 flush."""
     _, dims, layouts, _ = workload.subject()
     own = sum(layout.span * layout.itemsize for layout in layouts)
     shape = full_shape(layouts) or (1,)
@@ -41,4 +41,5 @@ def needed_bytes(workload: Workload, l2_bytes: int, l2: str) -> int:
         input_sets(workload, l2_bytes, l2) * (own + workload.tensor_bytes)
         + 2 * workload.tensor_bytes
         + pieces
+        + (0 if l2 == "warm" else L2_MULTIPLE * l2_bytes)
     )
