@@ -49,9 +49,10 @@ class Calibration:
 
     @property
     def device(self) -> Device:
-        """What the profile holds: the fitted costs, unless they pick worse."""
-        better = self.after.geomean_regret <= REGRET_NOISE * self.before.geomean_regret
-        return self.fitted if better else self.start
+        """What the profile holds: the fitted costs if they pick better, or as well and predict better."""
+        change = self.after.geomean_regret / self.before.geomean_regret
+        truer = self.after.model_error < self.before.model_error
+        return self.fitted if change <= (REGRET_NOISE if truer else 1 / REGRET_NOISE) else self.start
 
     def __str__(self) -> str:
         lines = [
@@ -64,7 +65,7 @@ class Calibration:
         if self.missing_problems:
             lines.append(f"{self.missing_problems} more have a pick that was never timed, and no score.")
         if self.device is not self.fitted:
-            lines.append("The fit picks worse, so the profile keeps the costs from before.")
+            lines.append("The fit is no better, so the profile keeps the costs from before.")
         return "\n".join([*lines, f"Wrote {self.path}"])
 
 

@@ -11,7 +11,7 @@ from heuristics import Costs, Device
 from schedulers.files import profile_path
 from schedulers.runtime import probe
 from shmoo.calibration import calibrating
-from shmoo.calibration.scoring import left_out
+from shmoo.calibration.scoring import Calibration, Score, left_out
 from shmoo.cli import app
 from shmoo.sizes.suites import SUITES
 from shmoo.workload import DIRECTIONS, workloads
@@ -52,6 +52,25 @@ def test_a_fit_that_picks_worse_is_not_kept(sums_only, monkeypatch, tmp_path):
     printed = command("calibrate", "--db", sums_only.db, "--output", tmp_path / "card.json")
     assert "keeps the costs from before" in printed
     assert Device.load(tmp_path / "card.json").costs == Costs()
+
+
+@pytest.mark.parametrize(
+    ("regret", "error", "kept"),
+    [
+        (1.01, 0.09, True),
+        (1.026, 0.05, True),
+        (1.026, 0.08, False),
+        (1.023, 0.08, False),
+        (1.04, 0.01, False),
+    ],
+)
+def test_a_fit_must_pick_better_or_as_well_with_truer_times(regret, error, kept, tmp_path):
+    start = Device.named("h200")
+    fitted = replace(start, costs=Costs(arrival_us=50))
+    found = Calibration(
+        start, fitted, 26, 14, 0, Score(1.024, 1.1, 0.07), Score(regret, 1.1, error), tmp_path
+    )
+    assert found.device == (fitted if kept else start)
 
 
 def test_stored_results_are_fitted_with_no_gpu(sums_only, tmp_path):
