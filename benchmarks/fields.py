@@ -1,6 +1,6 @@
 """What flipping, re-entrancy and each vector width are worth in a sweep's searches. Needs no GPU.
 
-python benchmarks/fields.py [DB]    # by default the H100 recording
+python benchmarks/fields.py [DB ...]    # by default the recordings h100 and h100-ops
 """
 
 import statistics
@@ -54,9 +54,8 @@ def ratios(one: Recorded) -> Ratios:
         )
 
 
-def main() -> None:
-    frame = shmoo.load(sys.argv[1] if sys.argv[1:] else shmoo.RECORDING)
-    for environment, problems in recorded(frame).items():
+def show(db: str) -> None:
+    for environment, problems in recorded(shmoo.load(db)).items():
         found = defaultdict(list)
         for name, ratio in (entry for one in problems for entry in ratios(one)):
             found[name].append(ratio)
@@ -67,4 +66,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    for db in sys.argv[1:] or ("h100", "h100-ops"):
+        show(db)

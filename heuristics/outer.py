@@ -11,7 +11,7 @@ from heuristics.common import Heuristic, nearest_first
 from heuristics.device import LINE_BYTES, MAX_ACCESS_BYTES, MAX_REGISTERS_PER_THREAD, SECTOR_BYTES, WARP_SIZE
 from heuristics.geometry import Geometry
 from heuristics.named_ops import WELFORD_STATE
-from heuristics.resources import REGISTER_BYTES
+from heuristics.resources import MOST_SLOTS_IN_FLIGHT, REGISTER_BYTES
 
 WIDEST_TILE = 1024
 SMALL_BLOCK = 4 * WARP_SIZE  # fewer threads cannot fill an SM, which holds only 16 to 32 blocks
@@ -26,10 +26,15 @@ SHORT_ROWS = 512
 # shuffles, shared memory and L2. So an input that stays on chip gets no more of those than keeps a thread
 # at about this many loads.
 LOADS_PER_THREAD = 14
+# A tile under a sector wide wastes part of each request, so its threads queue fewer of them: this many,
+# on a quarter, a half and all of the SMs.
+TINY_LOADS_PER_THREAD = (3, 4, 3.5)
 # With fewer elements in a vector, a block cannot turn its tile, and merges its lanes more slowly.
 TURNED_VECTOR = 4
 # With 255 registers each, these fill an SM's register file, and spend the least of it on state.
 WARPS_PER_SM = 8
+# For a thread to poll for more partials than this costs more than merging twice the warps.
+FEW_PARTIALS = 2.5
 # Whole splits must fill this share of the SMs, or smaller blocks share out the work better.
 LEAST_FILL = 0.8
 # Beyond this many times the L2 nearly every read goes to DRAM, which favours long bursts.
@@ -42,7 +47,7 @@ class Rung(NamedTuple):
     vector: int
     warps: int
     sms: int
-    loads: int = LOADS_PER_THREAD
+    loads: float = LOADS_PER_THREAD
     tiny: bool = False
 
     def holds(self, elements: int) -> bool:
@@ -83,8 +88,8 @@ class OuterHeuristic(Heuristic):
             yield Rung(1, small, half, tiny=True)
             yield from (Rung(least, warps, half, LOADS_PER_THREAD // 2) for warps in (small, WARPS_PER_SM))
         else:  # a variance is slow to merge: its tiles stay narrow, and its grids small, for longer
-            yield Rung(least, small, cdiv(half, 2), LOADS_PER_THREAD // 4, tiny=True)
-            yield Rung(least, small, half, LOADS_PER_THREAD // 2, tiny=True)
+            for sms, loads in zip((cdiv(half, 2), half, all_sms), TINY_LOADS_PER_THREAD, strict=True):
+                yield Rung(least, small, sms, loads, tiny=True)
             yield Rung(least, small, half)
         yield from (Rung(vector, WARPS_PER_SM, all_sms) for vector in powers_of_two(least, widest))
 
@@ -120,13 +125,22 @@ class OuterHeuristic(Heuristic):
         wanted = self._rung.vector if self._rung else widest
         if self._rung and self._short:
             loads = cdiv(self.problem.reduce_size * self._short_width, WARPS_PER_SM * WARP_SIZE)
-            least = wanted // 2 if self._rung.sms == self.device.sm_count else 1
+            least = wanted // 2 if self._rung.sms == self.device.sm_count and not self._rung.tiny else 1
             wanted = min(widest, max(ceil_pow2(cdiv(loads, LOADS_PER_THREAD)), least))
         if wanted < widest:
             reason = (
                 f"a small input: {widest} would be legal, but each element of a vector adds state to merge"
             )
         return self.vectors(wanted, reason)
+
+    def _polls_few(self, rung: Rung) -> bool:
+        """Whether, with tiles of two sectors, a block could poll for all their partial sums in one round."""
+        problem = self.problem
+        if problem.state_size >= WELFORD_STATE or rung.warps < WARPS_PER_SM or not problem.foldable:
+            return False
+        width = 2 * SECTOR_BYTES // problem.itemsize
+        partials = rung.sms * width / problem.keep_size
+        return partials * width <= MOST_SLOTS_IN_FLIGHT * rung.warps * WARP_SIZE
 
     def _tile_bytes(self, vector: int) -> tuple[int, str]:
         problem, rung = self.problem, self._rung
@@ -141,6 +155,8 @@ class OuterHeuristic(Heuristic):
         if rung and rung.tiny:
             return SECTOR_BYTES // 2, "a tiny input: the narrower the tile, the fewer partials a block reads"
         if rung and rung.vector * problem.itemsize < MAX_ACCESS_BYTES:
+            if self._polls_few(rung):
+                return 2 * SECTOR_BYTES, "long rows leave few partials, so a tile can be two sectors wide"
             return SECTOR_BYTES, "a small input: one sector wide, since a block reads its tile's partials"
         if problem.input_bytes <= self.on_chip_bytes:
             return 2 * SECTOR_BYTES, "two sectors wide: a balance of DRAM bursts and partials to read"
@@ -211,10 +227,14 @@ class OuterHeuristic(Heuristic):
             return self.warps(2 * WARPS_PER_SM, "one large block an SM, which leaves the fewest partials")
         if rung is None:
             return self.warps(WARPS_PER_SM, "a block of this size keeps enough loads in flight")
+        polled = rung.sms // draft.tiles * p.row_fold * p.tile_width / (rung.warps * WARP_SIZE)
         if rung.warps < WARPS_PER_SM:
+            if polled > FEW_PARTIALS and not rung.tiny:
+                return self.warps(
+                    WARPS_PER_SM, "a small input with many partials: more threads poll for them"
+                )
             return self.warps(rung.warps, "a small input: few warps merge their results sooner")
-        splits = rung.sms // draft.tiles
-        relayed = splits * p.row_fold * p.tile_width > self.most_polled * rung.warps * WARP_SIZE
+        relayed = polled > self.most_polled
         if rung.sms == sms and (relayed or not fills(draft.tiles, sms)):
             return self.warps(
                 rung.warps // 2, "two small blocks an SM: they share out tiles and merging more evenly"

@@ -96,7 +96,7 @@ def compare(db: PathLike | None = None) -> list[Comparison]:
     """One comparison for each card, set of versions and timer in `db`, the latest first.
 
     With no `db`, this and the functions below read the last local GPU sweep, or else the H100 recording.
-    "h100" and "h200" name the recordings that ship.
+    "h100", "h100-ops", "h100-held-out" and "h200" name the recordings that ship.
     """
     return comparisons(*store.read(locate(db).path))
 

@@ -52,7 +52,8 @@ Source = Annotated[
     Path | None,
     Argument(
         metavar="[DB]",
-        help="A database, or a shipped recording: h100 or h200. By default the last GPU sweep, or else h100.",
+        help="A database, or a shipped recording: h100, h100-ops, h100-held-out or h200. "
+        "By default the last GPU sweep, or else h100.",
     ),
 ]
 Database = Annotated[

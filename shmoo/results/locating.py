@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from schedulers.files import data_directory, write_atomically
 
+# A card's bare name is its sweep of the TIMM sizes.
 RECORDINGS = {
-    card: Path(__file__).parent.parent / "recordings" / f"{card}.sqlite.xz" for card in ("h100", "h200")
+    name: Path(__file__).parent.parent / "recordings" / f"{name}.sqlite.xz"
+    for name in ("h100", "h100-ops", "h100-held-out", "h200")
 }
 RECORDING = RECORDINGS["h100"]
 
@@ -34,13 +36,13 @@ def remember_gpu_sweep(path: Path) -> None:
 
 
 def locate(db: PathLike | None) -> Source:
-    """A card's name stands for its recording, unless a file has that name."""
+    """A recording's name stands for it, unless a file has that name."""
     if db is None:
         with suppress(OSError, RuntimeError):
             if (last := Path(os.fsdecode(_pointer().read_bytes()))).is_file():
                 return Source(last, f"the last local GPU sweep, {last}")
         return locate(RECORDING)
-    for card, path in RECORDINGS.items():
-        if Path(db) == path or (str(db).lower() == card and not Path(db).is_file()):
-            return Source(path, f"the {card.upper()} recording that ships in the package")
+    for name, path in RECORDINGS.items():
+        if Path(db) == path or (str(db).lower() == name and not Path(db).is_file()):
+            return Source(path, f"the {name.capitalize()} recording that ships in the package")
     return Source(Path(db), str(db))

@@ -182,6 +182,28 @@ def test_the_pick_follows_the_size_and_the_device():
     assert not pick(64, 28, replace(H100, cooperative_launch=False)).cooperative
 
 
+def channels_last_pick(op, *shape):
+    return schedule(Problem.of(op, shape, "float16", layout="channels_last"), H100)
+
+
+def test_a_small_backward_has_wider_tiles_where_long_rows_leave_few_partials():
+    assert channels_last_pick("batch_norm_backward", 20, 168, 14, 14).tile_width == 32
+    assert channels_last_pick("batch_norm_backward", 84, 40, 14, 14).tile_width == 16
+    assert channels_last_pick("batch_norm", 20, 168, 14, 14).tile_width == 16
+
+
+def test_a_small_block_doubles_where_it_has_many_partials_to_poll_for():
+    assert channels_last_pick("batch_norm", 70, 24, 14, 14).num_warps == 8
+    assert channels_last_pick("batch_norm", 10, 168, 14, 14).num_warps == 4
+
+
+def test_tiles_under_a_sector_spread_over_all_sms_before_their_threads_queue_loads():
+    params = channels_last_pick("batch_norm", 10, 88, 14, 14)
+    assert params.tile_width == 8
+    assert params.grid_splits * 88 // 8 > 0.9 * H100.sm_count
+    assert params.unroll_factor <= 4
+
+
 def test_a_long_argmax_is_pipelined_where_a_maximum_is_not():
     stages = {
         op: schedule(Problem.of(op, (4096, 4096), "bfloat16", dims=0), H100).num_stages

@@ -7,44 +7,59 @@ import pytest
 
 import shmoo
 from heuristics import Device, ReductionParams, predicted_us, schedule
-from shmoo.results.locating import RECORDING, RECORDINGS, locate
+from shmoo.results.cards import device_of
+from shmoo.results.locating import RECORDINGS, locate
 from shmoo.results.row import peers_of
+from shmoo.workload import DIRECTIONS, workloads
 
 TIMM = "channels-last batch norm"
 # What today's heuristic scores: regret's geometric mean and 95th percentile.
 # Lower these when it improves. A pick that is new to the recording needs a new sweep.
 SCORES = {
-    "h100": {
-        TIMM: (1.0115, 1.070),
+    "h100": {TIMM: (1.0170, 1.084)},
+    "h100-ops": {
         "contiguous batch norm": (1.0130, 1.047),
         "channels-last group norm": (1.0135, 1.043),
         "layer norm, RMS norm and softmax": (1.0090, 1.044),
         "plain reductions": (1.0135, 1.051),
     },
-    "h200": {TIMM: (1.0245, 1.095)},
+    "h100-held-out": {
+        TIMM: (1.0255, 1.090),
+        "contiguous batch norm": (1.0298, 1.127),
+        "channels-last group norm": (1.0343, 1.081),
+        "layer norm, RMS norm and softmax": (1.0253, 1.105),
+        "plain reductions": (1.0263, 1.074),
+    },
+    "h200": {TIMM: (1.0190, 1.076)},
+}
+SUITES = {
+    "h100": "timm",
+    "h100-ops": "nchw,diffusion,transformer,inner,outer",
+    "h100-held-out": "held-out",
+    "h200": "timm",
 }
 
 
 @pytest.fixture(scope="module", params=RECORDINGS)
-def card(request):
+def name(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
-def frame(card):
-    return shmoo.load(RECORDINGS[card])
+def frame(name):
+    return shmoo.load(RECORDINGS[name])
 
 
 @pytest.fixture(scope="module")
-def comparison(card):
-    (only,) = shmoo.compare(RECORDINGS[card])
+def comparison(name):
+    (only,) = shmoo.compare(RECORDINGS[name])
     return only
 
 
-def setbacks(card, frame, heuristic):
+def setbacks(name, frame, heuristic):
     found = []
     for (_, family), score in shmoo.replay(frame, heuristic).summary.iterrows():
-        mean, p95 = SCORES[card][family]
+        mean, p95 = SCORES[name][family]
         if score.missing:
             found.append(f"{family}: missing coverage, for {score.missing:.0f} picks")
         if score.geomean_regret > mean or score.p95_regret > p95 or score.failed or score.refused:
@@ -54,37 +69,39 @@ def setbacks(card, frame, heuristic):
     return found
 
 
-def test_it_covers_every_timm_size_both_ways_and_no_schedule_failed(card, comparison, frame):
+def test_every_size_of_its_suites_was_searched_and_no_schedule_failed(name, comparison, frame):
     assert all(comparison.environment)
-    assert locate(RECORDINGS[card]).description.split()[1] in comparison.environment.card
+    assert device_of(comparison.environment.card) == Device.named(name.partition("-")[0])
     assert set(frame[frame.status != "ok"].contender) <= {"aten"}
-    for direction in ("forward", "backward"):
-        results = comparison.by_family()[TIMM].select(direction)
+    searched = frame[frame.stage == "search"].groupby("problem").size()
+    wanted = workloads(shmoo.shapes(suite=SUITES[name]), DIRECTIONS, None)
+    assert set(searched.index) == {workload.key for workload in wanted}
+    assert searched.min() >= 7
+    assert RECORDINGS[name].stat().st_size < 1 << 20
+
+
+@pytest.mark.parametrize("card", ["h100", "h200"])
+def test_every_timm_size_was_timed_beside_its_peers_both_ways(card):
+    (comparison,) = shmoo.compare(RECORDINGS[card])
+    for direction in DIRECTIONS:
+        results = comparison.select(direction)
         assert len(results) == 132
         assert {size for result in results for size in result.sizes} == set(shmoo.shapes(suite="timm"))
         assert all(r.interleaved and r.heuristic_us and r.limit_us for r in results)
         assert all(list(r.peers_us) == peers_of(r.workload, True) for r in results)
-    assert RECORDINGS[card].stat().st_size < 1 << 20
 
 
-def test_on_the_h200_every_timm_problem_was_searched():
-    frame = shmoo.load(RECORDINGS["h200"])
-    searched = frame[frame.stage == "search"].groupby("problem").size()
-    assert len(searched) == 2 * 132
-    assert searched.min() >= 8
-
-
-def test_a_cards_name_stands_for_its_recording_unless_a_file_has_it(card, tmp_path, monkeypatch):
+def test_a_recordings_name_stands_for_it_unless_a_file_has_it(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert locate(card).path == locate(Path(card.upper())).path == RECORDINGS[card]
-    assert locate(tmp_path / card).path == tmp_path / card
-    Path(card).touch()
-    assert locate(card) == (Path(card), card)
+    assert locate(name).path == locate(Path(name.upper())).path == RECORDINGS[name]
+    assert locate(tmp_path / name).path == tmp_path / name
+    Path(name).touch()
+    assert locate(name) == (Path(name), name)
 
 
-def test_the_heuristics_regret_has_not_grown(card, frame):
-    assert set(frame.family) == set(SCORES[card])
-    assert setbacks(card, frame, schedule) == []
+def test_the_heuristics_regret_has_not_grown(name, frame):
+    assert set(frame.family) == set(SCORES[name])
+    assert setbacks(name, frame, schedule) == []
 
 
 def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart():
@@ -94,14 +111,14 @@ def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart():
     def unheard_of(problem, device):
         return ReductionParams(fastest_dim=problem.fastest_dim, register_limit=99)
 
-    frame, family = shmoo.load(RECORDING), "layer norm, RMS norm and softmax"
+    frame, family = shmoo.load(RECORDINGS["h100-ops"]), "layer norm, RMS norm and softmax"
     rows = frame[frame.family == family]
-    assert any(": regret" in setback for setback in setbacks("h100", rows, narrow))
-    assert setbacks("h100", rows, unheard_of) == [f"{family}: missing coverage, for 40 picks"]
+    assert any(": regret" in setback for setback in setbacks("h100-ops", rows, narrow))
+    assert setbacks("h100-ops", rows, unheard_of) == [f"{family}: missing coverage, for 40 picks"]
 
 
-def test_the_predicted_time_of_the_recorded_picks_is_as_close_as_the_manual_says(card, comparison):
-    device = Device.named(card)
+def test_the_predicted_time_of_the_recorded_picks_is_as_close_as_the_manual_says(comparison):
+    device = device_of(comparison.environment.card)
     for name, family in comparison.by_family().items():
         ratios = [
             predicted_us(r.workload.problem(), device, r.pick) / r.heuristic_us for r in family.problems

@@ -12,7 +12,7 @@ from shmoo.tuning.entrants import StoredBest
 
 @pytest.fixture(scope="module")
 def recorded():
-    return {card: shmoo.compare(path)[0] for card, path in RECORDINGS.items()}
+    return {card: shmoo.compare(RECORDINGS[card])[0] for card in ("h100", "h200")}
 
 
 @pytest.fixture(scope="module")
@@ -34,5 +34,5 @@ def test_each_card_gets_the_best_of_its_own_recording(recorded, entered):
 
 
 def test_a_problem_that_its_recording_lacks_gets_another_cards_best(recorded, entered):
-    result = recorded["h100"].by_family()["plain reductions"].problems[0]
+    result = shmoo.compare(RECORDINGS["h100-ops"])[0].by_family()["plain reductions"].problems[0]
     assert entered(recorded["h200"].environment, "h200", result.workload) == [result.best]
