@@ -170,9 +170,13 @@ def test_a_flipped_grid_loops_over_the_tiles_that_grid_y_cannot_hold(tiles):
     assert_within_hardware_limits(problem, H100, params)
 
 
+def channels_last_pick(op, *shape, device=H100):
+    return schedule(Problem.of(op, shape, "float16", layout="channels_last"), device)
+
+
 def test_the_pick_follows_the_size_and_the_device():
     def pick(n, h, device=H100):
-        return schedule(Problem.of("batch_norm", (n, 72, h, h), "float16", layout="channels_last"), device)
+        return channels_last_pick("batch_norm", n, 72, h, h, device=device)
 
     tiny, on_chip, streamed = pick(8, 7), pick(64, 28), pick(256, 56)
     assert (tiny.grid_splits, tiny.persistent) == (1, True)
@@ -180,10 +184,6 @@ def test_the_pick_follows_the_size_and_the_device():
     assert (streamed.vectorize_factor, streamed.persistent) == (8, False)
     assert not pick(64, 28, replace(H100, sm_count=8)).persistent
     assert not pick(64, 28, replace(H100, cooperative_launch=False)).cooperative
-
-
-def channels_last_pick(op, *shape):
-    return schedule(Problem.of(op, shape, "float16", layout="channels_last"), H100)
 
 
 def test_a_small_backward_has_wider_tiles_where_long_rows_leave_few_partials():

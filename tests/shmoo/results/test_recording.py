@@ -72,11 +72,12 @@ def setbacks(name, frame, heuristic):
 def test_every_size_of_its_suites_was_searched_and_no_schedule_failed(name, comparison, frame):
     assert all(comparison.environment)
     assert device_of(comparison.environment.card) == Device.named(name.partition("-")[0])
+    assert locate(RECORDINGS[name]).description.split()[1].partition("-")[0] in comparison.environment.card
     assert set(frame[frame.status != "ok"].contender) <= {"aten"}
     searched = frame[frame.stage == "search"].groupby("problem").size()
     wanted = workloads(shmoo.shapes(suite=SUITES[name]), DIRECTIONS, None)
     assert set(searched.index) == {workload.key for workload in wanted}
-    assert searched.min() >= 7
+    assert searched.min() >= (7 if name == "h100-ops" else 8)
     assert RECORDINGS[name].stat().st_size < 1 << 20
 
 
