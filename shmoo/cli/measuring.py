@@ -16,7 +16,7 @@ from shmoo.contest.printing import print_results
 from shmoo.regions import benchmark as region_benchmark
 from shmoo.regions import results as region_results
 from shmoo.results.locating import RECORDING
-from shmoo.results.row import short_name
+from shmoo.results.row import INTERPRETER, short_name
 from shmoo.settings import Settings
 from shmoo.sizes.plans import read_plans
 from shmoo.sizes.selection import means_regions
@@ -27,6 +27,9 @@ from shmoo.training.results import summary
 from shmoo.tuning.outcome import SweepInterrupted, SweepResult
 
 Result = TypeVar("Result")
+
+# The suites whose sizes the default recording holds. Its figures say nothing about any others.
+RECORDED_SUITES = ("sample", "timm")
 
 
 def sweep(
@@ -62,8 +65,9 @@ def sweep(
     )
     tables.print_sweep(result)
     if not result.timed:
-        print("\nFor comparison, the H100 recording that ships in the package (see `shmoo compare`):")
-        tables.print_comparisons(shmoo.compare(RECORDING), by_size=False)
+        if suite in RECORDED_SUITES:
+            print("\nFor comparison, the H100 recording that ships in the package (see `shmoo compare`):")
+            tables.print_comparisons(shmoo.compare(RECORDING), by_size=False)
         print("\nNothing was timed on a GPU in this run.")
     _check_something_worked(result)
 
@@ -127,8 +131,14 @@ def bench(
 
 
 def _check_something_worked(result: SweepResult) -> None:
-    if result.failed:
-        raise ValueError("no schedule worked, for the reasons above. The same command tries them all again")
+    if not result.failed:
+        return
+    if not result.comparisons and all(where.card == INTERPRETER for where in result.devices):
+        raise ValueError(
+            "no GPU is visible, and every problem is too large for the interpreter. "
+            "Run the same command on a machine with a GPU"
+        )
+    raise ValueError("no schedule worked, for the reasons above. The same command tries them all again")
 
 
 def _refuse(what: str, **options: object) -> None:

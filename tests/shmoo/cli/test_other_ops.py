@@ -88,11 +88,20 @@ def test_a_sweep_of_several_ops_stores_them_apart_and_resumes(tmp_path):
 
 
 def test_plans_are_swept_from_a_file_and_rerun_without_it(tmp_path, plans_file):
-    run("sweep", "--plans", plans_file, "--db", tmp_path / "db", "--no-peers")
+    output = run("sweep", "--plans", plans_file, "--db", tmp_path / "db", "--no-peers").stdout
+    assert "Nothing was timed on a GPU" in output
+    assert "H100" not in output  # the recording has none of these plans
     plans_file.unlink()
     rows = read(tmp_path / "db").rows
     assert ({r.status for r in rows}, len({r.workload.key for r in rows})) == ({"ok"}, 2)
     assert shmoo.rerun(rows[0].id, tmp_path / "db").status == "ok"
+
+
+def test_with_no_gpu_plans_too_large_to_check_get_an_error_and_no_recorded_figures(tmp_path, plans_file):
+    plans_file.write_text(PLANS.replace("(4, 64)", "(8192, 8192)"))
+    result = run("sweep", "--plans", plans_file, "--db", tmp_path / "db", code=1)
+    assert "H100" not in result.stdout
+    assert "no GPU is visible, and every problem is too large" in result.stderr.splitlines()[-1]
 
 
 def test_a_plans_winner_reaches_later_plans(tmp_path, plans_file, monkeypatch):
