@@ -108,4 +108,6 @@ def pictures(notebook):
 def test_notebooks_run_and_are_committed_with_their_pictures(path, tmp_path):
     from scripts.redraw import execute
 
-    assert pictures(execute(path, tmp_path)) == pictures(nbformat.read(path, as_version=4)) > 0
+    committed = nbformat.read(path, as_version=4)
+    assert all(cell.execution_count for cell in committed.cells if cell.cell_type == "code")
+    assert pictures(execute(path, tmp_path)) == pictures(committed)
