@@ -111,9 +111,7 @@ def _group_exchange(problem: Problem, device: Device, p: ReductionParams, g: Geo
 def _peeling(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     if not p.peeled or (g.whole.can_peel and not p.grouped):
         return None
-    return (
-        "peeled=True needs contiguous rows that lie alike in all aligned full-size tensors, and no second sum"
-    )
+    return "peeled=True needs contiguous rows that lie alike in most full-size tensors, and no second sum"
 
 
 @rule("peeling", "peeled vectorize_factor")

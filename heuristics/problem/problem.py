@@ -232,11 +232,18 @@ class Problem:
 
     @cached_property
     def can_peel(self) -> bool:
-        """Whether rows start at any address, but all full-size operands at the same one, give or take 16."""
-        main = self.operands[0]
-        one_run = self.fastest_dim and sum(self.reduced) == 1 and main.strides[-1] == 1
-        alike = all(o.strides == main.strides and not o.table for o in self.full_size)
-        return one_run and alike and not self.summed and self.peeled_view.max_vectorize_factor() > 1
+        """Whether rows are contiguous, and have their aligned middle at one place in most large operands."""
+        one_run = self.fastest_dim and sum(self.reduced) == 1 and self.operands[0].strides[-1] == 1
+        contiguous = all(o.strides[-1] == 1 and not o.table for o in self.full_size)
+        most = 2 * sum(map(self.is_peeled_alike, self.full_size)) > len(self.full_size)
+        wide = self.peeled_view.max_vectorize_factor() > 1
+        return one_run and contiguous and most and wide and not self.summed
+
+    def is_peeled_alike(self, operand: Operand) -> bool:
+        """Whether its rows are as far from alignment as the first operand's. Padding may set them apart."""
+        vector, main = self.peeled_view.max_vectorize_factor(), self.operands[0].strides
+        gaps = (own - first for own, first in zip(operand.strides, main, strict=True))
+        return operand in self.full_size and not any(gap % vector for gap in gaps)
 
     @cached_property
     def peeled_view(self) -> "Problem":

@@ -240,10 +240,15 @@ class Indexing:
             return []
         if not self.params.peeled:
             return self._offset_lines(operands, f"position{'_coarse' * coarse}", coarse)
-        main = self.problem.operands[0]
-        others = [operand for operand in operands if operand.strides != main.strides]
-        aligned = f"{self.offset_name(main)} = middle_start + position"
-        return [aligned, *self._offset_lines(others, "(head + position)")]
+        main, vector = self.problem.operands[0], self.params.vectorize_factor
+        starts = {self.offset_name(main): "middle_start"}
+        for operand in filter(self.problem.is_peeled_alike, operands):
+            # The division is exact. It only shows the compiler that the middle is aligned.
+            row = self.per_result(f"({self.result_offset(operand)})")
+            starts.setdefault(self.offset_name(operand), f"({row} + head) // {vector} * {vector}")
+        others = [operand for operand in operands if self.offset_name(operand) not in starts]
+        aligned = [f"{name} = {start} + position" for name, start in starts.items()]
+        return [*aligned, *self._offset_lines(others, "(head + position)")]
 
     def _offset_lines(self, operands: list[Operand], position: str, coarse: bool = False) -> list[str]:
         lines = {}

@@ -109,6 +109,7 @@ _INLINING = """cat constant_pad_nd index _unsafe_index gather embedding slice_sc
     repeat avg_pool2d _adaptive_avg_pool2d max_pool2d_with_indices copy copy_"""
 INLINING = frozenset({*(getattr(aten, name) for name in _INLINING.split()), *compiling.pooling_prims()})
 CONVOLUTIONS = frozenset({aten.convolution, aten.convolution_backward})
+MATRIX_PRODUCTS = frozenset({aten.mm, aten.addmm, aten.bmm})
 
 
 def op_of(node: Node) -> Any:

@@ -6,16 +6,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import prod
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from heuristics import Device
+from heuristics.arithmetic import cdiv
+from heuristics.device import LINE_BYTES, MAX_ACCESS_BYTES
+from heuristics.problem.axes import dense_strides
+from heuristics.problem.operand import ANY_ITEMSIZE
 from schedulers.ir import saving
 from schedulers.ir.fusion import Fusion
 from schedulers.ops.prepared import KEPT_CALLS
 from schedulers.planning.inference import infer_subject
 from schedulers.planning.plans import Plan, plan_for
 from schedulers.planning.subject import Subject
-from schedulers.planning.tensors import TensorSpec
+from schedulers.planning.tensors import TensorSpec, layout_of
+
+# A shorter row would lose too large a share of its memory to padding.
+SHORTEST_PADDED_ROW = 1024
 
 Dims = tuple[tuple[int, ...], ...]
 """For each dimension of a tensor, the numbers of the region's axes that it is made of, outermost first."""
@@ -28,6 +36,18 @@ class Output(NamedTuple):
     """Its dimensions from the outermost in memory, as traced."""
     free: bool
     """Whether its users take any order as well."""
+    multiplied: bool
+    """Whether a matrix product reads it, and all its users take gaps between its rows."""
+
+    def strides(self, shape: Sequence[Any], order: Sequence[int]) -> Sequence[Any]:
+        """cuBLAS is several times slower on rows that start at odd addresses, so those are padded."""
+        row = shape[order[-1]] if order else 0
+        itemsize = ANY_ITEMSIZE[self.dtype]
+        is_long = isinstance(row, Integral) and row >= SHORTEST_PADDED_ROW
+        padded, line = list(shape), LINE_BYTES // itemsize
+        if self.multiplied and is_long and row * itemsize % MAX_ACCESS_BYTES:
+            padded[order[-1]] = cdiv(int(row), line) * line
+        return dense_strides(padded, order)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,9 +95,11 @@ class Call:
         return [[prod(sizes[axis] for axis in axes) for axes in output.dims] for output in self.outputs]
 
     def main_input(self, inputs: Sequence[TensorSpec], preferred: Sequence[bool] = ()) -> int:
-        """The first of those that vary along the most axes."""
-        counts = [len(axis_order(dims, spec.strides)) for dims, spec in zip(self.inputs, inputs, strict=True)]
-        return max(range(len(counts)), key=lambda n: (counts[n], bool(preferred) and preferred[n]))
+        """Of those that vary along the most axes, the first that is laid out as most of them are."""
+        orders = [axis_order(dims, spec.strides) for dims, spec in zip(self.inputs, inputs, strict=True)]
+        wishes = preferred or [True] * len(orders)
+        votes = Counter(tuple(order) for order, wish in zip(orders, wishes, strict=True) if wish)
+        return max(range(len(orders)), key=lambda n: (len(orders[n]), wishes[n], votes[tuple(orders[n])]))
 
     def following(self, inputs: Sequence[TensorSpec]) -> "Call":
         """With each output that is free to do so laid out like the main input."""
@@ -102,7 +124,7 @@ class Call:
             if name in self.fusion.inputs or name in self.fusion.outputs:
                 along[name] = TensorSpec(tuple(shape), spec.dtype, tuple(strides), spec.alignment)
         # The first of the largest inputs sets the tile's direction, so it should run as most tensors do.
-        kinds = {name: (spec.shape, *(s == 1 for s in spec.strides or ())) for name, spec in along.items()}
+        kinds = {name: _kind(spec) for name, spec in along.items()}
         alike = Counter(kinds.values())
         along = {name: along[name] for name in sorted(along, key=lambda name: -alike[kinds[name]])}
         subject = infer_subject(self.fusion, along, self.dims, list(self.second_dims) or None)
@@ -112,6 +134,12 @@ class Call:
 
     def plan(self, sizes: Sequence[int], tensors: Sequence[TensorSpec], device: Device) -> Plan:
         return plan_for(_subject(self.text, tuple(sizes), tuple(tensors)), device, None, self.pins)
+
+
+def _kind(spec: TensorSpec) -> tuple[Any, ...]:
+    """Tensors of one kind are contiguous along the same axis, and aligned along the same others."""
+    layout = layout_of("a tensor", spec)
+    return spec.shape, *((s == 1, s * layout.itemsize % MAX_ACCESS_BYTES == 0) for s in layout.strides)
 
 
 def dim_order(strides: Any) -> list[int]:

@@ -63,7 +63,10 @@ class Lowering:
         result, users = value_of(node), [u for u in aten.final_users(node) if u not in self.boundary.computed]
         order = dim_order(list(map(compiling.size_hint, result.stride())))
         free = all(aten.is_inlining(user) or op_of(user) in aten.CONVOLUTIONS for user in users)
-        return Output(self._dims(place), str(result.dtype).removeprefix("torch."), tuple(order), free)
+        others = [op_of(user) for user in users if not aten.is_inlining(user)]
+        multiplied = bool(others) and aten.MATRIX_PRODUCTS.issuperset(others)
+        dtype = str(result.dtype).removeprefix("torch.")
+        return Output(self._dims(place), dtype, tuple(order), free, multiplied)
 
     def _read(self, node: Node, place: Place) -> Value:
         for number, (other, at) in enumerate(self.inputs):

@@ -150,6 +150,7 @@ def _lower(text: str, inputs: list[Any], updated: list[Any], sizes: list[Any]) -
     """Inductor runs the convolutions of a contiguous model channels-last, so the strides that were traced are
     only a wish. Where the main input has been turned, all that lay like it are turned with it."""
     call = Call.read(text)
+    inductor_ir.keep_layouts_of_channels_last_graph()
     given = in_call_order(call, inputs, updated)
     traced = list(map(spec_of, in_call_order(call, *inductor_ir.traced_arguments()[1:3])))
     actual = list(map(inductor_ir.fixed_strides, given))
@@ -168,7 +169,7 @@ def _lower(text: str, inputs: list[Any], updated: list[Any], sizes: list[Any]) -
     ]
     device = given[0].get_device()
     outputs = [
-        inductor_ir.empty(shape, dense_strides(shape, order_for(o.dims, o.order, o.free)), o.dtype, device)
+        inductor_ir.empty(shape, o.strides(shape, order_for(o.dims, o.order, o.free)), o.dtype, device)
         for o, shape in zip(call.outputs, call.output_shapes(sizes), strict=True)
     ]
     read = [tensor for number, tensor in enumerate(given) if number not in call.updated]

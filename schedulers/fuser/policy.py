@@ -30,6 +30,9 @@ RESIDENT_BLOCKS_PER_SM = 4
 # Its kernels over the time of their own bytes and arithmetic. It waits for each step of a loop, merges
 # the lanes of columns through shared memory, and never peels an odd row.
 HELD_SLOWDOWN, LOOPED_SLOWDOWN, STRIDED_SLOWDOWN, NARROW_SLOWDOWN = 1.05, 1.2, 1.6, 1.8
+# A shorter row does not fill one warp's widest load of 16-bit elements, and its kernel leaves lanes idle.
+SHORTEST_FULL_ROW = WARP_SIZE * MAX_ACCESS_BYTES // 2
+SHORT_SLOWDOWN = 1.6
 # With this much arithmetic beside its indexing, Inductor's pointwise kernel no longer keeps up with memory.
 # It then takes this share longer, or more.
 HEAVY_PASS_INSTRUCTIONS, LAST_PASS_GAIN = 8, 0.25
@@ -114,6 +117,8 @@ def _slowdown(problem: Problem) -> float:
         return NARROW_SLOWDOWN
     if not problem.fastest_dim or sum(problem.reduced) > 1:
         return STRIDED_SLOWDOWN
+    if problem.reduce_size < SHORTEST_FULL_ROW and problem.passes > 1:
+        return SHORT_SLOWDOWN
     return HELD_SLOWDOWN if problem.reduce_size <= LONGEST_HELD_ROW else LOOPED_SLOWDOWN
 
 

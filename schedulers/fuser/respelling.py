@@ -7,7 +7,10 @@ Regions are found in the results later, as in any other ops.
 | group and instance norm | a contiguous copy of the input | the input as it lies |
 | ReLU after a norm | its result, one more tensor to read | nothing: it follows from the norm's input |
 | max pool after those | its whole input | a byte for each result |
-| a convolution before a norm | its result with the bias, which takes a pass to add | its result alone |
+| a convolution | its result with the bias, which takes a pass to add | its result alone |
+| `contiguous` before a channels-last convolution | a copy, to be turned back in each direction | no copy |
+
+Upsampling by repetition is respelled too. Its gradient is then a sum, where torch's adds with atomics.
 """
 
 from collections.abc import Callable
@@ -41,31 +44,44 @@ _ELEMENTWISE = """add sub mul div truediv relu relu6 leaky_relu silu gelu mish e
 _POOL_ARGUMENTS = "input kernel_size stride padding dilation ceil_mode return_indices"
 # A window's loads are written out one by one, so a larger one would make a very long kernel.
 LARGEST_WINDOW = 16
-# A bias is seldom more ops than this away from its norm: a time embedding, a residual and a scale.
-FARTHEST_BIAS = 3
+_INTERPOLATE_ARGUMENTS = "input size scale_factor mode align_corners recompute_scale_factor antialias"
+# torch finds each source through the scale's reciprocal, and only a power of two has an exact one.
+EXACT_SCALES = (1, 2, 4, 8)
 
 
 def respell(graph: Graph, settings: policy.Settings) -> None:
     if any("dual" in str(node.target) for node in graph.nodes):  # forward mode needs torch's own derivatives
         return
     reshaped, overwritten = reshaped_in_place(graph), overwritten_later(graph)
-    for node in list(graph.nodes):
-        given = _norm_arguments(node)
-        x = tensor_of(given["input"]) if given else None
-        if not given or x is None or policy.wrong_device(x.device, settings, runs=not op.observers):
-            continue
-        if node in reshaped:
-            continue
-        _part_from_biases(given["input"], FARTHEST_BIAS, reshaped)
+    chosen = [node for node in graph.nodes if node not in reshaped and _is_ours(node, settings)]
+    for node in chosen:
+        name = name_of(node)
         # Where torch saves a copy of an argument, the model is free to overwrite the original.
-        if name_of(node) != "batch_norm" and node not in overwritten:
-            node = _respell_group_norm(node, _norm_arguments(node) or given)
-        for user in list(_respell_relu(node).users):
-            _respell_max_pool(user)
+        may_skip_copy = node not in overwritten
+        if name in _CONVOLUTIONS:
+            _part_from_bias(node)
+        elif name == "contiguous" and may_skip_copy:
+            _keep_channels_last(node)
+        elif name == "interpolate":
+            _respell_upsampling(node)
+        elif given := _norm_arguments(node):
+            if name != "batch_norm" and may_skip_copy:
+                node = _respell_group_norm(node, given)
+            for user in list(_respell_relu(node).users):
+                _respell_max_pool(user)
+
+
+def _is_ours(node: Node, settings: policy.Settings) -> bool:
+    """Whether it takes and gives plain tensors with elements, where the kernels run."""
+    result = tensor_of(node)
+    if result is None or policy.wrong_device(result.device, settings, runs=not op.observers):
+        return False
+    tensors = [tensor for tensor in map(tensor_of, (node, *node.all_input_nodes)) if tensor is not None]
+    return all(compiling.is_plain_fake(t) and all(map(compiling.size_hint, t.shape)) for t in tensors)
 
 
 def _norm_arguments(node: Node) -> dict[str, Any] | None:
-    """For a norm that takes its statistics from plain tensors."""
+    """For a norm that takes its statistics from its input."""
     name, home = name_of(node), getattr(node.target, "__module__", "")
     if name not in _NORMS or home not in ("torch", "torch.nn.functional"):
         return None
@@ -74,9 +90,7 @@ def _norm_arguments(node: Node) -> dict[str, Any] | None:
         node, ("input num_groups weight bias eps" if name == "group_norm" else names).split()
     )
     trains = given.get("training", given.get("use_input_stats", name != "batch_norm"))
-    tensors = [tensor for tensor in map(tensor_of, (node, *node.all_input_nodes)) if tensor is not None]
-    plain = all(compiling.is_plain_fake(t) and all(map(compiling.size_hint, t.shape)) for t in tensors)
-    return given if trains is True and plain and "input" in given else None
+    return given if trains is True and "input" in given else None
 
 
 def _insert(like: Node, function: Callable[..., Any], *arguments: Any) -> Node:
@@ -96,31 +110,38 @@ def _swap(old: Node, new: Node) -> Node:
     return new
 
 
-def _part_from_biases(node: Any, reach: int, reshaped: set[Node]) -> None:
-    result = tensor_of(node)
-    if result is None or node in reshaped:
+def _part_from_bias(node: Node) -> None:
+    if len(node.args) < 3 or tensor_of(node.args[2]) is None:
         return
-    if name_of(node) in ("add", "div", "truediv") and reach:
-        for source in node.all_input_nodes:
-            _part_from_biases(source, reach - 1, reshaped)
-    elif (
-        name_of(node) in _CONVOLUTIONS
-        and len(node.args) > 2
-        and (bias := tensor_of(node.args[2])) is not None
-    ):
-        x = tensor_of(node.args[0])
-        if (
-            x is None
-            or not all(map(compiling.is_plain_fake, (bias, result)))
-            or x.dim() != int(name_of(node)[4]) + 2
-        ):
-            return
-        with node.graph.inserting_before(node):
-            bare = node.graph.call_function(node.target, (*node.args[:2], None, *node.args[3:]), node.kwargs)
-        bare.meta = dict(node.meta)
-        added = _insert(node, spellings.ADD_BIAS, bare, node.args[2], source_digest())
-        compiling.rename_source(added, "bias")
-        _swap(node, added)
+    if example_of(node.args[0]).dim() != int(name_of(node)[4]) + 2:  # it has no batch
+        return
+    with node.graph.inserting_before(node):
+        bare = node.graph.call_function(node.target, (*node.args[:2], None, *node.args[3:]), node.kwargs)
+    bare.meta = dict(node.meta)
+    added = _insert(node, spellings.ADD_BIAS, bare, node.args[2], source_digest())
+    compiling.rename_source(added, "bias")
+    _swap(node, added)
+
+
+def _keep_channels_last(node: Node) -> None:
+    """For a call of `contiguous`. A convolution with channels-last weights would only undo it."""
+    x = example_of(node)
+    if node.op != "call_method" or node.kwargs or len(node.args) > 1 or x.dim() != 4:
+        return
+    if all(_is_channels_last_convolution(user) and node not in user.args[1:] for user in node.users):
+        node.kwargs = {"memory_format": torch.channels_last}
+
+
+def _respell_upsampling(node: Node) -> None:
+    given, y = arguments_of(node, _INTERPOLATE_ARGUMENTS.split()), example_of(node)
+    scales, x = given.get("scale_factor"), tensor_of(given.get("input"))
+    if x is None or given.get("mode", "nearest") != "nearest" or not y.requires_grad:
+        return
+    times = list(scales) if isinstance(scales, list | tuple) else [scales] * (x.dim() - 2)
+    if all(isinstance(n, int | float) and n in EXACT_SCALES for n in times):
+        order = dim_order(list(map(compiling.size_hint, y.stride())))
+        arguments = (given["input"], [int(n) for n in times], y.dtype, order, source_digest())
+        _swap(node, _insert(node, spellings.UPSAMPLE, *arguments))
 
 
 def _respell_relu(norm: Node) -> Node:
@@ -188,11 +209,15 @@ def _ends_in_convolutions(node: Node) -> bool:
         if (user := waiting.pop()) in seen:
             continue
         seen.add(user)
-        result = tensor_of(user)
         if name_of(user) in _ELEMENTWISE:
             waiting += user.users
-        elif (
-            name_of(user) not in _CONVOLUTIONS or result is None or compiling.size_hint(result.stride(1)) != 1
-        ):
+        elif not _is_channels_last_convolution(user):
             return False
     return True
+
+
+def _is_channels_last_convolution(node: Node) -> bool:
+    result = tensor_of(node)
+    if name_of(node) not in _CONVOLUTIONS or result is None:
+        return False
+    return compiling.size_hint(result.stride(1)) == 1

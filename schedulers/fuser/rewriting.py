@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from heuristics.problem.axes import dense_strides
-from schedulers.fuser import applying, aten, op, origins, policy, ties
+from schedulers.fuser import applying, aten, op, origins, policy, tables, ties
 from schedulers.fuser.aten import op_of, value_of
 from schedulers.fuser.boundary import Boundary, boundary_of
 from schedulers.fuser.calls import Call
@@ -48,6 +47,7 @@ def rewrite(graph: Graph, settings: policy.Settings) -> list[Finding]:
         if seed not in found:
             found |= rewriter.decide(seed, found)
     rewriter.take_last_passes()
+    tables.store_tables(graph, settings)
     return list({id(found[node]): found[node] for node in reductions}.values())
 
 
@@ -175,7 +175,7 @@ class _Rewriter:
         sizes = list(map(compiling.size_hint, lowering.sizes))
         call = call.following(inputs) if self.strides_are_free else call
         outputs = [
-            TensorSpec(tuple(shape), output.dtype, dense_strides(shape, output.order))
+            TensorSpec(tuple(shape), output.dtype, tuple(output.strides(shape, output.order)))
             for output, shape in zip(call.outputs, call.output_shapes(sizes), strict=True)
         ]
         plan = call.plan(sizes, inputs + outputs, op.card_for(aten.first_result(seed).device))

@@ -63,6 +63,17 @@ def _add_bias(x: Tensor, bias: Tensor) -> Tensor:
     return x + bias.to(x.dtype).view(-1, *[1] * (x.dim() - 2))
 
 
+def _upsample(x: Tensor, times: list[int], dtype: torch.dtype, order: list[int]) -> Tensor:
+    """Repeats each element along the dimensions after the channels. `order` is the result's, in memory."""
+    repeats = [([1, 1, *times])[dim] for dim in order]
+    turned = x.permute(order).to(dtype)
+    paired = turned[(slice(None), None) * x.dim()]
+    spread = paired.expand([n for pair in zip(turned.shape, repeats, strict=True) for n in pair])
+    shape = [n * repeat for n, repeat in zip(turned.shape, repeats, strict=True)]
+    y = spread.clone(memory_format=torch.contiguous_format).view(shape)
+    return y.permute([order.index(dim) for dim in range(x.dim())])
+
+
 class _Relu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -103,6 +114,7 @@ def _define(name: str, arguments: str, function: Callable[..., Tensor]) -> Any:
 _GROUPS = "Tensor x, Tensor? weight, Tensor? bias, int groups, float eps, ScalarType dtype, int[]? order"
 GROUP_NORM = _define("spelled_group_norm", _GROUPS, _group_norm)
 ADD_BIAS = _define("spelled_bias", "Tensor x, Tensor bias", _add_bias)
+UPSAMPLE = _define("spelled_upsample", "Tensor x, int[] times, ScalarType dtype, int[] order", _upsample)
 RELU = _define("spelled_relu", "Tensor x", _Relu.apply)
 _WINDOW = "Tensor x, int[] kernel, int[] stride, int[] padding, bool ceil_mode"
 MAX_POOL = _define("spelled_max_pool", _WINDOW, _MaxPool.apply)

@@ -85,6 +85,14 @@ def fake_result(node: fx.Node) -> Any:
         return cast(Any, node.target)(*arguments, **named)
 
 
+def stored_copy(graph: fx.Graph, node: fx.Node) -> fx.Node:
+    """A new node with the value of a contiguous one, which Inductor must put in memory."""
+    strides = [size_hint(stride) for stride in node.meta["val"].stride()]  # only their order counts
+    stored = graph.call_function(inductor_prims.force_stride_order, (node, strides))
+    stored.meta["val"] = node.meta["val"]
+    return stored
+
+
 def stand_ins(tree: Any) -> Any:
     """With each tensor as a fake one: on a GPU if there is one, else on the CPU, where autograd can run."""
     mode, twins = FakeTensorMode(allow_non_fake_inputs=True), dict[int, torch.Tensor]()

@@ -33,6 +33,20 @@ def traced_arguments() -> Any:
     return fx.map_arg(V.graph.current_node.args, lambda node: node.meta["val"])
 
 
+def keep_layouts_of_channels_last_graph() -> None:
+    """Near a convolution, Inductor saves every 4-D tensor for backward as channels-last NCHW.
+
+    A model that was traced channels-last gains nothing by that, and a tensor that it has permuted to NHWC,
+    such as a layer norm's mean, would get its height and width swapped.
+    """
+    graph, convolution = V.graph, torch.ops.aten.convolution.default
+    if not graph.nodes_prefer_channels_last:
+        return
+    convolutions = graph.module.graph.find_nodes(op="call_function", target=convolution)
+    if all(size_hint(node.meta["val"].stride(1)) == 1 for node in convolutions):
+        graph.nodes_prefer_channels_last &= {arg for node in convolutions for arg in node.all_input_nodes}
+
+
 def fixed_strides(tensor: Any) -> tuple[int, ...] | None:
     """None if Inductor has yet to choose them."""
     if not _ir.is_storage_and_layout(tensor):

@@ -123,7 +123,7 @@ def test_schedule_calls_the_heuristic_of_the_problems_kind(kind, name, monkeypat
     [
         (Problem.of("softmax", (8192, 8191), "float16"), "peeled", "a row of under 8,192"),
         (Problem.of("softmax", (8192, 50_257), "float16"), "vectorize_factor", "aligned middle"),
-        (EXAMPLES["long narrow rows"], "peeled", "aligned tensors"),
+        (EXAMPLES["long narrow rows"], "peeled", "most tensors"),
         (EXAMPLES["long narrow rows"], "num_stages", "so narrow a load"),
         (EXAMPLES["long rows"], "num_stages", "loading ahead pays only"),
         (EXAMPLES["plain columns"], "row_fold", "tiles divide a row exactly"),
