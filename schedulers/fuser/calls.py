@@ -43,7 +43,7 @@ class Output(NamedTuple):
         """cuBLAS is several times slower on rows that start at odd addresses, so those are padded."""
         row = shape[order[-1]] if order else 0
         itemsize = ANY_ITEMSIZE[self.dtype]
-        is_long = isinstance(row, Integral) and row >= SHORTEST_PADDED_ROW
+        is_long = isinstance(row, Integral) and int(row) >= SHORTEST_PADDED_ROW
         padded, line = list(shape), LINE_BYTES // itemsize
         if self.multiplied and is_long and row * itemsize % MAX_ACCESS_BYTES:
             padded[order[-1]] = cdiv(int(row), line) * line

@@ -111,12 +111,13 @@ def _swap(old: Node, new: Node) -> Node:
 
 
 def _part_from_bias(node: Node) -> None:
+    convolve: Any = node.target
     if len(node.args) < 3 or tensor_of(node.args[2]) is None:
         return
-    if example_of(node.args[0]).dim() != int(name_of(node)[4]) + 2:  # it has no batch
+    if example_of(node).dim() != int(name_of(node)[4]) + 2:  # it has no batch
         return
     with node.graph.inserting_before(node):
-        bare = node.graph.call_function(node.target, (*node.args[:2], None, *node.args[3:]), node.kwargs)
+        bare = node.graph.call_function(convolve, (*node.args[:2], None, *node.args[3:]), node.kwargs)
     bare.meta = dict(node.meta)
     added = _insert(node, spellings.ADD_BIAS, bare, node.args[2], source_digest())
     compiling.rename_source(added, "bias")
@@ -137,7 +138,7 @@ def _respell_upsampling(node: Node) -> None:
     scales, x = given.get("scale_factor"), tensor_of(given.get("input"))
     if x is None or given.get("mode", "nearest") != "nearest" or not y.requires_grad:
         return
-    times = list(scales) if isinstance(scales, list | tuple) else [scales] * (x.dim() - 2)
+    times: list[Any] = list(scales) if isinstance(scales, list | tuple) else [scales] * (x.dim() - 2)
     if all(isinstance(n, int | float) and n in EXACT_SCALES for n in times):
         order = dim_order(list(map(compiling.size_hint, y.stride())))
         arguments = (given["input"], [int(n) for n in times], y.dtype, order, source_digest())

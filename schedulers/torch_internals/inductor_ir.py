@@ -39,10 +39,12 @@ def keep_layouts_of_channels_last_graph() -> None:
     A model that was traced channels-last gains nothing by that, and a tensor that it has permuted to NHWC,
     such as a layer norm's mean, would get its height and width swapped.
     """
-    graph, convolution = V.graph, torch.ops.aten.convolution.default
+    graph: Any = V.graph
     if not graph.nodes_prefer_channels_last:
         return
-    convolutions = graph.module.graph.find_nodes(op="call_function", target=convolution)
+    convolutions = graph.module.graph.find_nodes(
+        op="call_function", target=torch.ops.aten.convolution.default
+    )
     if all(size_hint(node.meta["val"].stride(1)) == 1 for node in convolutions):
         graph.nodes_prefer_channels_last &= {arg for node in convolutions for arg in node.all_input_nodes}
 
