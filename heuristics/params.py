@@ -52,6 +52,8 @@ class ReductionParams:
     """Tiles that stay in registers when the rest is read twice."""
     num_stages: int = 1
     """Loop iterations that are in flight through shared memory: entrances, when persistent."""
+    shared_tiles: int = 0
+    """Tiles that stay in shared memory between passes, beside the `cached_tiles` in registers."""
     peeled: bool = False
     """Rows start at any address. The aligned middle of each is read in vectors, and its ends one by one."""
     finishes_sums: bool = False
@@ -65,6 +67,11 @@ class ReductionParams:
     def held_tiles(self) -> int:
         """Tiles that a block keeps in registers from one pass to the next."""
         return self.unroll_factor if self.persistent else self.cached_tiles
+
+    @property
+    def tiles_on_chip(self) -> int:
+        """Tiles that a block reads only once, since they stay in registers or in shared memory."""
+        return self.held_tiles + self.shared_tiles
 
     def to_dict(self) -> dict[str, Any]:
         return to_record(self, FORMAT_VERSION)
@@ -96,6 +103,7 @@ _UNUSED = {name: False for name, kind in FIELD_TYPES.items() if kind is bool} | 
     "entrances": 1,
     "cached_tiles": 0,
     "num_stages": 1,
+    "shared_tiles": 0,
 }
 
 
@@ -113,6 +121,6 @@ def check_field_type(name: str, value: object) -> None:
         if type(value) is not bool:
             raise ValueError(f"{name} must be True or False, not {value!r}")
         return
-    least = 0 if name in ("cached_tiles", "exchange_hops") else 1
+    least = 0 if name in ("cached_tiles", "shared_tiles", "exchange_hops") else 1
     if type(value) is not int or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")

@@ -146,6 +146,10 @@ class _Space:
         if self.problem.sums_across:
             yield from (grid | {"num_stages": stages} for stages in (1, 2, PIPELINE_STAGES))
             yield grid | {"reentrant": True, "entrances": 2 * pick.entrances}
+        if pick.persistent and pick.cooperative and pick.entrances > 1:
+            yield from (grid | {"num_stages": stages} for stages in (1, 2))
+        if pick.shared_tiles:  # what shared memory leaves is L1, in which loads in flight land
+            yield from (grid | {"shared_tiles": pick.shared_tiles * quarters // 4} for quarters in (0, 3))
         if not pick.persistent:
             narrower = cdiv(pick.vectorize_factor, 2)
             yield tile | {"vectorize_factor": narrower, "cached_tiles": min(pick.cached_tiles, FEW_STEPS)}

@@ -25,7 +25,8 @@ PIN_VALUES = {
     "persistent": (False, True),
     "unroll_factor": (1, 2, 3, 4),
     "cached_tiles": (0, 1, 2),
-    "num_stages": (1, 3),
+    "num_stages": (1, 2, 3),
+    "shared_tiles": (0, 1, 3),
     "finishes_sums": (False, True),
 }
 

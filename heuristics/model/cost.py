@@ -6,7 +6,13 @@ from typing import NamedTuple
 from heuristics.arithmetic import cdiv
 from heuristics.device import LINE_BYTES, WARP_SIZE, Costs, Device
 from heuristics.model.geometry import Exchange, Geometry
-from heuristics.model.resources import blocks_per_sm, register_demand
+from heuristics.model.resources import (
+    RESERVED_SHARED_BYTES,
+    blocks_per_sm,
+    copied_bytes,
+    loads_ahead,
+    register_demand,
+)
 from heuristics.params import ReductionParams
 from heuristics.problem import Problem
 
@@ -21,7 +27,7 @@ class Work(NamedTuple):
     moved_bytes: float
     """Each tensor once, and partial sums there and back."""
     streamed_bytes: float
-    """What does not stay in registers, and so is read again by each of `later_passes`."""
+    """What does not stay on chip, and so is read again by each of `later_passes`."""
     later_passes: int
     l2_bytes: int
     run_bytes: int
@@ -43,6 +49,8 @@ class Work(NamedTuple):
     partials: float
     """That a thread reads in each exchange."""
     blocks: int
+    loads_ahead: bool
+    """The next wave's loads are under way during an exchange."""
 
 
 class Prediction(NamedTuple):
@@ -72,9 +80,10 @@ def work_of(geometry: Geometry, device: Device) -> Work:
     fixed, each = register_demand(problem, p)
     registers = min(p.register_limit, fixed + each * max(p.held_tiles, p.unroll_factor))
     blocks = cdiv(geometry.blocks, device.sm_count)
+    shared = RESERVED_SHARED_BYTES + copied_bytes(geometry)
     streamed = geometry.streamed_steps
     batches = cdiv(streamed, p.unroll_factor)
-    tiles = p.held_tiles + batches * p.unroll_factor  # masked ones cost as much as the rest
+    tiles = p.tiles_on_chip + batches * p.unroll_factor  # masked ones cost as much as the rest
     run = min(p.tile_width, problem.run_length * p.row_fold) * problem.itemsize
     if problem.fastest_dim and problem.run_length == problem.reduce_size <= p.tile_width:
         run *= geometry.keep_tile  # whole rows follow each other
@@ -93,8 +102,8 @@ def work_of(geometry: Geometry, device: Device) -> Work:
         l2_bytes=device.l2_bytes * turns,
         run_bytes=problem.input_bytes if geometry.tiles == 1 else run,
         dram_us_per_byte=1e6 / device.dram_bandwidth,
-        rounds=cdiv(blocks, max(1, blocks_per_sm(device, p.num_warps, registers))) * p.entrances,
-        waits=(problem.passes * batches + bool(p.held_tiles)) / max(1, p.num_stages - 1),
+        rounds=cdiv(blocks, max(1, blocks_per_sm(device, p.num_warps, registers, shared))) * p.entrances,
+        waits=(problem.passes * batches + bool(p.tiles_on_chip)) / max(1, p.num_stages - 1),
         warps=blocks * p.entrances * p.num_warps,
         lines=tiles
         * len(problem.full_size)
@@ -109,6 +118,7 @@ def work_of(geometry: Geometry, device: Device) -> Work:
         relayed=p.exchange_hops == 2,
         partials=geometry.partials * merged / geometry.threads,
         blocks=geometry.blocks,
+        loads_ahead=loads_ahead(p),
     )
 
 
@@ -135,6 +145,10 @@ def predict(work: Work, costs: Costs) -> Prediction:
     issues = (work.warps + work.rounds * costs.lone_warps) / SCHEDULERS_PER_SM
     arithmetic = issues * (work.values * costs.element_us + work.merged_values * costs.merge_us)
     own = latency + arithmetic
+    if work.loads_ahead:  # only the last wave's share of the work and of the waits has no loads beside it
+        last = (own + exchange) / work.rounds
+        together = last + sqrt(memory**2 + (own + exchange - last) ** 2)
+        return Prediction(launch + together, launch, exchange, dram, l2, lines, latency, arithmetic)
     # Blocks start in step, and later rounds drift apart and overlap, unless each waits at an exchange.
     exposed = 1 if work.exchanges > 1 else costs.exposed_share / sqrt(work.rounds)
     together = sqrt(memory**2 + own**2 + 2 * exposed * memory * own)

@@ -78,8 +78,8 @@ class Geometry:
 
     @property
     def streamed_steps(self) -> int:
-        """Steps that go through the loop. They come first; the held tiles follow."""
-        return max(0, self.steps - self.params.held_tiles)
+        """Steps that every pass reads from memory. Those in shared memory follow, and then the held ones."""
+        return max(0, self.steps - self.params.tiles_on_chip)
 
     @property
     def partial_sums(self) -> int:

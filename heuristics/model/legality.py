@@ -17,7 +17,9 @@ from heuristics.model.geometry import Geometry
 from heuristics.model.resources import (
     REGISTER_BYTES,
     blocks_per_sm,
+    can_copy,
     can_pipeline,
+    loads_ahead,
     prefetches,
     resident_blocks,
     shared_bytes,
@@ -297,11 +299,11 @@ def _nothing_streamed(problem: Problem, device: Device, p: ReductionParams, g: G
     return "persistent holds every tile, so cached_tiles must be 0"
 
 
-@rule("persistence", "cooperative reentrant persistent num_stages")
+@rule("persistence", "reentrant persistent num_stages")
 def _no_loop(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    if not p.persistent or p.num_stages == 1 or (p.reentrant and not p.cooperative):
+    if not p.persistent or p.num_stages == 1 or p.reentrant:
         return None
-    return "a persistent kernel can pipeline only its entrances: num_stages needs reentrant, and no waiting"
+    return "a persistent kernel can pipeline only its entrances, so num_stages needs reentrant=True"
 
 
 @rule("persistence", f"{_TILE} grid_splits cooperative persistent cached_tiles")
@@ -346,12 +348,49 @@ def _pipelining(problem: Problem, device: Device, p: ReductionParams, g: Geometr
     return f"num_stages={p.num_stages} needs asynchronous copies: accesses of 4 bytes or more, and sm_80"
 
 
-@rule("shared memory", f"{_GRID} register_limit cooperative unroll_factor num_stages")
+_COPIES = "asynchronous copies: sm_80, contiguous inputs of 16 or 32 bits, and accesses of 4 bytes or more"
+
+
+@rule("pipelining", "vectorize_factor cooperative persistent num_stages")
+def _loading_ahead(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    if not loads_ahead(p):
+        return None
+    if p.num_stages > 2:
+        return f"num_stages={p.num_stages}, but blocks that wait load only one entrance ahead, which is 2"
+    return None if can_copy(problem, device, p) else f"num_stages=2 in blocks that wait needs {_COPIES}"
+
+
+@rule("shared tiles", "vectorize_factor shared_tiles")
+def _can_share(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    if not p.shared_tiles:
+        return None
+    if problem.passes == 1:
+        return "a plain reduction has no epilogue to keep shared_tiles for"
+    if problem.sums_across:
+        return "shared_tiles have no registers for the running sums of a second sum across results"
+    return None if can_copy(problem, device, p) else f"shared_tiles={p.shared_tiles} needs {_COPIES}"
+
+
+@rule("shared tiles", "persistent shared_tiles")
+def _nothing_to_share(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    if not (p.persistent and p.shared_tiles):
+        return None
+    return "persistent holds every tile in registers, so shared_tiles must be 0"
+
+
+@rule("shared tiles", f"{_TILE} grid_splits cooperative shared_tiles")
+def _shared_in_one_launch(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    if not p.shared_tiles or g.exchange != "launches":
+        return None
+    return "shared memory does not outlive a launch: shared_tiles needs cooperative=True across blocks"
+
+
+@rule("shared memory", f"{_GRID} register_limit cooperative persistent unroll_factor num_stages shared_tiles")
 def _shared_memory(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     shared, needed = shared_bytes(g), g.blocks if p.cooperative else 1
     if needed <= resident_blocks(device, p, shared):
         return None
     return (
-        f"with num_stages={p.num_stages} a block takes {shared:,} bytes of shared memory, "
-        f"too much for {needed} to be resident"
+        f"with num_stages={p.num_stages} and shared_tiles={p.shared_tiles} a block takes {shared:,} bytes "
+        f"of shared memory, too much for {needed} to be resident"
     )

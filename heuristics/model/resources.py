@@ -17,6 +17,8 @@ PEELING_REGISTERS = 8  # a row's own start and end, and the elements of its two 
 MOST_TEMPORARIES = 2
 TRANSPOSING_TEMPORARIES = 2
 RESERVED_SHARED_BYTES = KIB  # the driver's share of each block
+SHARED_GRANULE = 128  # a block's shared memory is allocated in pieces of this size
+COPIED_ITEMSIZES = (2, 4)
 MIN_ASYNC_COPY_BYTES = 4  # cp.async moves 4, 8 or 16 bytes
 ASYNC_COPY_CAPABILITY = (8, 0)
 # Tiles of a late input that are in flight together: enough to overlap, and few registers.
@@ -122,6 +124,39 @@ def can_pipeline(problem: Problem, device: Device, params: ReductionParams) -> b
     return size >= MIN_ASYNC_COPY_BYTES and device.compute_capability >= ASYNC_COPY_CAPABILITY
 
 
+def can_copy(problem: Problem, device: Device, params: ReductionParams) -> bool:
+    """Whether each vector of the large inputs can go to shared memory in one asynchronous copy."""
+    inputs = problem.large_inputs
+    if not inputs or problem.transposed or device.compute_capability < ASYNC_COPY_CAPABILITY:
+        return False
+    return all(
+        o.strides[-1] == 1
+        and o.itemsize in COPIED_ITEMSIZES
+        and o.itemsize * params.vectorize_factor >= MIN_ASYNC_COPY_BYTES
+        for o in inputs
+    )
+
+
+def loads_ahead(params: ReductionParams) -> bool:
+    """Whether a block copies its next wave's tiles into shared memory while it works on this wave's.
+
+    Triton's own pipeline serves only loops in which no block waits for another.
+    """
+    return params.persistent and params.cooperative and params.num_stages > 1
+
+
+def slot_bytes(geometry: Geometry) -> int:
+    """The shared memory that one tile of every large input takes."""
+    return geometry.tile_elements * sum(o.itemsize for o in geometry.problem.large_inputs)
+
+
+def copied_bytes(geometry: Geometry) -> int:
+    """The shared memory that a block fills with copies of its own: tiles that stay, or the next wave's."""
+    params = geometry.params
+    slots = params.held_tiles if loads_ahead(params) else params.shared_tiles
+    return slots and slots * slot_bytes(geometry)
+
+
 def prefetches(problem: Problem, params: ReductionParams) -> bool:
     """Accesses too narrow for an asynchronous copy get another pipeline: later rows are fetched into L2."""
     narrow = params.vectorize_factor * problem.operands[0].itemsize < MIN_ASYNC_COPY_BYTES
@@ -129,18 +164,16 @@ def prefetches(problem: Problem, params: ReductionParams) -> bool:
 
 
 def shared_bytes(geometry: Geometry) -> int:
-    """A bound on a block's shared memory: the pipeline's buffers, and scratch for reductions."""
+    """A bound on a block's shared memory: copies, a pipeline's buffers, and scratch for reductions."""
     problem, params = geometry.problem, geometry.params
     late = sum(o.itemsize for o in problem.tiled if o.late)
     tile_bytes = geometry.tile_elements * (sum(problem.loaded_itemsizes) + late)
-    buffers = (
-        0 if prefetches(problem, params) else (params.num_stages - 1) * params.unroll_factor * tile_bytes
-    )
+    stages = 1 if prefetches(problem, params) or loads_ahead(params) else params.num_stages
+    buffers = (stages - 1) * params.unroll_factor * tile_bytes
     lanes = min(geometry.tile_elements, geometry.keep_tile * params.num_warps)
     scratch = problem.state_size * lanes * problem.accumulator_itemsize
-    return (
-        max(buffers, scratch, geometry.tile_elements * problem.accumulator_itemsize) + RESERVED_SHARED_BYTES
-    )
+    tritons = max(buffers, scratch, geometry.tile_elements * problem.accumulator_itemsize)
+    return tritons + copied_bytes(geometry) + RESERVED_SHARED_BYTES
 
 
 def blocks_per_sm(device: Device, num_warps: int, registers: int, shared: int = RESERVED_SHARED_BYTES) -> int:

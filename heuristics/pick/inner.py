@@ -35,6 +35,7 @@ from heuristics.pick.residency import (
     choose_persistent,
     choose_pipeline,
     choose_residency,
+    choose_shared_tiles,
     choose_usual_registers,
     hold_all_tiles,
     most_held_tiles,
@@ -124,6 +125,7 @@ def long_narrow_rows(draft: Draft) -> None:
         draft.choose("unroll_factor", USUAL_LOADS, "few registers a thread, so that an SM is full of threads")
         draft.choose("cached_tiles", 0, "a narrow vector wastes most of a register")
         choose_pipeline(draft)
+        choose_shared_tiles(draft)
 
 
 def rows_with_a_second_sum(draft: Draft) -> None:

@@ -1,16 +1,20 @@
-"""Which of a block's tiles stay in registers between passes, and how the rest stream through."""
+"""Which of a block's tiles stay on chip between passes, and how the rest stream through."""
 
 from bisect import bisect
 
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp, floor_pow2
 from heuristics.device import KIB
 from heuristics.display import counted
+from heuristics.model.geometry import Geometry
 from heuristics.model.legality import MAX_STAGES
 from heuristics.model.resources import (
     REGISTER_BYTES,
+    can_copy,
     can_pipeline,
     prefetches,
     resident_blocks,
+    shared_bytes,
+    slot_bytes,
     tile_registers,
     tile_room,
 )
@@ -22,6 +26,7 @@ from heuristics.pick.facts import (
     fits_on_chip,
     halving_masks_less,
     is_costly_plain,
+    is_narrow,
     is_plain,
     writes_elements,
 )
@@ -60,7 +65,7 @@ def choose_usual_registers(draft: Draft) -> None:
 
 
 def choose_residency(draft: Draft) -> None:
-    """Settles `persistent`, `unroll_factor`, `cached_tiles` and `num_stages`."""
+    """Settles `persistent`, `unroll_factor`, `cached_tiles`, `num_stages` and `shared_tiles`."""
     if choose_persistent(draft):
         hold_all_tiles(draft)
     else:
@@ -72,6 +77,8 @@ def choose_persistent(draft: Draft) -> bool:
         return draft.choose("persistent", False, "a plain reduction reads its data once")
     if draft.geometry.exchange == "launches":
         return draft.choose("persistent", False, "registers do not outlive a launch")
+    if draft.params.shared_tiles:  # by a pin
+        return draft.choose("persistent", False, "some tiles stay in shared memory")
     steps, most = draft.geometry.steps, most_held_tiles(draft.problem, draft.params)
     if steps > most:
         return draft.choose("persistent", False, f"a block has {steps} tiles, and its registers hold {most}")
@@ -102,11 +109,73 @@ def hold_all_tiles(draft: Draft) -> None:
         and not p.cooperative
     ):
         draft.choose("num_stages", 2, "the next rows are fetched into L2 while these are reduced")
+    elif p.entrances > 1 and p.cooperative:
+        _choose_loading_ahead(draft)
     elif p.entrances > 1:
-        reason = "loading ahead pays only in a long loop with a second sum, whose blocks never wait"
-        draft.choose("num_stages", 1, reason if may_load_ahead or p.cooperative else _NO_COPIES)
+        reason = "where blocks never wait, loading ahead pays only in a long loop with a second sum"
+        draft.choose("num_stages", 1, reason if may_load_ahead else _NO_COPIES)
     else:
         draft.choose("num_stages", 1, "there is no loop to pipeline")
+    draft.choose("shared_tiles", 0, "registers hold every tile")
+
+
+def _choose_loading_ahead(draft: Draft) -> None:
+    """A wave loads, merges, waits and writes in turn, and memory is idle while it merges and waits."""
+    if obstacle := _obstacle_to_copies(draft):
+        draft.choose("num_stages", 1, obstacle)
+    elif _spare_shared_bytes(draft, draft.geometry.varied(num_stages=2)) < 0:
+        draft.choose("num_stages", 1, "shared memory has no room for the next wave")
+    else:
+        draft.choose("num_stages", 2, "the next wave is copied into shared memory while this one waits")
+
+
+def choose_shared_tiles(draft: Draft) -> None:
+    """For a block that is not persistent. Shared memory takes what its registers and its pipeline leave."""
+    left, count = draft.geometry.steps - draft.params.cached_tiles, _shareable_tiles(draft, draft.geometry)
+    if obstacle := _obstacle_to_shared_tiles(draft):
+        draft.choose("shared_tiles", 0, obstacle)
+    elif count == 0:
+        draft.choose(
+            "shared_tiles", 0, "shared memory has no room for a tile" if left > 0 else "none is left"
+        )
+    elif count == left:
+        reason = f"shared memory holds the other {counted(left, 'tile')}, so nothing is read twice"
+        draft.choose("shared_tiles", count, reason)
+    else:
+        draft.choose("shared_tiles", count, f"shared memory holds {count} of the other {left} tiles")
+
+
+def _obstacle_to_copies(draft: Draft) -> str | None:
+    problem, p = draft.problem, draft.params
+    if not can_copy(problem, draft.device, p) or is_narrow(problem, p.vectorize_factor):
+        return "this card, or these inputs, have no wide asynchronous copies into shared memory"
+    if problem.kept_itemsizes != problem.loaded_itemsizes:
+        return "shared memory would hold the inputs, and later passes start from something made of them"
+    return None
+
+
+def _obstacle_to_shared_tiles(draft: Draft) -> str | None:
+    if is_plain(draft.problem):
+        return "nothing is read twice"
+    if draft.geometry.exchange == "launches":
+        return "each pass is its own launch"
+    if draft.problem.sums_across:
+        return "a tile's running sums need registers"
+    return _obstacle_to_copies(draft)
+
+
+def _shareable_tiles(draft: Draft, geometry: Geometry) -> int:
+    if "shared_tiles" in draft.pins or _obstacle_to_shared_tiles(draft):
+        return draft.params.shared_tiles
+    room = _spare_shared_bytes(draft, geometry) // slot_bytes(geometry)
+    return max(0, min(room, geometry.streamed_steps))
+
+
+def _spare_shared_bytes(draft: Draft, geometry: Geometry) -> int:
+    """What a block can take and still leave room for all the others that its SM would run."""
+    device = draft.device
+    blocks = cdiv(min(geometry.blocks, resident_blocks(device, geometry.params)), device.sm_count)
+    return device.shared_memory_per_sm // blocks - shared_bytes(geometry)
 
 
 def _stream_tiles(draft: Draft) -> None:
@@ -125,6 +194,7 @@ def _stream_tiles(draft: Draft) -> None:
         reason = f"{cached} of a block's {draft.geometry.steps} tiles stay in registers and are read once"
         draft.choose("cached_tiles", cached, reason)
     choose_pipeline(draft)
+    choose_shared_tiles(draft)
 
 
 def choose_pipeline(draft: Draft) -> None:
@@ -158,6 +228,8 @@ def _loads_in_flight(draft: Draft, cached: int) -> tuple[int, str]:
     wanted = cdiv(IN_FLIGHT_BYTES, blocks_per_sm * tile_bytes)
     # An input on chip has few tiles left to stream, so a full batch would be mostly masked.
     steps = geometry.steps - cached if fits_on_chip(problem, device) else geometry.steps
+    if shared := _shareable_tiles(draft, geometry.varied(cached_tiles=cached)):
+        steps = max(1, geometry.steps - cached - shared)
     count = min(ceil_pow2(min(wanted, steps)), MOST_UNROLLED)
     room = tile_room(problem, p)
     if count > room:

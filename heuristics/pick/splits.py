@@ -93,7 +93,7 @@ def _sensible_splits(draft: Draft) -> dict[int, str]:
 
     # Waves need long runs of memory, as rows are, and loads that fill their registers.
     worth_holding = draft.pins.get("persistent", not is_narrow(problem, p.vectorize_factor))
-    if problem.fastest_dim and worth_holding and (waves := waves_for(draft, geometry)):
+    if problem.fastest_dim and worth_holding and not p.shared_tiles and (waves := waves_for(draft, geometry)):
         options.setdefault(waves.splits, waves.reason)
     return options
 

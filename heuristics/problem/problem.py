@@ -168,6 +168,11 @@ class Problem:
         return tuple(o for o in self.tiled if o.is_read and not o.late)
 
     @cached_property
+    def large_inputs(self) -> tuple[Operand, ...]:
+        """The full-size inputs, late ones aside: what is worth keeping in shared memory."""
+        return tuple(o for o in self._loaded if o in self.full_size and not (o.table or o.virtual))
+
+    @cached_property
     def loaded_itemsizes(self) -> tuple[int, ...]:
         """Bytes that each input, late ones aside, adds to an element of a tile."""
         return tuple(o.itemsize for o in self._loaded) or (self.itemsize,)

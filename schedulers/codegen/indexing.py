@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from heuristics import Operand
 from heuristics.model.geometry import Geometry
+from heuristics.model.resources import loads_ahead
 
 INT32_LIMIT = 2**31
 FEW_COLUMNS = 16  # pairs of so few lie in different banks of shared memory
@@ -76,6 +77,11 @@ class Indexing:
             "streamed_end": Size(min(end, geometry.streamed_steps * step)),
         }
         sizes["streamed_end"] = sizes["streamed_end"]._replace(divisor=sizes["end"].divisor)
+        if loads_ahead(self.params):  # as a constant it would unroll the copies, with registers for each
+            sizes["shared"] = Size(self.params.held_tiles)
+        if shared := self.params.shared_tiles:
+            shared_end = min(end, (geometry.streamed_steps + shared) * step)
+            sizes |= {"shared": Size(shared), "shared_end": Size(shared_end, sizes["end"].divisor)}
         if problem.slab:
             sizes |= {
                 "slab": along_vector(problem.slab.length, not self.inner),
@@ -106,7 +112,7 @@ class Indexing:
     def _largest_index(self) -> int:
         """A bound on every offset that is used, on its terms, and on everything that a mask compares."""
         problem, geometry = self.problem, self.geometry
-        steps = geometry.steps + self.params.unroll_factor + self.params.held_tiles
+        steps = geometry.steps + self.params.unroll_factor + self.params.tiles_on_chip
         columns = (
             geometry.tiles + self.params.num_stages * geometry.groups
         ) * geometry.keep_tile + 2 * problem.group_size
@@ -181,13 +187,31 @@ class Indexing:
                 f"middle_start = (row_start + {vector - 1}) // {vector} * {vector}",
                 "head = middle_start - row_start",
                 f"middle = (end - head) // {vector} * {vector}",
-                f"streamed_middle = tl.minimum(middle, streamed_end + {vector - 1}) // {vector} * {vector}",
             ]
+            for part in ("streamed", "shared") if self.params.shared_tiles else ("streamed",):
+                lines.append(
+                    f"{part}_middle = tl.minimum(middle, {part}_end + {vector - 1}) // {vector} * {vector}"
+                )
         return lines
 
-    def column_lines(self, first: str, end: str) -> list[str]:
+    def vector_lines(self, tile: str) -> list[str]:
+        """As `result_lines`, but the masks and offsets that follow are those of each vector's first element."""
+        vector, (_, width) = self.params.vectorize_factor, self.shape
+        firsts, lines = f"tl.arange(0, {width // vector}) * {vector}", self.result_lines(tile)
+        if self.inner:
+            return [*lines, f"lane = split * {width} + {firsts}"]
+        return [lines[0], *self.column_lines("first_column", "column_end", firsts)]
+
+    def spread_over_vectors(self, operand: Operand) -> str:
+        """Its offsets, after `vector_lines`."""
+        height, width = self.shape
+        return (
+            f"tl.broadcast_to({self.offset_name(operand)}, {(height, width // self.params.vectorize_factor)})"
+        )
+
+    def column_lines(self, first: str, end: str, lanes: str | None = None) -> list[str]:
         return [
-            f"column = {first} + tl.arange(0, {self.geometry.keep_tile})",
+            f"column = {first} + {lanes or f'tl.arange(0, {self.geometry.keep_tile})'}",
             f"keep = {'column % keep_size' if self.folded else 'column'}",
             f"in_range = column < {end}",
         ]
@@ -234,12 +258,12 @@ class Indexing:
             lines.append(f"{self._bounded} = position * columns + column[None, :]")
         return [*lines, f"mask{tag} = ({self._bounded}{tag} < {end}) & {self.per_result('in_range')}"]
 
-    def offset_lines(self, operands: list[Operand], coarse: bool = False) -> list[str]:
-        """Follows `mask_lines`."""
+    def offset_lines(self, operands: list[Operand], coarse: bool = False, vectors: bool = True) -> list[str]:
+        """Follows `mask_lines`. Without `vectors`, it follows `vector_lines` too."""
         if self.folded:
             return []
         if not self.params.peeled:
-            return self._offset_lines(operands, f"position{'_coarse' * coarse}", coarse)
+            return self._offset_lines(operands, f"position{'_coarse' * coarse}", coarse, vectors)
         main, vector = self.problem.operands[0], self.params.vectorize_factor
         starts = {self.offset_name(main): "middle_start"}
         for operand in filter(self.problem.is_peeled_alike, operands):
@@ -250,11 +274,13 @@ class Indexing:
         aligned = [f"{name} = {start} + position" for name, start in starts.items()]
         return [*aligned, *self._offset_lines(others, "(head + position)")]
 
-    def _offset_lines(self, operands: list[Operand], position: str, coarse: bool = False) -> list[str]:
+    def _offset_lines(
+        self, operands: list[Operand], position: str, coarse: bool = False, vectors: bool = True
+    ) -> list[str]:
         lines = {}
         for operand in operands:
             kept = self._offset(operand, self.per_result("keep"), reduced=False)
-            if reduced := self._offset(operand, position, reduced=True, vectors=not coarse):
+            if reduced := self._offset(operand, position, reduced=True, vectors=vectors and not coarse):
                 lines[self.offset_name(operand) + "_coarse" * coarse] = (
                     f"{reduced} + {kept}" if kept else reduced
                 )

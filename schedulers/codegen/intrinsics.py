@@ -46,11 +46,11 @@ if INTERPRETED:
             parts = list(merge(*left, *right))
         return tuple(tl.reshape(part, kept) for part in parts)
 
-    def _holding(data: Any, dtype: tl.dtype, like: tl.tensor) -> tl.tensor:
+    def holding(data: Any, dtype: tl.dtype, like: tl.tensor) -> tl.tensor:
         return tl.tensor(type(like.handle)(data, dtype), tl.block_type(dtype, list(data.shape)))
 
     def _from_numpy(function: Callable[..., Any]) -> Callable[..., tl.tensor]:
-        return lambda x, *rest: _holding(function(x.handle.data, *(y.handle.data for y in rest)), x.dtype, x)
+        return lambda x, *rest: holding(function(x.handle.data, *(y.handle.data for y in rest)), x.dtype, x)
 
     def _float8(dtype: tl.dtype) -> Any:
         import torch
@@ -59,7 +59,7 @@ if INTERPRETED:
 
     def from_float8(value: tl.tensor) -> tl.tensor:
         torch, kind = _float8(value.dtype)
-        return _holding(torch.tensor(value.handle.data).view(kind).float().numpy(), tl.float32, value)
+        return holding(torch.tensor(value.handle.data).view(kind).float().numpy(), tl.float32, value)
 
     def check_indices(valid: tl.tensor) -> None:
         if not valid.handle.data.all():
@@ -72,7 +72,7 @@ if INTERPRETED:
         if dtype.is_fp8():
             torch, kind = _float8(dtype)
             bounded = torch.tensor(value.handle.data).clamp(torch.finfo(kind).min, torch.finfo(kind).max)
-            return _holding(bounded.to(kind).view(torch.uint8).numpy(), dtype, value)
+            return holding(bounded.to(kind).view(torch.uint8).numpy(), dtype, value)
         if dtype != tl.bfloat16:
             return value.to(dtype)
         # The interpreter's cast truncates; this rounds to nearest even, as the GPU does.

@@ -1,6 +1,6 @@
 """A whole kernel: the passes of a fusion in order, with an exchange after each reduction."""
 
-from heuristics.model.resources import prefetches
+from heuristics.model.resources import loads_ahead, prefetches
 from schedulers.codegen.exchanges.counted import CountedExchange
 from schedulers.codegen.exchanges.exchange import Exchange
 from schedulers.codegen.expressions import Expressions
@@ -100,12 +100,17 @@ class KernelWriter:
             # A row that is masked in a block's first tile is masked in all its others.
             write(*self.indexing.result_lines("group"))
             self.passes.load_invariant()
+        self.passes.prepare_copies()
         prefetching = self.params.num_stages > 1 and prefetches(self.geometry.problem, self.params)
-        stages = self.params.num_stages if self.params.persistent and not prefetching else 1
+        by_triton = self.params.persistent and not (prefetching or loads_ahead(self.params))
+        stages = self.params.num_stages if by_triton else 1
         looped = f"for tile in loop(group, tiles, groups, num_stages={stages})"
         with write.block(looped if self.params.reentrant else None):
             if prefetching:
                 self.passes.prefetch()
+            if loads_ahead(self.params):
+                # The same value, but the compiler no longer keeps each tile's offset from wave to wave.
+                write(f"span = (splits + (tile < 0).to(tl.int32)) * {self.geometry.reduce_tile}")
             self._tile()
         with write.block(self._in_phase(len(self.fusion.stages))):
             if self.sums:
@@ -134,6 +139,7 @@ class KernelWriter:
 
     def _tile(self) -> None:
         self.write(*self.indexing.result_lines("tile.to(tl.int64)" if self.wide else "tile"))
+        self.passes.copy_shared()
         if self.exchange.grouping and self.fusion.stages:
             self.exchange.grouping.locate(self.write, "first_column")
         self.expressions.write_per_result(self.passes.places, 0)
@@ -184,6 +190,8 @@ class KernelWriter:
             self.passes.stream_into(state)
         if stage == 0:
             self.passes.load_held()
+        with write.block(self._in_phase(stage)):
+            self.passes.use_shared(stage)
         # A phase that is launched by itself works out the kept values anew.
         always = stage == 0 and self.passes.kept
         with write.block(None if always else self._in_phase(stage)):

@@ -1,10 +1,11 @@
-"""One pass over a block's data: a loop over the streamed tiles, and the tiles held in registers."""
+"""One pass over a block's data: the streamed tiles, those in shared memory, and those in registers."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from heuristics import Operand
-from heuristics.model.resources import LATE_TILES, fits_widened, tiles_in_flight
+from heuristics.model.resources import LATE_TILES, fits_widened, loads_ahead, tile_room, tiles_in_flight
+from schedulers.codegen.copies import Copies
 from schedulers.codegen.expressions import Expressions
 from schedulers.codegen.numbers import converted
 from schedulers.codegen.state import StageState
@@ -23,6 +24,7 @@ class Tiles(NamedTuple):
     step: str  # with {} for the tile's number among these
     end: str
     policy: str = LAST_USE
+    slot: str = ""  # as `step`, for the place of its full-size inputs, if they are in shared memory
 
 
 # The two ends of peeled rows, as one small tile.
@@ -47,10 +49,14 @@ class Passes:
         self.params, self.problem = params, problem = self.indexing.params, self.indexing.problem
         self.roots = [*self.live.roots[:-1], [*self.live.stored[-1].values(), *(sums.terms if sums else ())]]
         later = [root for roots in self.roots[1:] for root in roots]
+        self._copies = Copies(self.indexing, self.write)
+        all_on_chip = params.shared_tiles and not self.indexing.geometry.streamed_steps
+        self._streams = not (params.persistent or all_on_chip)
         # Where blocks or entrances follow each other through memory, evicting early costs 2–4%.
-        in_turns = params.persistent and (self.indexing.inner or params.reentrant)
-        step = "({})" if params.persistent else "(streamed + {})"
-        self._held = Tiles("held", params.held_tiles, step, "end", "" if in_turns else LAST_USE)
+        in_turns = not self._streams and (self.indexing.inner or params.reentrant)
+        step = "({})" if params.persistent else f"(streamed + {'shared + ' * bool(params.shared_tiles)}{{}})"
+        policy, slot = "" if in_turns else LAST_USE, "{}" if loads_ahead(params) else ""
+        self._held = Tiles("held", params.held_tiles, step, "end", policy, slot)
         self._forwards = Tiles("tiles", params.unroll_factor, "(step + {})", "streamed_end", policy="")
         self._backwards = Tiles("tiles", params.unroll_factor, "(top - step - {})", "streamed_end")
         # Hiding them from the assembler costs an instruction, and it keeps nothing alive across a wait.
@@ -92,8 +98,32 @@ class Passes:
         with self.write.own_names("_ends"):
             self._load_first(ENDS, [self._fetch(value, ENDS) for value in values])
 
+    def prepare_copies(self) -> None:
+        if self.params.shared_tiles or loads_ahead(self.params):
+            self.write("declare_shared_memory(tiles < 0)")
+        if loads_ahead(self.params):
+            self._copies.start("group", "0")
+
+    def copy_shared(self) -> None:
+        """Before the stream, so that what must be read again is the newest in L2."""
+        if self.params.shared_tiles:
+            if self.params.reentrant:
+                self.write("tl.debug_barrier()  # the last entrance has read its tiles")
+            self._copies.start("tile", "streamed")
+
     def load_held(self) -> None:
+        if loads_ahead(self.params):
+            self.write("await_copies()")
         self._load_first(self._held, [f for f in self._held_fetches.values() if f not in self._invariant])
+        if self.params.shared_tiles:
+            self.write("tl.debug_barrier()  # or the assembler would wait before it starts these loads")
+            self.write("await_copies()")
+        elif loads_ahead(self.params):
+            self.write(
+                "tl.debug_barrier()  # these tiles are in registers, and the next can take their place"
+            )
+            with self.write.block("if tile + groups < tiles"):
+                self._copies.start("(tile + groups)", "0")
 
     def prefetch(self) -> None:
         """Asks L2 for the rows of a later entrance, with one address for each lane, spread along its row."""
@@ -118,6 +148,18 @@ class Passes:
         self._await_read_back(state.index)
         self._stream(self._forwards, state.index)
 
+    def use_shared(self, number: int) -> None:
+        if not self.params.shared_tiles:
+            return
+        values = self._fetched(self.roots[number])
+        # Shared memory answers at once. Only other inputs need several loads in flight.
+        length = 1
+        if any(self.expressions.operand(value) not in self._copies.operands for value in values):
+            length = self.params.unroll_factor if number == len(self.states) else LATE_TILES
+        slot = "step" if length == 1 else "tl.minimum(step + {}, shared - 1)"
+        tiles = Tiles("shared", length, "(streamed + step + {})", "shared_end", slot=slot)
+        self._loop(tiles, number, values, "shared", stages=1)
+
     def use_held(self, number: int, guard: str | None = None) -> None:
         """Only what is under `guard` has any effect. The rest works out the values that are kept."""
         kept = self.kept if number else []
@@ -137,21 +179,30 @@ class Passes:
             state.absorb(self.write, "", "_ends")
 
     def epilogue(self) -> None:
-        """Registers first; then the streamed part backwards, while its tail is still in L2."""
+        """The streamed part goes backwards, and as early as it can, while its tail is still in L2."""
         number, unroll = len(self.states), self.params.unroll_factor
-        self.use_held(number)
+        held_first = self._must_free_registers()
+        if held_first:
+            self.use_held(number)
         self._await_read_back(number)
-        if not self.params.persistent:
+        if self._streams:
             self.write(f"top = (streamed + {unroll - 1}) // {unroll} * {unroll} - 1")
         self._stream(self._backwards, number)
+        if not held_first:
+            self.use_held(number)
+        self.use_shared(number)
         self._use_ends(number)
+
+    def _must_free_registers(self) -> bool:
+        """Whether a batch of streamed tiles has no room beside the held ones."""
+        return self.params.held_tiles + self.params.unroll_factor > tile_room(self.problem, self.params)
 
     def _vector(self, state: StageState) -> int:
         """The elements that share one lane of the running state."""
         return self.params.vectorize_factor if self.indexing.inner and state.gains_by_vector else 1
 
     def _await_read_back(self, number: int) -> None:
-        if number and self._read_back and not self.params.persistent:
+        if number and self._read_back and self._streams:
             self.write("tl.debug_barrier()  # another thread may have written what this one reads back")
 
     def _is_fetchable(self, value: Value) -> bool:
@@ -167,19 +218,22 @@ class Passes:
 
     def _fetch(self, value: Value, tiles: Tiles, outlasts: bool = False) -> Fetch:
         operand = self.expressions.operand(value) or self._read_back[value]
-        ahead = tiles.length if outlasts else tiles_in_flight(self.problem, self.params, tiles.length)
+        at_once = outlasts or (tiles.slot and operand in self._copies.operands)
+        ahead = tiles.length if at_once else tiles_in_flight(self.problem, self.params, tiles.length)
         return Fetch(value, operand, min(tiles.length, LATE_TILES) if operand.late else ahead)
 
     def _stream(self, tiles: Tiles, number: int) -> None:
         roots = self.roots[number]
-        if not self.params.persistent:
+        if self._streams:
             back = self._read_back if number else {}
             values = [*(v for v in self.live.needed(roots, back) if v in back), *self._fetched(roots, back)]
-            fetches = [self._fetch(value, tiles) for value in values]
-            loop = f"for step in loop(0, streamed, {tiles.length}, num_stages={self.params.num_stages})"
-            with self.write.block(loop):
-                self._load_first(tiles, fetches)
-                self._use(tiles, number, fetches)
+            self._loop(tiles, number, values, "streamed", self.params.num_stages)
+
+    def _loop(self, tiles: Tiles, number: int, values: list[Value], steps: str, stages: int) -> None:
+        fetches = [self._fetch(value, tiles) for value in values]
+        with self.write.block(f"for step in loop(0, {steps}, {tiles.length}, num_stages={stages})"):
+            self._load_first(tiles, fetches)
+            self._use(tiles, number, fetches)
 
     def _use_ends(self, number: int) -> None:
         if self.params.peeled:
@@ -249,7 +303,7 @@ class Passes:
     def _store(self, number: int) -> None:
         expressions = self.expressions
         # An output must not push out of L2 what is about to be read again.
-        policy = LAST_USE if 0 < number == len(self.states) and not self.params.persistent else ""
+        policy = LAST_USE if 0 < number == len(self.states) and self._streams else ""
         for name, value in self.live.stored[number].items():
             operand = expressions.operands[name]
             source = expressions.for_storing(value, operand.dtype, in_tile=True)
@@ -298,6 +352,8 @@ class Passes:
             for value, operand, _ in batch:
                 if operand.table:
                     load = self.expressions.gathered(value)
+                elif tiles.slot and operand in self._copies.operands:
+                    load = self._copies.read(operand, tiles.slot.format(number), self._address(operand))
                 else:
                     address, policy = self._address(operand, coarse), self._policy(tiles, value, operand)
                     load = f"tl.load({address}, mask{'_coarse' * coarse}{policy})"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from heuristics import Device, Operand, Problem, ReductionParams, schedule
 from heuristics.device import MAX_ACCESS_BYTES, OVERLAP_CAPABILITY
 from heuristics.model.geometry import Geometry
+from heuristics.model.resources import copied_bytes
 from schedulers.codegen.exchanges.counted import CountedExchange
 from schedulers.codegen.exchanges.mailbox import Mailbox
 from schedulers.codegen.indexing import INT32_LIMIT, Indexing, Size
@@ -27,6 +28,7 @@ _HELPERS = {
         largest log1p loop maximum minimum modulo narrow normal_cdf opaque pick power precedes prefetch
         quick_exp quotient ratio reciprocal reduce_lanes repeat rint sigmoid sign sum_rows tanh trunc uniform
         vectors widen""",
+    "schedulers.codegen.shared_memory": "await_copies copy_tile declare_shared_memory read_tile",
     "schedulers.codegen.exchanges.synchronization": "arrives_last collect grid_barrier pack post unpack",
 }
 
@@ -49,6 +51,8 @@ class Code(NamedTuple):
     overlapped: bool
     """Its blocks may start while the kernel ahead of it ends. They wait before they touch memory."""
     checks_indices: bool = False
+    copied_bytes: int = 0
+    """The shared memory that its copies of tiles take, beyond what Triton asks for."""
 
 
 @dataclass(frozen=True)
@@ -191,8 +195,9 @@ class _Generator:
         arguments = tuple(argument for group in groups for argument in group)
         launch = (params.num_warps, params.register_limit, params.cooperative, overlapped)
         checks = any(value.op == "load" and value.detail.checked for value in fusion.values)
+        source, copied = self._header(body) + body, copied_bytes(self.geometry)
         return Program(
-            code=Code(f"{fusion.name}_kernel", self._header(body) + body, arguments, *launch, checks),
+            code=Code(f"{fusion.name}_kernel", source, arguments, *launch, checks, copied),
             grid=self.geometry.grid,
             tensors=tuple(self.pointers),
             scalars=tuple(self.scalars),

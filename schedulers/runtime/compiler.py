@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 
+from heuristics.arithmetic import cdiv
 from heuristics.device import WARP_SIZE
+from heuristics.model.resources import SHARED_GRANULE
 from schedulers.codegen.program import Code
 from schedulers.files import cache_directory, write_atomically
 
@@ -68,7 +70,12 @@ def compile_code(code: Code, phases: tuple[int, int], capability: tuple[int, int
         "sanitize_overflow": False,
     }
     target = GPUTarget("cuda", 10 * capability[0] + capability[1], WARP_SIZE)
-    return triton.compile(source, target=target, options=options)
+    kernel = triton.compile(source, target=target, options=options)
+    if code.copied_bytes:  # Triton loads and launches a kernel with the shared memory that these two give
+        shared = cdiv(kernel.metadata.shared + code.copied_bytes, SHARED_GRANULE) * SHARED_GRANULE
+        kernel.metadata = kernel.metadata._replace(shared=shared)
+        kernel.packed_metadata = make_backend(target).pack_metadata(kernel.metadata)
+    return kernel
 
 
 def triton_cache() -> str:

@@ -1,6 +1,7 @@
 """From tensors to a launcher: describe them, get params, and generate the kernel."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from math import gcd
 from typing import Any
@@ -9,6 +10,8 @@ import torch
 
 from heuristics import Device, ReductionParams, check, schedule
 from heuristics.device import MAX_ACCESS_BYTES
+from heuristics.model.geometry import Geometry
+from heuristics.model.resources import copied_bytes
 from schedulers.codegen.intrinsics import INTERPRETED
 from schedulers.codegen.program import generate
 from schedulers.planning import preferences
@@ -61,20 +64,31 @@ class Scheduled:
             self.launcher.run(tensors, numbers)
         except TooManyBlocks as refusal:
             self._fall_back(refusal)
-            self.launcher.run(tensors, numbers)
+            self.run(tensors, numbers)
 
     def _use(self, params: ReductionParams) -> None:
         program = generate(self._subject.resolved, self._problem, params, self._card)
-        self.params, self.launcher = params, Launcher(program, self._device)
+        self.params = params
+        self.launcher = Launcher(program, self._device)
 
     def _fall_back(self, refusal: TooManyBlocks) -> None:
-        if self._chosen or self._pins.get("cooperative"):
+        if self._chosen:
+            raise refusal
+        # Triton may take more shared memory than the heuristics allowed for, beside the copies of tiles.
+        if copied_bytes(Geometry(self._problem, self.params)):
+            with suppress(ValueError):
+                lean = schedule(
+                    self._problem, self._card, **{"shared_tiles": 0, "num_stages": 1, **self._pins}
+                )
+                if not copied_bytes(Geometry(self._problem, lean)):
+                    return self._use(lean)
+        if self._pins.get("cooperative"):
             raise refusal
         try:
             params = schedule(self._problem, self._card, **{**self._pins, "cooperative": False})
         except ValueError as conflict:  # the other pins need a cooperative launch
             raise refusal from conflict
-        self._use(params)
+        return self._use(params)
 
 
 def card_of(device: torch.device) -> Device:

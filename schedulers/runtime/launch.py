@@ -29,7 +29,7 @@ _address = torch.Tensor.data_ptr
 
 
 class TooManyBlocks(ValueError):
-    """A cooperative grid that the card cannot hold. Nothing was launched."""
+    """A cooperative grid, or even one block, that the card cannot hold. Nothing was launched."""
 
 
 class Launcher:
@@ -164,7 +164,12 @@ def _is_profiled() -> bool:
 
 @cache
 def _loaded_kernel(code: Code, phases: tuple[int, int], device_index: int) -> Any:
-    kernel = compile_code(code, phases, probe_device(device_index).compute_capability)
+    card = probe_device(device_index)
+    kernel = compile_code(code, phases, card.compute_capability)
+    if code.copied_bytes and kernel.metadata.shared + RESERVED_SHARED_BYTES > card.shared_memory_per_sm:
+        raise TooManyBlocks(
+            f"{card.name} holds no block with {kernel.metadata.shared:,} bytes of shared memory"
+        )
     with torch.cuda.device(device_index):
         kernel[(1, 1, 1)]  # loads it on the current card
     return kernel

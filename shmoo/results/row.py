@@ -31,6 +31,7 @@ _ABBREVIATIONS = {
     "unroll_factor": "unroll",
     "cached_tiles": "cached",
     "num_stages": "stages",
+    "shared_tiles": "shared",
     "finishes_sums": "finish",
 }
 

@@ -74,7 +74,7 @@ def test_tiles_cover_every_element_exactly_once(problem, device, random):
     length = problem.reduce_size - params.peeled * (problem.reduce_size % params.vectorize_factor)
     for x, y in product(*map(range, geometry.grid)):
         split, group = (x, y) if params.flip_grid else (y, x)
-        steps = params.unroll_factor if params.persistent else geometry.streamed_steps + params.cached_tiles
+        steps = params.tiles_on_chip + geometry.streamed_steps
         for entrance, step in product(range(params.entrances), range(steps)):
             first_column = (group + entrance * geometry.groups) * geometry.keep_tile
             first_row = (step * params.grid_splits + split) * geometry.reduce_tile

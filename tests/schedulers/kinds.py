@@ -33,6 +33,7 @@ def _group_norm(x, groups, **options):
 
 NCHW, NHWC = randn(6, 4, 6, 6) + 1, channels_last(2, 20, 5, 4, dtype=torch.float32) + 1
 MATRIX, ODD_ROWS = randn(70, 12), randn(5, 301) + 1
+SHARED = {"cached_tiles": 1, "shared_tiles": 2}
 PEELED = {"peeled": True, "num_warps": 1, "tile_width": 64}
 
 KINDS = {
@@ -42,6 +43,8 @@ KINDS = {
     "a middle axis": (lambda: check_op("softmax", randn(3, 30, 6), 1), SPLIT | {"tile_width": 8}),
     "barrier": (_batch_norm(MATRIX), SPLIT | {"tile_width": 8, "exchange_hops": 0, "cooperative": True}),
     "relayed, folded": (_batch_norm(MATRIX), SPLIT | {"tile_width": 8, "exchange_hops": 2, "row_fold": 2}),
+    "shared tiles, folded": (_batch_norm(MATRIX), SPLIT | SHARED | {"tile_width": 8, "row_fold": 2}),
+    "shared tiles, peeled": (lambda: check_op("softmax", ODD_ROWS, 1), PEELED | SHARED | {"entrances": 2}),
     "eval": (_batch_norm(MATRIX, training=False, activation="relu"), SPLIT | {"tile_width": 8}),
     "short rows": (_layer_norm(40, 4), SMALL | {"tile_width": 4, "rows_per_thread": 2}),
     "odd rows": (_layer_norm(5, 197), {}),
@@ -60,6 +63,10 @@ KINDS = {
     ),
     "sums in memory": (_rows("rms_norm"), SMALL | {"tile_width": 32, "entrances": 3, "cached_tiles": 1}),
     "split rows in waves": (_layer_norm(5), SPLIT | {"tile_width": 32, "entrances": 2, "cooperative": True}),
+    "waves that load ahead": (
+        _layer_norm(5),
+        SPLIT | {"tile_width": 32, "entrances": 3, "cooperative": True, "persistent": True, "num_stages": 2},
+    ),
     "split rows, relayed": (_layer_norm(3), SPLIT | {"tile_width": 64, "exchange_hops": 2}),
     "split rows in launches": (_layer_norm(5), SPLIT | {"tile_width": 32, "cooperative": False}),
     "columns of a transposed input": (
@@ -73,6 +80,10 @@ KINDS = {
     "groups across tiles": (
         _group_norm(NHWC, 4, residual=NHWC.cos(), activation="silu"),
         SPLIT | {"tile_width": 8, "cooperative": True},
+    ),
+    "groups with shared tiles": (
+        _group_norm(NHWC, 4, residual=NHWC.cos(), activation="silu"),
+        SMALL | {"tile_width": 32, "grid_splits": 1, "cached_tiles": 0, "shared_tiles": 3},
     ),
     "groups in waves": (_group_norm(NHWC, 4), SPLIT | {"tile_width": 4, "entrances": 2, "cooperative": True}),
     "groups in launches": (_group_norm(NHWC, 2), SPLIT | {"tile_width": 8, "cooperative": False}),

@@ -36,6 +36,7 @@ CHANGES = {
     "unroll_factor": 2,
     "cached_tiles": 1,
     "num_stages": 2,
+    "shared_tiles": 1,
     "rows_per_thread": 2,
     "grouped": True,
     "peeled": True,

@@ -1,0 +1,40 @@
+"""The tiles that a block has in shared memory: where each lies, and the source that copies and reads it."""
+
+from itertools import accumulate
+
+from heuristics import Operand
+from schedulers.codegen.indexing import Indexing
+from schedulers.codegen.writer import Writer
+
+
+class Copies:
+    """A slot holds one tile of each full-size input. Slots go down from the top of shared memory."""
+
+    def __init__(self, indexing: Indexing, write: Writer) -> None:
+        self.indexing, self.write = indexing, write
+        self.operands = indexing.problem.large_inputs
+        sizes = (indexing.geometry.tile_elements * operand.itemsize for operand in self.operands)
+        self._depths = dict(zip(self.operands, accumulate(sizes), strict=True))
+
+    def start(self, tile: str, first_step: str) -> None:
+        """Starts to fill the slots with an output tile's steps. The kernel's argument `shared` counts them."""
+        indexing, write = self.indexing, self.write
+        with write.own_names("_copied"):
+            write(*indexing.vector_lines(f"{tile}.to(tl.int64)" if indexing.wide else tile))
+            with write.block("for copied in loop(0, shared, 1, num_stages=1)"):
+                write(*indexing.mask_lines(f"({first_step} + copied)", "end"))
+                write(*indexing.offset_lines(list(self.operands), vectors=False))
+                for operand in self.operands:
+                    address = f"{operand.name}_ptr + {indexing.spread_over_vectors(operand)}"
+                    write(
+                        f"copy_tile({self._depth(operand, 'copied')}, {address}, mask, {self._size(operand)})"
+                    )
+
+    def read(self, operand: Operand, slot: str, address: str) -> str:
+        return f"read_tile({self._depth(operand, slot)}, {address}, {self._size(operand)})"
+
+    def _depth(self, operand: Operand, slot: str) -> str:
+        return f"{slot} * {max(self._depths.values())} + {self._depths[operand]}"
+
+    def _size(self, operand: Operand) -> int:
+        return self.indexing.params.vectorize_factor * operand.itemsize

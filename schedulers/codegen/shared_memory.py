@@ -1,0 +1,141 @@
+# mypy: allow-untyped-decorators
+"""Device functions that copy tiles into shared memory, and read them from there.
+
+Triton has no way to name shared memory, so these use inline assembly. A kernel is launched with more of it
+than Triton asked for. Triton's part is at the bottom, and a tile's place is given by its `depth`: the bytes
+from its start to the top.
+
+Within a tile, a vector's place follows from its row and column, whichever thread handles it. With a barrier
+between the copy and the read, no layout that Triton may choose can change a result.
+"""
+
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from schedulers.codegen.intrinsics import INTERPRETED, device_function
+
+if INTERPRETED:
+    from schedulers.codegen.intrinsics import holding
+
+    # Blocks run one after another, so they can all use the same bytes. No card has more.
+    _memory = np.zeros(1 << 18, np.uint8)
+
+    def _top() -> tl.tensor:
+        return tl.full((), _memory.size, tl.int32)
+
+    def _bytes_at(places: tl.tensor, size: int) -> Any:
+        assert places.handle.data.min() >= 0
+        return places.handle.data[..., None] + np.arange(size)
+
+    def _copy(places: tl.tensor, addresses: tl.tensor, wanted: tl.tensor, size: int) -> None:
+        assert not (addresses.handle.data[wanted.handle.data] % size).any(), "a copy must be aligned"
+        first = addresses.to(tl.pointer_type(tl.uint8))[:, :, None]
+        copied = tl.load(first + tl.arange(0, size)[None, None, :], wanted[:, :, None], 0)
+        _memory[_bytes_at(places, size)] = copied.handle.data
+
+    def _read(places: tl.tensor, size: int) -> tuple[tl.tensor, ...]:
+        words = _memory[_bytes_at(places, size)].view(np.int32)
+        return tuple(holding(words[..., n].copy(), tl.int32, places) for n in range(size // 4))
+
+    def await_copies() -> None:
+        pass
+
+    def declare_shared_memory(never: tl.tensor) -> None:
+        pass
+
+else:
+
+    @triton.jit
+    def declare_shared_memory(never: tl.tensor) -> None:
+        """Triton declares `global_smem` only in a kernel that uses it, as a histogram always does."""
+        if never:
+            counts = tl.histogram(tl.arange(0, 32), 32)
+            tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [counts], tl.int32, False, 1)
+
+    @triton.jit
+    def _top() -> tl.tensor:
+        return tl.inline_asm_elementwise(
+            "{ .reg .b32 size; mov.u32 size, %dynamic_smem_size; "
+            "mov.u32 $0, global_smem; add.u32 $0, $0, size; }",
+            "=r",
+            [],
+            tl.int32,
+            is_pure=True,
+            pack=1,
+        )
+
+    @triton.constexpr_function
+    def _copy_instruction(size: int) -> str:
+        """Only copies of 16 bytes can bypass the L1."""
+        return f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$1], [$2], {size}, $3; mov.b32 $0, 0;"
+
+    @triton.jit
+    def _copy(places: tl.tensor, addresses: tl.tensor, wanted: tl.tensor, size: tl.constexpr) -> None:
+        """A vector that is not wanted becomes zeros."""
+        arguments = [places, addresses.to(tl.int64), tl.where(wanted, size, 0)]
+        tl.inline_asm_elementwise(
+            _copy_instruction(size), "=r,r,l,r", arguments, tl.int32, is_pure=False, pack=1
+        )
+
+    @triton.jit
+    def _read(places: tl.tensor, size: tl.constexpr) -> tuple[tl.tensor, ...]:
+        if size == 16:
+            words = tl.inline_asm_elementwise(
+                "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];",
+                "=r,=r,=r,=r,r",
+                [places],
+                (tl.int32, tl.int32, tl.int32, tl.int32),
+                is_pure=False,
+                pack=1,
+            )
+        elif size == 8:
+            words = tl.inline_asm_elementwise(
+                "ld.shared.v2.b32 {$0, $1}, [$2];", "=r,=r,r", [places], (tl.int32, tl.int32), False, 1
+            )
+        else:
+            words = tl.inline_asm_elementwise(
+                "ld.shared.b32 $0, [$1];", "=r,r", [places], (tl.int32,), False, 1
+            )
+        return words
+
+    @triton.jit
+    def await_copies() -> None:
+        """Until all of the block's copies have landed."""
+        tl.inline_asm_elementwise("cp.async.wait_all; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
+        tl.debug_barrier()
+
+
+@device_function
+def _places(depth: tl.tensor, rows: tl.constexpr, vectors: tl.constexpr, size: tl.constexpr) -> tl.tensor:
+    """Neighbouring vectors follow each other, so a warp's accesses meet in no bank."""
+    numbers = tl.arange(0, rows)[:, None] * vectors + tl.arange(0, vectors)[None, :]
+    return _top() + numbers * size - depth
+
+
+@device_function
+def copy_tile(depth: tl.tensor, addresses: tl.tensor, wanted: tl.tensor, size: tl.constexpr) -> None:
+    """Starts a copy, which takes no registers. `addresses` are those of the tile's vectors, of `size` bytes."""
+    places = _places(depth, addresses.shape[0], addresses.shape[1], size)
+    _copy(places, addresses, tl.broadcast_to(wanted, addresses.shape), size)
+
+
+@device_function
+def read_tile(depth: tl.tensor, origin: tl.tensor, size: tl.constexpr) -> tl.tensor:
+    """A tile that was copied. `origin` has the address that each of its elements came from."""
+    dtype: tl.constexpr = origin.dtype.element_ty
+    vector: tl.constexpr = 8 * size // dtype.primitive_bitwidth
+    words = _read(_places(depth, origin.shape[0], origin.shape[1] // vector, size), size)
+    if size == 16:
+        bits = tl.join(tl.join(words[0], words[2]), tl.join(words[1], words[3]))
+    elif size == 8:
+        bits = tl.join(words[0], words[1])
+    else:
+        bits = words[0]
+    if dtype.primitive_bitwidth == 16:
+        bits = tl.join(bits.to(tl.int16), (bits >> 16).to(tl.int16))
+    tile = tl.reshape(bits, origin.shape).to(dtype, bitcast=True)
+    # This load never happens, and the assembler drops it. It makes Triton lay the tile out as a loaded one.
+    return tl.load(origin, tl.program_id(0) < 0, tile)
