@@ -195,7 +195,7 @@ class Indexing:
         return lines
 
     def vector_lines(self, tile: str) -> list[str]:
-        """As `result_lines`, but the masks and offsets that follow are those of each vector's first element."""
+        """As `result_lines`, but the masks and offsets that follow are of each vector's first element."""
         vector, (_, width) = self.params.vectorize_factor, self.shape
         firsts, lines = f"tl.arange(0, {width // vector}) * {vector}", self.result_lines(tile)
         if self.inner:

@@ -117,7 +117,7 @@ def _places(depth: tl.tensor, rows: tl.constexpr, vectors: tl.constexpr, size: t
 
 @device_function
 def copy_tile(depth: tl.tensor, addresses: tl.tensor, wanted: tl.tensor, size: tl.constexpr) -> None:
-    """Starts a copy, which takes no registers. `addresses` are those of the tile's vectors, of `size` bytes."""
+    """Starts a copy, which takes no registers. `addresses` are of the tile's vectors, of `size` bytes."""
     places = _places(depth, addresses.shape[0], addresses.shape[1], size)
     _copy(places, addresses, tl.broadcast_to(wanted, addresses.shape), size)
 
