@@ -134,10 +134,10 @@ def choose_shared_tiles(draft: Draft) -> None:
     left, count = draft.geometry.steps - draft.params.cached_tiles, _shareable_tiles(draft, draft.geometry)
     if obstacle := _obstacle_to_shared_tiles(draft):
         draft.choose("shared_tiles", 0, obstacle)
+    elif _l2_holds_the_rest(draft, draft.geometry):
+        draft.choose("shared_tiles", 0, "the L2 holds all that is read twice")
     elif count == 0:
-        draft.choose(
-            "shared_tiles", 0, "shared memory has no room for a tile" if left > 0 else "none is left"
-        )
+        draft.choose("shared_tiles", 0, "shared memory has no room for a tile")
     elif count == left:
         reason = f"shared memory holds the other {counted(left, 'tile')}, so nothing is read twice"
         draft.choose("shared_tiles", count, reason)
@@ -167,8 +167,18 @@ def _obstacle_to_shared_tiles(draft: Draft) -> str | None:
 def _shareable_tiles(draft: Draft, geometry: Geometry) -> int:
     if "shared_tiles" in draft.pins or _obstacle_to_shared_tiles(draft):
         return draft.params.shared_tiles
+    if _l2_holds_the_rest(draft, geometry):
+        return 0
     room = _spare_shared_bytes(draft, geometry) // slot_bytes(geometry)
     return max(0, min(room, geometry.streamed_steps))
+
+
+def _l2_holds_the_rest(draft: Draft, geometry: Geometry) -> bool:
+    """Then copies would save no DRAM traffic, and they delay the arithmetic that streaming overlaps."""
+    device = draft.device
+    blocks = min(geometry.blocks, resident_blocks(device, geometry.params))
+    streamed = blocks * geometry.streamed_steps * slot_bytes(geometry)
+    return streamed <= device.costs.usable_l2 * device.l2_bytes
 
 
 def _spare_shared_bytes(draft: Draft, geometry: Geometry) -> int:

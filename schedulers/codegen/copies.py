@@ -17,7 +17,7 @@ class Copies:
         self._depths = dict(zip(self.operands, accumulate(sizes), strict=True))
 
     def start(self, tile: str, first_step: str) -> None:
-        """Starts to fill the slots with an output tile's steps. The kernel's argument `shared` counts them."""
+        """Starts to fill the slots with an output tile's steps. The argument `shared` counts them."""
         indexing, write = self.indexing, self.write
         with write.own_names("_copied"):
             write(*indexing.vector_lines(f"{tile}.to(tl.int64)" if indexing.wide else tile))
@@ -29,6 +29,7 @@ class Copies:
                     write(
                         f"copy_tile({self._depth(operand, 'copied')}, {address}, mask, {self._size(operand)})"
                     )
+            write("close_copies()")
 
     def read(self, operand: Operand, slot: str, address: str) -> str:
         return f"read_tile({self._depth(operand, slot)}, {address}, {self._size(operand)})"

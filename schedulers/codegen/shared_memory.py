@@ -40,6 +40,9 @@ if INTERPRETED:
         words = _memory[_bytes_at(places, size)].view(np.int32)
         return tuple(holding(words[..., n].copy(), tl.int32, places) for n in range(size // 4))
 
+    def close_copies() -> None:
+        pass
+
     def await_copies() -> None:
         pass
 
@@ -102,9 +105,14 @@ else:
         return words
 
     @triton.jit
+    def close_copies() -> None:
+        """Ends a group of copies. Left until the wait, this would queue behind every later load and store."""
+        tl.inline_asm_elementwise("cp.async.commit_group; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
+
+    @triton.jit
     def await_copies() -> None:
-        """Until all of the block's copies have landed."""
-        tl.inline_asm_elementwise("cp.async.wait_all; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
+        """Until all of the block's closed copies have landed."""
+        tl.inline_asm_elementwise("cp.async.wait_group 0; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
         tl.debug_barrier()
 
 

@@ -125,7 +125,7 @@ def test_schedule_calls_the_heuristic_of_the_problems_kind(kind, name, monkeypat
         (Problem.of("softmax", (8192, 50_257), "float16"), "vectorize_factor", "aligned middle"),
         (EXAMPLES["long narrow rows"], "peeled", "most tensors"),
         (EXAMPLES["long narrow rows"], "num_stages", "so narrow a load"),
-        (EXAMPLES["long rows"], "num_stages", "loading ahead pays only"),
+        (EXAMPLES["long rows"], "num_stages", "the next wave is copied"),
         (EXAMPLES["plain columns"], "row_fold", "tiles divide a row exactly"),
         (EXAMPLES["short columns"], "num_warps", "slow to merge"),
         (EXAMPLES["short columns"], "unroll_factor", "13 tiles, rounded up"),

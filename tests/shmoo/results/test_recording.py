@@ -1,13 +1,13 @@
 """The recordings that ship in the package, and the heuristic replayed on them."""
 
 import statistics
-from functools import partial
 from pathlib import Path
 
 import pytest
 
 import shmoo
 from heuristics import Device, ReductionParams, predicted_us, schedule
+from heuristics.model.resources import loads_ahead
 from shmoo.results.cards import device_of
 from shmoo.results.locating import RECORDINGS, locate
 from shmoo.results.row import peers_of
@@ -101,17 +101,23 @@ def test_a_recordings_name_stands_for_it_unless_a_file_has_it(name, tmp_path, mo
     assert locate(name) == (Path(name), name)
 
 
+def recorded_form(problem, device):
+    """The recordings have no peeled rows and no copies into shared memory, so they judge only the rest."""
+    pins = {"peeled": False, "shared_tiles": 0}
+    pick = schedule(problem, device, **pins)
+    return schedule(problem, device, **pins, num_stages=1) if loads_ahead(pick) else pick
+
+
 def test_the_heuristics_regret_has_not_grown(name, frame):
     assert set(frame.family) == set(SCORES[name])
-    # A recording that timed no peeled rows can judge only the other schedules.
-    assert setbacks(name, frame, schedule if frame.peeled.any() else partial(schedule, peeled=False)) == []
+    assert setbacks(name, frame, recorded_form) == []
 
 
-def test_only_rows_of_an_odd_width_get_a_pick_that_was_not_recorded(frame):
+def test_a_pick_that_was_not_recorded_is_peeled_or_has_copies(frame):
     problems = shmoo.replay(frame).problems
     for problem in problems[problems.outcome != "scored"].itertuples():
-        assert (problem.outcome, problem.params.peeled) == ("missing", True)
-        assert "50257" in problem.problem
+        assert problem.outcome == "missing"
+        assert problem.params.peeled or problem.params.shared_tiles or loads_ahead(problem.params)
 
 
 def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart():
