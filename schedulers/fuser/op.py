@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import lru_cache, reduce
 from math import gcd
+from numbers import Integral
 from operator import or_
 from typing import Any
 
@@ -20,6 +21,7 @@ from heuristics.problem.axes import dense_strides
 from schedulers.codegen.intrinsics import INTERPRETED
 from schedulers.codegen.program import Code, Program, generate
 from schedulers.fuser.calls import Call, Dims, axis_order, dim_order, turned
+from schedulers.fuser.reusing import overwritten_inputs
 from schedulers.ops.prepared import KEPT_CALLS
 from schedulers.planning import preferences
 from schedulers.planning.plans import Plan
@@ -152,7 +154,8 @@ def _lower(text: str, inputs: list[Any], updated: list[Any], sizes: list[Any]) -
     call = Call.read(text)
     inductor_ir.keep_layouts_of_channels_last_graph()
     given = in_call_order(call, inputs, updated)
-    traced = list(map(spec_of, in_call_order(call, *inductor_ir.traced_arguments()[1:3])))
+    nodes = in_call_order(call, *inductor_ir.argument_nodes()[1:3])
+    traced = [spec_of(node.meta["val"]) for node in nodes]
     actual = list(map(inductor_ir.fixed_strides, given))
     main = call.main_input(traced, preferred=[strides is not None for strides in actual])
     wished = axis_order(call.inputs[main], traced[main].strides)
@@ -172,16 +175,19 @@ def _lower(text: str, inputs: list[Any], updated: list[Any], sizes: list[Any]) -
         inductor_ir.empty(shape, o.strides(shape, order_for(o.dims, o.order, o.free)), o.dtype, device)
         for o, shape in zip(call.outputs, call.output_shapes(sizes), strict=True)
     ]
+    specs = [TensorSpec(*inductor_ir.described(tensor)) for tensor in (*given, *outputs)]
+    plan = call.plan(list(map(compiling.size_hint, sizes)), specs, card_for(device))
+    if all(isinstance(size, Integral) for size in sizes):  # other sizes would be another problem
+        for output, source in overwritten_inputs(plan, nodes, len(outputs)).items():
+            outputs[output] = inductor_ir.viewed_like(given[source], outputs[output])
     read = [tensor for number, tensor in enumerate(given) if number not in call.updated]
     inductor_ir.call_for_effect(LAUNCH, text, read, [*(given[n] for n in call.updated), *outputs], sizes)
-    specs = [TensorSpec(*inductor_ir.described(tensor)) for tensor in (*given, *outputs)]
-    _foresee(call, list(map(compiling.size_hint, sizes)), specs, device)
+    _foresee(plan, device)
     return outputs
 
 
-def _foresee(call: Call, sizes: list[int], tensors: list[TensorSpec], device: torch.device) -> None:
+def _foresee(plan: Plan, device: torch.device) -> None:
     """Starts the kernels compiling in Inductor's processes, beside its own."""
-    plan = call.plan(sizes, tensors, card_for(device))
     for observer in observers:
         observer(plan)
     if observers or INTERPRETED or device.type != "cuda" or not (pool := inductor_ir.compile_pool()):

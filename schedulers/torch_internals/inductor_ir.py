@@ -28,9 +28,9 @@ def lower_with(op: Any, function: Callable[..., Any]) -> None:
     lowering.register_lowering(op, type_promotion_kind=None)(function)
 
 
-def traced_arguments() -> Any:
-    """Of the node that is being lowered, as fake tensors."""
-    return fx.map_arg(V.graph.current_node.args, lambda node: node.meta["val"])
+def argument_nodes() -> Any:
+    """Of the node that is being lowered."""
+    return V.graph.current_node.args
 
 
 def keep_layouts_of_channels_last_graph() -> None:
@@ -71,6 +71,13 @@ def in_memory(tensor: Any, order: Sequence[int] | None) -> Any:
 
 def empty(shape: Sequence[Any], strides: Sequence[Any], dtype: str, device: torch.device) -> Any:
     return lowering.empty_strided(list(shape), list(strides), dtype=getattr(torch, dtype), device=device)
+
+
+def viewed_like(tensor: Any, other: Any) -> Any:
+    """The memory of `tensor`, with the shape and strides of `other`."""
+    storage, own = _ir.as_storage_and_layout(tensor)
+    layout = _ir.FixedLayout(own.device, own.dtype, other.get_size(), other.get_stride(), own.offset)
+    return _ir.TensorBox(_ir.ReinterpretView(data=storage, layout=layout))
 
 
 def described(tensor: Any) -> tuple[tuple[int, ...], torch.dtype, tuple[int, ...], int]:
