@@ -30,6 +30,8 @@ WIDE_TILE_BYTES = 4 * LINE_BYTES
 ENOUGH_FILL = 2 / 3
 # A stream reads its input twice. Beyond this many times the L2, that costs more than waves that each wait.
 WAVES_BEYOND_L2S = 1.2
+# Each wave ends in an exchange. Among more blocks than this, that takes longer than a second read would.
+MOST_SPLITS_IN_A_WAVE = 48
 
 
 def short_groups(draft: Draft) -> None:
@@ -135,7 +137,8 @@ def can_run_in_waves(draft: Draft) -> bool:
         num_warps=MEDIUM_WARPS,
         register_limit=MAX_REGISTERS_PER_THREAD,
     )
-    return waves_for(draft, geometry) is not None
+    waves = waves_for(draft, geometry)
+    return waves is not None and (waves.splits <= MOST_SPLITS_IN_A_WAVE or "persistent" in draft.pins)
 
 
 def _pays_for_waves(draft: Draft) -> bool:

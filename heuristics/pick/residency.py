@@ -51,6 +51,8 @@ AHEAD_BYTES = 48 * KIB
 # A pipeline, and polling for several partials at once, take this many tiles' registers. Caching more spills.
 PIPELINE_TILES = 5
 POLLING_TILES = 2
+# Up to this share of the L2, what is read twice mostly hits there, and copies to shared memory only delay it.
+REREAD_L2_SHARE = 0.6
 
 _NO_COPIES = "a pipeline needs asynchronous copies, which this card or so narrow a load lacks"
 
@@ -178,7 +180,7 @@ def _l2_holds_the_rest(draft: Draft, geometry: Geometry) -> bool:
     device = draft.device
     blocks = min(geometry.blocks, resident_blocks(device, geometry.params))
     streamed = blocks * geometry.streamed_steps * slot_bytes(geometry)
-    return streamed <= device.costs.usable_l2 * device.l2_bytes
+    return streamed <= REREAD_L2_SHARE * device.l2_bytes
 
 
 def _spare_shared_bytes(draft: Draft, geometry: Geometry) -> int:
@@ -264,9 +266,19 @@ def _wants_pipeline(draft: Draft) -> bool:
     if _stores_hide_loads(problem):
         return False
     if steps >= FEWEST_PIPELINED_STEPS:
-        return problem.input_bytes > PIPELINED_L2S * draft.device.l2_bytes or finds_an_index(problem)
+        misses_l2 = problem.input_bytes > PIPELINED_L2S * draft.device.l2_bytes
+        return misses_l2 or finds_an_index(problem) or _crowds_l1(draft)
     # Five or six tiles would be one batch of eight, with costly arithmetic on the masked ones.
     return is_costly_plain(problem) and steps in (5, 6)
+
+
+def _crowds_l1(draft: Draft) -> bool:
+    """Shared tiles take the memory of the L1, where plain loads land. Several inputs then need a pipeline."""
+    problem = draft.problem
+    if problem.fastest_dim or len(problem.loaded_itemsizes) == 1:
+        return False
+    unpipelined = draft.geometry.varied(cached_tiles=_cacheable_tiles(draft, pipelined=False), shared_tiles=0)
+    return _shareable_tiles(draft, unpipelined) > 0
 
 
 def _cacheable_tiles(draft: Draft, pipelined: bool) -> int:

@@ -84,7 +84,7 @@ else:
         )
 
     @triton.jit
-    def _read(places: tl.tensor, size: tl.constexpr) -> tuple[tl.tensor, ...]:
+    def _read(places: tl.tensor, size: tl.constexpr) -> tl.tuple:
         if size == 16:
             words = tl.inline_asm_elementwise(
                 "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];",
