@@ -94,8 +94,12 @@ def inductors_estimate(problem: Problem, device: Device, arithmetic_us: float, g
     is_split = blocks < FEWEST_BLOCKS_PER_SM * device.sm_count and problem.reduce_size > LONGEST_HELD_ROW
     stages = max(1, len(problem.accumulators))
     in_flight = problem.input_bytes // max(1, blocks) * min(blocks, RESIDENT_BLOCKS_PER_SM * device.sm_count)
+    # With a kept axis between two reduced ones, its last pass goes in another order, in another kernel.
+    applies_apart = problem.passes > 1 and sum(problem.reduced) > 1
+    if applies_apart:
+        in_flight = problem.input_bytes
     stays_in_l2 = not is_split and in_flight <= device.costs.usable_l2 * device.l2_bytes
-    launches = stages + problem.passes if is_split else 1
+    launches = stages + problem.passes if is_split else 1 + applies_apart
     reads = 1 if stays_in_l2 else problem.passes
     # A sum over other axes is another kernel, and nearly always a split one. So is a shifted read of a row.
     other_sums = len({tuple(map(bool, operand.strides)) for operand in problem.summed})

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from schedulers.fuser import applying, aten, op, origins, policy, tables, ties
+from schedulers.fuser import applying, aten, joining, op, origins, policy, tables, ties
 from schedulers.fuser.aten import op_of, value_of
 from schedulers.fuser.boundary import Boundary, boundary_of
 from schedulers.fuser.calls import Call
@@ -48,6 +48,7 @@ def rewrite(graph: Graph, settings: policy.Settings) -> list[Finding]:
             found |= rewriter.decide(seed, found)
     rewriter.take_last_passes()
     tables.store_tables(graph, settings)
+    joining.join_costly_parts(graph, settings)
     return list({id(found[node]): found[node] for node in reductions}.values())
 
 

@@ -80,6 +80,11 @@ def viewed_like(tensor: Any, other: Any) -> Any:
     return _ir.TensorBox(_ir.ReinterpretView(data=storage, layout=layout))
 
 
+def written_side_by_side(parts: Sequence[Any], dim: int) -> Any:
+    """A concatenation in which each part's own kernel writes its share."""
+    return _ir.TensorBox(_ir.ConcatKernel.create(parts, dim))
+
+
 def described(tensor: Any) -> tuple[tuple[int, ...], torch.dtype, tuple[int, ...], int]:
     """Its shape, type, strides and alignment."""
     layout = _ir.as_storage_and_layout(tensor)[1]

@@ -11,9 +11,9 @@ OURS, INDUCTOR, LIBRARIES = OWNERS = ("ours", "inductor", "libraries")
 _OUR_KERNEL = re.compile(r"(?!sm\d+_|cudnn|cutlass|nvjet|_Z)\w+_kernel")
 
 
-def turns() -> Iterator[str]:
+def turns(rounds: int = ROUNDS) -> Iterator[str]:
     """The sides in the order of timing, so that a drifting clock or temperature slows both alike."""
-    for number in range(ROUNDS):
+    for number in range(rounds):
         yield from reversed(SIDES) if number % 2 else SIDES
 
 

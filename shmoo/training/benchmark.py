@@ -9,7 +9,7 @@ from typing import Any
 
 from heuristics.arithmetic import cdiv, clamp
 from shmoo.contest.crew import Crew, Failed, open_crew
-from shmoo.contest.sides import FUSED, SIDES, STOCK, turns
+from shmoo.contest.sides import FUSED, ROUNDS, SIDES, STOCK, turns
 from shmoo.pool.cores import usable_cores
 from shmoo.pool.parallel import in_background, map_in_parallel
 from shmoo.pool.worker import Worker
@@ -21,6 +21,8 @@ TASKS = "shmoo.training.tasks"
 STEPS_AT_ONCE = 4
 # Each side has a pool of its own for Triton. They are seldom all busy, as tracing takes one core.
 COMPILE_THREADS_PER_CORE = 4
+# Without CUDA graphs the host may bound a step, and its speed drifts by a tenth from one turn to the next.
+ROUNDS_WITHOUT_GRAPHS = 4 * ROUNDS
 
 
 def _on_both(work: Callable[[str], Any]) -> dict[str, Any]:
@@ -102,11 +104,11 @@ class _Model:
         sides = self._sides
         self.result.stock, self.result.fused = sides[STOCK], sides[FUSED]
         try:
-            for side, rounds in self._rounds_ms().items():
+            for side, rounds in self._rounds_ms(ROUNDS_WITHOUT_GRAPHS).items():
                 sides[side].rounds_without_graphs_ms = rounds
             for side, peak_bytes in _on_both(lambda side: self._call(side, "capture")).items():
                 sides[side].peak_bytes = peak_bytes
-            for side, rounds in self._rounds_ms().items():
+            for side, rounds in self._rounds_ms(ROUNDS).items():
                 sides[side].rounds_ms = rounds
             if self.result.reference_losses:
                 for side, errors in _on_both(
@@ -122,9 +124,9 @@ class _Model:
         except Failed as failure:  # some hosts allow no profiler
             self._crew.say(f"{self._name} has no profile: {failure}")
 
-    def _rounds_ms(self) -> dict[str, list[float]]:
+    def _rounds_ms(self, count: int) -> dict[str, list[float]]:
         rounds: dict[str, list[float]] = {side: [] for side in SIDES}
-        for side in turns():
+        for side in turns(count):
             if (ms := self._call(side, "step_ms")) is not None:
                 rounds[side].append(ms)
         return rounds

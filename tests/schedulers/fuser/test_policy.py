@@ -1,0 +1,56 @@
+"""Which regions are taken at real sizes, with nothing forced."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import schedulers
+from schedulers import fuser
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def decision_on(function, *inputs):
+    with fuser.report() as report:
+        plans = schedulers.capture(function, *inputs)
+    (decision,) = report.decisions
+    assert len(plans) == decision.taken
+    return decision
+
+
+@pytest.mark.parametrize(("width", "taken"), [(96, True), (768, False), (8192, True)])
+def test_a_forward_layer_norm_is_left_only_where_inductor_holds_a_full_row(width, taken):
+    decision = decision_on(lambda x: F.layer_norm(x, [width]), empty(2**25 // width, width))
+    assert decision.taken == taken
+    assert taken or "also reads it once" in decision.reason
+
+
+def test_a_small_channels_last_group_norm_spares_a_launch():
+    x = empty(32, 1280, 8, 8).to(memory_format=torch.channels_last)
+    assert decision_on(lambda x: F.group_norm(x, 32), x).taken
+
+
+def test_float64_is_left():
+    assert "float64" in decision_on(lambda x: x.sum(0), empty(4096, 4096, dtype=torch.float64)).reason
+
+
+class NormBetweenConvolutions(nn.Module):
+    """As in ConvNeXt."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.second = nn.Conv2d(96, 96, 1), nn.LayerNorm(96), nn.Conv2d(96, 96, 1)
+
+    def forward(self, x):
+        return self.second(self.norm(self.first(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2))
+
+
+def test_what_a_channels_last_model_saves_for_backward_is_not_transposed():
+    model = NormBetweenConvolutions().to(memory_format=torch.channels_last)
+    x = empty(32, 96, 56, 56, dtype=torch.float32).to(memory_format=torch.channels_last)
+    plans = schedulers.capture(model, x, force=True)
+    norms = [plan.problem for plan in plans if plan.problem.reduce_size == 96]
+    assert [problem.extents for problem in norms] == [(32 * 56 * 56, 96)] * 2
