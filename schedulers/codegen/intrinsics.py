@@ -25,6 +25,15 @@ def device_function(function: Any) -> Any:
 
 
 if INTERPRETED:
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    def _splat(builder: Any, block: Any, scalar: Any, splat: Any = InterpreterBuilder.create_splat) -> Any:
+        # The interpreter labels a comparison with its operands' type. Triton 3.9 refuses that as a mask.
+        if scalar.data.dtype == np.bool_:
+            scalar = type(scalar)(scalar.data, tl.int1)
+        return splat(builder, block, scalar)
+
+    InterpreterBuilder.create_splat = _splat
 
     def loop(start: Any, stop: Any, step: Any, num_stages: int = 1) -> Iterator[tl.tensor]:
         # Triton 3.6 cannot turn a run-time bound into an int under numpy 2.4.

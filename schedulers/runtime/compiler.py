@@ -68,6 +68,7 @@ def compile_code(code: Code, phases: tuple[int, int], capability: tuple[int, int
         "launch_pdl": code.overlapped,
         "debug": code.checks_indices,  # which keeps `device_assert`
         "sanitize_overflow": False,
+        "enable_fp_fusion": True,  # multiply and add in one instruction, which Triton 3.9 must be asked for
     }
     target = GPUTarget("cuda", 10 * capability[0] + capability[1], WARP_SIZE)
     kernel = triton.compile(source, target=target, options=options)
