@@ -78,7 +78,7 @@ class Geometry:
 
     @property
     def streamed_steps(self) -> int:
-        """Steps that every pass reads from memory. Those in shared memory follow, and then the held ones."""
+        """Steps that every pass reads from memory. They lie between the shared ones and the held ones."""
         return max(0, self.steps - self.params.tiles_on_chip)
 
     @property

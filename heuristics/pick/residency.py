@@ -240,8 +240,6 @@ def _loads_in_flight(draft: Draft, cached: int) -> tuple[int, str]:
     wanted = cdiv(IN_FLIGHT_BYTES, blocks_per_sm * tile_bytes)
     # An input on chip has few tiles left to stream, so a full batch would be mostly masked.
     steps = geometry.steps - cached if fits_on_chip(problem, device) else geometry.steps
-    if shared := _shareable_tiles(draft, geometry.varied(cached_tiles=cached)):
-        steps = max(1, geometry.steps - cached - shared)
     count = min(ceil_pow2(min(wanted, steps)), MOST_UNROLLED)
     room = tile_room(problem, p)
     if count > room:

@@ -74,13 +74,13 @@ class Indexing:
             "end": along_vector(end, across or self.inner or self.folded),
             "full_steps": Size(end // step),
             "streamed": Size(geometry.streamed_steps),
-            "streamed_end": Size(min(end, geometry.streamed_steps * step)),
+            "streamed_end": Size(min(end, (self.params.shared_tiles + geometry.streamed_steps) * step)),
         }
         sizes["streamed_end"] = sizes["streamed_end"]._replace(divisor=sizes["end"].divisor)
         if loads_ahead(self.params):  # as a constant it would unroll the copies, with registers for each
             sizes["shared"] = Size(self.params.held_tiles)
         if shared := self.params.shared_tiles:
-            shared_end = min(end, (geometry.streamed_steps + shared) * step)
+            shared_end = min(end, shared * step)
             sizes |= {"shared": Size(shared), "shared_end": Size(shared_end, sizes["end"].divisor)}
         if problem.slab:
             sizes |= {

@@ -139,7 +139,7 @@ class KernelWriter:
 
     def _tile(self) -> None:
         self.write(*self.indexing.result_lines("tile.to(tl.int64)" if self.wide else "tile"))
-        self.passes.copy_shared()
+        self.passes.open_slots()
         if self.exchange.grouping and self.fusion.stages:
             self.exchange.grouping.locate(self.write, "first_column")
         self.expressions.write_per_result(self.passes.places, 0)
@@ -190,8 +190,6 @@ class KernelWriter:
             self.passes.stream_into(state)
         if stage == 0:
             self.passes.load_held()
-        with write.block(self._in_phase(stage)):
-            self.passes.use_shared(stage)
         # A phase that is launched by itself works out the kept values anew.
         always = stage == 0 and self.passes.kept
         with write.block(None if always else self._in_phase(stage)):

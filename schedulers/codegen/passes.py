@@ -49,16 +49,22 @@ class Passes:
         self.params, self.problem = params, problem = self.indexing.params, self.indexing.problem
         self.roots = [*self.live.roots[:-1], [*self.live.stored[-1].values(), *(sums.terms if sums else ())]]
         later = [root for roots in self.roots[1:] for root in roots]
-        self._copies = Copies(self.indexing, self.write)
+        first = {expressions.operand(value) for value in self._fetched(self.roots[0])}
+        copied = [o for o in problem.large_inputs if o in first or loads_ahead(params)]
+        self._copies = Copies(self.indexing, self.write, copied)
         all_on_chip = params.shared_tiles and not self.indexing.geometry.streamed_steps
         self._streams = not (params.persistent or all_on_chip)
         # Where blocks or entrances follow each other through memory, evicting early costs 2–4%.
         in_turns = not self._streams and (self.indexing.inner or params.reentrant)
-        step = "({})" if params.persistent else f"(streamed + {'shared + ' * bool(params.shared_tiles)}{{}})"
+        # Shared tiles come first, so that those which must be read again are the newest in L2.
+        skipped = "shared + " * bool(params.shared_tiles)
+        step = "({})" if params.persistent else f"({skipped}streamed + {{}})"
         policy, slot = "" if in_turns else LAST_USE, "{}" if loads_ahead(params) else ""
         self._held = Tiles("held", params.held_tiles, step, "end", policy, slot)
-        self._forwards = Tiles("tiles", params.unroll_factor, "(step + {})", "streamed_end", policy="")
-        self._backwards = Tiles("tiles", params.unroll_factor, "(top - step - {})", "streamed_end")
+        self._forwards = Tiles("tiles", params.unroll_factor, f"({skipped}step + {{}})", "streamed_end", "")
+        self._backwards = self._forwards._replace(step=f"({skipped}top - step - {{}})", policy=LAST_USE)
+        # The first pass streams the shared tiles too, and leaves each in its slot.
+        self._filling = self._forwards._replace(step="(step + {})") if params.shared_tiles else None
         # Hiding them from the assembler costs an instruction, and it keeps nothing alive across a wait.
         self._stay_packed = self.indexing.geometry.exchange == "none" and not fits_widened(problem, params)
 
@@ -102,28 +108,26 @@ class Passes:
         if self.params.shared_tiles or loads_ahead(self.params):
             self.write("declare_shared_memory(tiles < 0)")
         if loads_ahead(self.params):
-            self._copies.start("group", "0")
+            self._copies.start("group")
 
-    def copy_shared(self) -> None:
-        """Before the stream, so that what must be read again is the newest in L2."""
-        if self.params.shared_tiles:
-            if self.params.reentrant:
-                self.write("tl.debug_barrier()  # the last entrance has read its tiles")
-            self._copies.start("tile", "streamed")
+    def open_slots(self) -> None:
+        if self.params.shared_tiles and self.params.reentrant:
+            self.write("tl.debug_barrier()  # the last entrance has read its tiles")
+        if self.params.shared_tiles and self.indexing.geometry.exchange != "none":
+            with self.write.block("if FIRST > 0"):  # only in the interpreter, where the first pass has ended
+                self._copies.start("tile")
+                self.write("await_copies()")
 
     def load_held(self) -> None:
         if loads_ahead(self.params):
             self.write("await_copies()")
         self._load_first(self._held, [f for f in self._held_fetches.values() if f not in self._invariant])
-        if self.params.shared_tiles:
-            self.write("tl.debug_barrier()  # or the assembler would wait before it starts these loads")
-            self.write("await_copies()")
-        elif loads_ahead(self.params):
+        if loads_ahead(self.params):
             self.write(
                 "tl.debug_barrier()  # these tiles are in registers, and the next can take their place"
             )
             with self.write.block("if tile + groups < tiles"):
-                self._copies.start("(tile + groups)", "0")
+                self._copies.start("(tile + groups)")
 
     def prefetch(self) -> None:
         """Asks L2 for the rows of a later entrance, with one address for each lane, spread along its row."""
@@ -145,19 +149,25 @@ class Passes:
         state.start(self.write, (height, width // self._vector(state)), "_lanes")
         if self.params.peeled:
             state.start(self.write, self.indexing.ends_shape, "_ends")
+        if self._filling and not state.index:
+            values = self._fetched(self.roots[0])
+            self._loop(self._filling, 0, values, "shared + streamed", self.params.num_stages)
+            return
         self._await_read_back(state.index)
+        self._use_shared(state.index)
         self._stream(self._forwards, state.index)
 
-    def use_shared(self, number: int) -> None:
+    def _use_shared(self, number: int) -> None:
         if not self.params.shared_tiles:
             return
+        self.write("tl.debug_barrier()  # another thread may have filled the slots that this one reads")
         values = self._fetched(self.roots[number])
         # Shared memory answers at once. Only other inputs need several loads in flight.
         length = 1
         if any(self.expressions.operand(value) not in self._copies.operands for value in values):
             length = self.params.unroll_factor if number == len(self.states) else LATE_TILES
         slot = "step" if length == 1 else "tl.minimum(step + {}, shared - 1)"
-        tiles = Tiles("shared", length, "(streamed + step + {})", "shared_end", slot=slot)
+        tiles = Tiles("shared", length, "(step + {})", "shared_end", slot=slot)
         self._loop(tiles, number, values, "shared", stages=1)
 
     def use_held(self, number: int, guard: str | None = None) -> None:
@@ -190,7 +200,7 @@ class Passes:
         self._stream(self._backwards, number)
         if not held_first:
             self.use_held(number)
-        self.use_shared(number)
+        self._use_shared(number)
         self._use_ends(number)
 
     def _must_free_registers(self) -> bool:
@@ -262,6 +272,8 @@ class Passes:
         )
         with self.write.block(f"for u in tl.static_range({tiles.length})"):
             self._load_ahead(tiles, [f for f in fetches if f.operand.late or not reuse])
+            for fetch in fetches if tiles is self._filling else ():
+                self._copies.keep(fetch.operand, f"{self._tuple(fetch.value, tiles)}[u]", "(step + u)")
             self._locate(tiles, "u", [*stored, *filter(None, inline)])
             expressions.write_tiled(self.roots[number], given)
             for value in keeping:
@@ -362,7 +374,11 @@ class Passes:
     def _policy(self, tiles: Tiles, value: Value, operand: Operand) -> str:
         if operand not in self.problem.full_size or self.indexing.is_coarse(operand):
             return ""  # a broadcast input is read again by other tiles
-        only_now = tiles is self._forwards and self._read_back and value not in self._read_again
+        only_now = (
+            (tiles is self._forwards or tiles is self._filling)
+            and self._read_back
+            and value not in self._read_again
+        )
         return LAST_USE if only_now and value not in self._read_back else tiles.policy
 
     def _locate(self, tiles: Tiles, number: str, operands: list[Operand], coarse: bool = False) -> None:

@@ -28,7 +28,8 @@ _HELPERS = {
         largest log1p loop maximum minimum modulo narrow normal_cdf opaque pick power precedes prefetch
         quick_exp quotient ratio reciprocal reduce_lanes repeat rint sigmoid sign sum_rows tanh trunc uniform
         vectors widen""",
-    "schedulers.codegen.shared_memory": "await_copies close_copies copy_tile declare_shared_memory read_tile",
+    "schedulers.codegen.shared_memory": """
+        await_copies close_copies copy_tile declare_shared_memory keep_tile read_tile""",
     "schedulers.codegen.exchanges.synchronization": "arrives_last collect grid_barrier pack post unpack",
 }
 

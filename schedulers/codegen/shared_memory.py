@@ -1,12 +1,12 @@
 # mypy: allow-untyped-decorators
-"""Device functions that copy tiles into shared memory, and read them from there.
+"""Device functions that put tiles into shared memory, and read them from there.
 
 Triton has no way to name shared memory, so these use inline assembly. A kernel is launched with more of it
 than Triton asked for. Triton's part is at the bottom, and a tile's place is given by its `depth`: the bytes
 from its start to the top.
 
 Within a tile, a vector's place follows from its row and column, whichever thread handles it. With a barrier
-between the copy and the read, no layout that Triton may choose can change a result.
+between the write and the read, no layout that Triton may choose can change a result.
 """
 
 from typing import Any
@@ -39,6 +39,11 @@ if INTERPRETED:
     def _read(places: tl.tensor, size: int) -> tuple[tl.tensor, ...]:
         words = _memory[_bytes_at(places, size)].view(np.int32)
         return tuple(holding(words[..., n].copy(), tl.int32, places) for n in range(size // 4))
+
+    def _write(places: tl.tensor, words: tuple[tl.tensor, ...], wanted: tl.tensor) -> None:
+        if wanted.handle.data.all():
+            vectors = np.stack([word.handle.data for word in words], -1)
+            _memory[_bytes_at(places, 4 * len(words))] = vectors.view(np.uint8)
 
     def close_copies() -> None:
         pass
@@ -104,6 +109,23 @@ else:
             )
         return words
 
+    @triton.constexpr_function
+    def _write_instruction(words: int) -> str:
+        kind, registers = f".v{words}" * (words > 1), ", ".join(f"${3 + n}" for n in range(words))
+        store = f"@p st.shared{kind}.b32 [$1], {{{registers}}};"
+        return f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; {store} mov.b32 $0, 0; }}"
+
+    @triton.constexpr_function
+    def _registers(count: int) -> str:
+        return "=r" + ",r" * count
+
+    @triton.jit
+    def _write(places: tl.tensor, words: tl.tuple, wanted: tl.tensor) -> None:
+        arguments = (places, wanted.to(tl.int32)) + words  # noqa: RUF005 - Triton cannot unpack a tuple
+        tl.inline_asm_elementwise(
+            _write_instruction(len(words)), _registers(2 + len(words)), arguments, tl.int32, False, 1
+        )
+
     @triton.jit
     def close_copies() -> None:
         """Ends a group of copies. Left until the wait, this would queue behind every later load and store."""
@@ -128,6 +150,28 @@ def copy_tile(depth: tl.tensor, addresses: tl.tensor, wanted: tl.tensor, size: t
     """Starts a copy, which takes no registers. `addresses` are of the tile's vectors, of `size` bytes."""
     places = _places(depth, addresses.shape[0], addresses.shape[1], size)
     _copy(places, addresses, tl.broadcast_to(wanted, addresses.shape), size)
+
+
+@device_function
+def keep_tile(depth: tl.tensor, tile: tl.tensor, wanted: tl.tensor, size: tl.constexpr) -> None:
+    """Stores a tile that is in registers, where `copy_tile` would put it."""
+    rows: tl.constexpr = tile.shape[0]
+    vectors: tl.constexpr = tile.shape[1] * tile.dtype.primitive_bitwidth // (8 * size)
+    if tile.dtype.primitive_bitwidth == 16:
+        low, high = tl.split(tl.reshape(tile.to(tl.uint16, bitcast=True), (rows, tile.shape[1] // 2, 2)))
+        bits = (low.to(tl.uint32) | (high.to(tl.uint32) << 16)).to(tl.int32, bitcast=True)
+    else:
+        bits = tile.to(tl.int32, bitcast=True)
+    if size == 16:
+        even, odd = tl.split(tl.reshape(bits, (rows, vectors, 2, 2)))
+        first, third = tl.split(even)
+        second, fourth = tl.split(odd)
+        _write(_places(depth, rows, vectors, size), (first, second, third, fourth), wanted)
+    elif size == 8:
+        first, second = tl.split(tl.reshape(bits, (rows, vectors, 2)))
+        _write(_places(depth, rows, vectors, size), (first, second), wanted)
+    else:
+        _write(_places(depth, rows, vectors, size), (bits,), wanted)
 
 
 @device_function

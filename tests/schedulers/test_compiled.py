@@ -126,7 +126,7 @@ def test_picks_do_not_spill_and_load_what_they_say(compiler, problem):
 @pytest.mark.parametrize("pins", [{"cooperative": False}, {"cooperative": True, "exchange_hops": 0}], ids=str)
 def test_no_tile_goes_through_shared_memory_after_an_exchange(compiler, pins):
     problem = {"op": "batch_norm", "shape": (128, 64, 56, 56), "dtype": "float16"}
-    params = schedule(Problem.of(**problem), H100, grid_splits=4, **pins)
+    params = schedule(Problem.of(**problem), H100, grid_splits=4, shared_tiles=0, **pins)
     state = Problem.of(**problem).state_size
     assert max(compiler("shared_stores", problem, params)) <= 4 * state
 

@@ -89,6 +89,7 @@ FULL_SIZE = [
     Size(256, 131_072, op="layer_norm"),
     Size(25_216, 197, op="softmax"),
     Size(8192, 4096, op="log_softmax", dims=(0,)),
+    Size(128, 72, 56, 56),
     Size(64, 256, 56, 56, layout="contiguous"),
     Size(128, 2048, 7, 7, layout="contiguous"),
     Size(16, 320, 64, 64, op="group_norm", groups=32),

@@ -49,10 +49,9 @@ def test_models_are_timed_in_turns_once_all_are_ready_and_a_crash_loses_only_its
 
     lines = log.read_text().splitlines()
     assert set(lines[1::2]) == {"end"}  # so no two overlapped
-    turns = ["stock", "fused", "fused", "stock"] * sides.ROUNDS
-    timed = [
-        f"start time {model} {side}" for model in ("fast", "even") for side in turns[: 2 * sides.ROUNDS] * 2
-    ]
+    turns = ["stock", "fused", "fused", "stock"] * benchmark.ROUNDS_WITHOUT_GRAPHS
+    each_model = turns[: 2 * benchmark.ROUNDS_WITHOUT_GRAPHS] + turns[: 2 * sides.ROUNDS]
+    timed = [f"start time {model} {side}" for model in ("fast", "even") for side in each_model]
     assert lines[::2] == timed
 
 
