@@ -311,6 +311,8 @@ def choose_on_chip_warps(draft: Draft, grid: Grid) -> None:
     if grid.warps == SMALL_WARPS:
         if polled_per_thread > FEW_PARTIALS and not grid.tiny:
             choose_warps(draft, MEDIUM_WARPS, "a small input with many partials: more threads poll for them")
+        elif splits == 2 and _pair_fits_one_block(draft, grid):
+            choose_warps(draft, MEDIUM_WARPS, "one block in place of two small ones, which would exchange")
         else:
             choose_warps(draft, SMALL_WARPS, "a small input: few warps merge their results sooner")
     elif grid.sms == all_sms and not fills(tiles, all_sms):
@@ -319,6 +321,12 @@ def choose_on_chip_warps(draft: Draft, grid: Grid) -> None:
         choose_warps(draft, SMALL_WARPS, "two small blocks an SM share out the merging of many partials")
     else:
         choose_warps(draft, MEDIUM_WARPS, "one block an SM, which leaves the fewest partials")
+
+
+def _pair_fits_one_block(draft: Draft, grid: Grid) -> bool:
+    """Whether one medium block can do the work of a tile's two small ones, and then needs no exchange."""
+    p = draft.params
+    return grid.warps == SMALL_WARPS and p.row_fold == 1 and not (grid.tiny or p.grouped)
 
 
 def choose_registers_to_hold(draft: Draft) -> None:
@@ -338,6 +346,8 @@ def choose_on_chip_splits(draft: Draft, grid: Grid) -> None:
         return
     blocks, tiles = grid.sms * cdiv(grid.warps, draft.params.num_warps), draft.geometry.tiles
     splits = clamp(blocks // tiles, 1, draft.geometry.max_splits)
+    if splits == 2 and _pair_fits_one_block(draft, grid):
+        splits = 1
     reason = f"{splits * tiles} blocks have threads enough; more would only add partials"
     draft.choose("grid_splits", splits, reason)
 
