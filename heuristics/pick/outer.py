@@ -42,6 +42,8 @@ TINY_LOADS = 3.5
 TRANSPOSED_VECTOR = 4
 # For a thread to poll for more partials than this costs more than merging twice the warps.
 FEW_PARTIALS = 2.5
+# So few tiles get a third of the SMs each, and a block would be slow to merge all their partials.
+FEW_TILES = 3
 # All tiles have the same number of splits, which leaves some SMs idle. This share of them must have work.
 LEAST_FILL = 0.8
 # Beyond this many times the L2 nearly every read goes to DRAM, which favours long bursts.
@@ -295,6 +297,8 @@ def on_chip_width(draft: Draft, grid: Grid) -> Width:
     if grid.tiny:
         return _width(draft, SECTOR_BYTES // 2, "a tiny input: half a sector leaves the fewest partials")
     if grid.vector * problem.itemsize == MAX_ACCESS_BYTES:
+        if problem.reduce_size * problem.keep_size <= grid.elements and _has_few_wide_tiles(draft):
+            return _width(draft, SECTOR_BYTES, "short rows: wider tiles would have too many partials to poll")
         return _width(draft, 2 * SECTOR_BYTES, "two sectors wide: a balance of DRAM bursts and partials")
     if problem.foldable and grid.warps == MEDIUM_WARPS and not is_variance(problem):
         width = 2 * SECTOR_BYTES // problem.itemsize
@@ -302,6 +306,14 @@ def on_chip_width(draft: Draft, grid: Grid) -> Width:
         if splits * width <= MOST_SLOTS_IN_FLIGHT * grid.warps * WARP_SIZE:  # one round of polling
             return _width(draft, 2 * SECTOR_BYTES, "long rows leave few partials, even two sectors wide")
     return _width(draft, SECTOR_BYTES, "a small input: one sector wide, which leaves few partials")
+
+
+def _has_few_wide_tiles(draft: Draft) -> bool:
+    """Of two sectors. Only rows of less than a cache line count: longer ones lose more to short bursts."""
+    problem = draft.problem
+    row_bytes = _row_bytes(draft)
+    tiles = row_bytes // gcd(row_bytes, 2 * SECTOR_BYTES)  # once rows are folded
+    return row_bytes < LINE_BYTES and tiles <= FEW_TILES and problem.foldable and not draft.params.grouped
 
 
 def choose_on_chip_warps(draft: Draft, grid: Grid) -> None:

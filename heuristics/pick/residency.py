@@ -51,8 +51,8 @@ AHEAD_BYTES = 48 * KIB
 # A pipeline, and polling for several partials at once, take this many tiles' registers. Caching more spills.
 PIPELINE_TILES = 5
 POLLING_TILES = 2
-# Up to this share of the L2, what is read twice mostly hits there, and copies to shared memory only delay it.
-REREAD_L2_SHARE = 0.6
+# Up to this share of the L2, what is read twice mostly hits there, and shared memory only adds a step.
+REREAD_L2_SHARE = 0.45
 
 _NO_COPIES = "a pipeline needs asynchronous copies, which this card or so narrow a load lacks"
 
@@ -176,7 +176,7 @@ def _shareable_tiles(draft: Draft, geometry: Geometry) -> int:
 
 
 def _l2_holds_the_rest(draft: Draft, geometry: Geometry) -> bool:
-    """Then copies would save no DRAM traffic, and they delay the arithmetic that streaming overlaps."""
+    """Then shared tiles would save no DRAM traffic, and would take the L1's memory."""
     device = draft.device
     blocks = min(geometry.blocks, resident_blocks(device, geometry.params))
     streamed = blocks * geometry.streamed_steps * slot_bytes(geometry)

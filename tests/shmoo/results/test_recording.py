@@ -17,7 +17,7 @@ TIMM = "channels-last batch norm"
 # What today's heuristic scores: regret's geometric mean and 95th percentile.
 # Lower these when it improves. A pick that is new to the recording needs a new sweep.
 SCORES = {
-    "h100": {TIMM: (1.0170, 1.085)},
+    "h100": {TIMM: (1.0143, 1.078)},
     "h100-ops": {
         "contiguous batch norm": (1.0140, 1.047),
         "channels-last group norm": (1.0155, 1.057),
@@ -31,7 +31,7 @@ SCORES = {
         "layer norm, RMS norm and softmax": (1.0244, 1.106),
         "plain reductions": (1.0263, 1.074),
     },
-    "h200": {TIMM: (1.0197, 1.086)},
+    "h200": {TIMM: (1.0171, 1.069)},
 }
 SUITES = {
     "h100": "timm",
