@@ -1,18 +1,24 @@
-"""This checkout's kernels beside another's, untuned, on the sample suite. Needs a GPU.
+"""This checkout's channels-last batch norm beside another's, untuned. Needs a GPU.
 
-python benchmarks/kernel_time.py OTHER_CHECKOUT
+python benchmarks/kernel_time.py OTHER_CHECKOUT [SUITE]
 
-Each checkout has a process of its own. Both compile at once, and then they take turns at the GPU.
+Each checkout has a process of its own, and they take turns at the GPU.
 """
 
+import gc
 import json
+import math
 import os
-import statistics
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
-ROUNDS, REPLAYS = 5, 10
+import numpy as np
+
+ROUNDS, REPLAYS = 5, 5
+# On an H100 these inputs fit in registers, mostly fit on chip, and are mostly read twice.
+BANDS_MB = (0, 20, 110, math.inf)
 # Calls rotate over this much input, so that none finds its own in the L2.
 ROTATED_BYTES, MOST_SETS = 200 << 20, 32
 
@@ -46,50 +52,67 @@ def graphs(shape):
     return [(graph, count, (xs, dys, running, affine, ys, gradients)) for graph in (first, second)]
 
 
-def serve(shapes):
-    """Prints every case's time in µs, once for each line that it reads."""
+def timed(graph, count):
+    import torch
+
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for replay in range(2 * REPLAYS):
+        if replay == REPLAYS:
+            start.record()
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return 1000 * start.elapsed_time(end) / REPLAYS / count
+
+
+def serve():
+    """Answers each line that it reads. A shape is prepared, and `null` is timed both ways, in µs."""
     import torch
 
     torch.cuda.set_stream(torch.cuda.Stream())
-    cases = [case for shape in shapes for case in graphs(shape)]
-    print(json.dumps(torch.cuda.get_device_name()), flush=True)
-    for _ in sys.stdin:
-        times = []
-        for graph, count, _tensors in cases:
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            for replay in range(2 * REPLAYS):
-                if replay == REPLAYS:
-                    start.record()
-                graph.replay()
-            end.record()
-            end.synchronize()
-            times.append(1000 * start.elapsed_time(end) / REPLAYS / count)
-        print(json.dumps(times), flush=True)
+    cases = []
+    for shape in map(json.loads, sys.stdin):
+        if shape:
+            cases.clear()
+            gc.freeze()  # each capture collects garbage, and would walk all of torch
+            cases += graphs(shape)
+            torch.cuda.synchronize()
+        answer = torch.cuda.get_device_name() if shape else [timed(graph, count) for graph, count, _ in cases]
+        print(json.dumps(answer), flush=True)
 
 
-def main(other):
+def ask(sides, request):
+    for side in sides:
+        print(json.dumps(request), file=side.stdin, flush=True)
+    return [json.loads(side.stdout.readline()) for side in sides]
+
+
+def main(other, suite="sample"):
     import shmoo
 
-    shapes = [size.tensor_shape for size in shmoo.shapes(suite="sample")]
-    command, pipes = [sys.executable, __file__, "--serve", json.dumps(shapes)], subprocess.PIPE
+    sizes = {size.key: size for size in shmoo.shapes(suite=suite) if size.is_usual}.values()
+    command, pipes = [sys.executable, __file__, "--serve"], subprocess.PIPE
     sides = [
         subprocess.Popen(command, stdin=pipes, stdout=pipes, text=True, env=os.environ | {"PYTHONPATH": root})
         for root in (os.path.abspath(other), str(Path(__file__).parents[1]))
     ]
-    print(*{json.loads(side.stdout.readline()) for side in sides}, ": µs there and here, and their ratio")
-    rounds = [[], []]
-    for _ in range(ROUNDS):
-        for side, own in zip(sides, rounds, strict=True):
-            print(file=side.stdin, flush=True)
-            own.append(json.loads(side.stdout.readline()))
-    theirs, ours = (list(map(statistics.median, zip(*own, strict=True))) for own in rounds)
-    names = [f"{shape} {way}" for shape in shapes for way in ("forward", "backward")]
-    for name, there, here in zip(names, theirs, ours, strict=True):
-        print(f"{name:32}{there:9.2f}{here:9.2f}{here / there:8.3f}")
-    print(f"Geometric mean: {statistics.geometric_mean(ours) / statistics.geometric_mean(theirs):.3f}")
+    print("Size, MB; then forward and backward: µs there, µs here, and the speed-up")
+    gains = []
+    for size in sorted(sizes, key=lambda size: size.rows * size.c):
+        card, _ = ask(sides, size.tensor_shape)
+        rounds = [[ask([side], None)[0] for side in sides] for _ in range(ROUNDS)]
+        ways, megabytes = np.median(rounds, 0).T, 2e-6 * size.rows * size.c
+        gains.append((megabytes, ways[:, 0] / ways[:, 1]))
+        times = "".join(f"{there:11.2f}{here:9.2f}{there / here:7.3f}" for there, here in ways)
+        print(f"{size!s:18}{megabytes:8.1f}{times}", flush=True)
+    print(f"{card}: geometric means of the speed-up, forward and backward")
+    for least, most in (*pairwise(BANDS_MB), (0, math.inf)):
+        if band := [gain for megabytes, gain in gains if least <= megabytes < most]:
+            forward, backward = np.exp(np.log(band).mean(0))
+            print(f"{least} to {most} MB, {len(band)} sizes: {forward:.3f} / {backward:.3f}")
     for side in sides:
         side.communicate()
 
 
 if __name__ == "__main__":
-    serve(json.loads(sys.argv[2])) if sys.argv[1] == "--serve" else main(sys.argv[1])
+    serve() if sys.argv[1] == "--serve" else main(*sys.argv[1:])
