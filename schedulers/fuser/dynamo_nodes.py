@@ -70,6 +70,12 @@ def overwritten_later(graph: Graph) -> set[Node]:
     return found
 
 
+def reading_exposed_memory(graph: Graph) -> set[Node]:
+    """Those with an argument that the graph's caller has too, and may write into before backward."""
+    exposed = _storages([*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes])
+    return {node for node in graph.nodes if _storages(node.all_input_nodes) & exposed}
+
+
 def _written_by(node: Node) -> list[Node]:
     name = _spelling(node).partition(".")[0]
     writes = name.endswith("_") or name in _WRITING_OPERATORS or is_in_place(node)

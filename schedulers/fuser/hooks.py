@@ -11,7 +11,8 @@ from torch import fx
 from schedulers import torch_internals
 from schedulers.digest import source_digest
 from schedulers.fuser import op, reporting
-from schedulers.fuser.policy import Settings
+from schedulers.fuser.dynamo_nodes import tensor_of
+from schedulers.fuser.policy import Settings, wrong_device
 from schedulers.fuser.reporting import Record
 from schedulers.fuser.respelling import respell
 from schedulers.fuser.rewriting import rewrite
@@ -39,7 +40,8 @@ class Backend:
         settings, inductors = _split(options or {})
         inductor = torch_internals.inductor(mode, inductors | prepare(module, settings, inductors))
         # Otherwise backward is compiled when it first runs, and a report would lack it until then.
-        with torch_internals.compiling_backward_at_once() if reporting.is_wanted() else nullcontext():
+        # The log can wait: torch refuses `retain_graph` in a backward that was compiled early.
+        with torch_internals.compiling_backward_at_once() if reporting.is_collecting() else nullcontext():
             return inductor(module, example_inputs, **rest)
 
     def reset(self) -> None:
@@ -57,7 +59,21 @@ def prepare(module: fx.GraphModule, settings: Settings, options: Mapping[str, An
         if isinstance(part, fx.GraphModule):
             _before_autograd(part.graph, settings)
             part.recompile()
-    return {POST_GRAD: _PostGradPass(settings, record, compiling.graph_passes(POST_GRAD, options))}
+    own: dict[str, Any] = {
+        POST_GRAD: _PostGradPass(settings, record, compiling.graph_passes(POST_GRAD, options))
+    }
+    # With dynamic shapes, Inductor leaves a GPU's layouts alone. It turns a CPU's, and fails on our views.
+    if any(_is_dynamic_on_cpu(node, settings) for node in module.graph.nodes):
+        own["layout_optimization"] = False
+    return own
+
+
+def _is_dynamic_on_cpu(node: fx.Node, settings: Settings) -> bool:
+    """Only where the CPU stands in for a GPU."""
+    tensor = tensor_of(node)
+    if tensor is None or not tensor.is_cpu or wrong_device(tensor.device, settings, runs=not op.observers):
+        return False
+    return not all(isinstance(size, int) for size in tensor.shape)
 
 
 def _before_autograd(graph: fx.Graph, settings: Settings) -> None:

@@ -69,8 +69,8 @@ def report() -> Iterator[Report]:
         _open.remove(opened)
 
 
-def is_wanted() -> bool:
-    return bool(_open) or log.isEnabledFor(logging.INFO)
+def is_collecting() -> bool:
+    return bool(_open)
 
 
 class Record:
@@ -105,7 +105,7 @@ class Record:
 
     def _show(self) -> None:
         decisions = _merged(self._findings.get("forward", []), self._findings.get("backward", []))
-        for decision in decisions if is_wanted() else ():
+        for decision in decisions if log.isEnabledFor(logging.INFO) else ():
             if decision not in self._shown:
                 log.info("%s", decision)
         old = set(map(id, self._shown))

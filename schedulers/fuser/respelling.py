@@ -27,6 +27,7 @@ from schedulers.fuser.dynamo_nodes import (
     is_in_place,
     name_of,
     overwritten_later,
+    reading_exposed_memory,
     reshaped_in_place,
     share_grad_mode,
     tensor_of,
@@ -53,6 +54,7 @@ def respell(graph: Graph, settings: policy.Settings) -> None:
     if any("dual" in str(node.target) for node in graph.nodes):  # forward mode needs torch's own derivatives
         return
     reshaped, overwritten = reshaped_in_place(graph), overwritten_later(graph)
+    exposed = reading_exposed_memory(graph)
     chosen = [node for node in graph.nodes if node not in reshaped and _is_ours(node, settings)]
     for node in chosen:
         name = name_of(node)
@@ -60,7 +62,7 @@ def respell(graph: Graph, settings: policy.Settings) -> None:
         may_skip_copy = node not in overwritten
         if name in _CONVOLUTIONS:
             _part_from_bias(node)
-        elif name == "contiguous" and may_skip_copy:
+        elif name == "contiguous" and may_skip_copy and node not in exposed:
             _keep_channels_last(node)
         elif name == "interpolate":
             _respell_upsampling(node)
@@ -128,6 +130,9 @@ def _keep_channels_last(node: Node) -> None:
     """For a call of `contiguous`. A convolution with channels-last weights would only undo it."""
     x = example_of(node)
     if node.op != "call_method" or node.kwargs or len(node.args) > 1 or x.dim() != 4:
+        return
+    source = example_of(node.all_input_nodes[0])
+    if source is x or not source.is_contiguous(memory_format=torch.channels_last):  # no copy, or a needed one
         return
     if all(_is_channels_last_convolution(user) and node not in user.args[1:] for user in node.users):
         node.kwargs = {"memory_format": torch.channels_last}

@@ -52,11 +52,12 @@ def _group_norm(
 ) -> Tensor:
     # A copy, which Inductor drops, since torch lets nothing write into a view that such a function made.
     y: Tensor = _GroupNorm.apply(x, weight, bias, groups, eps).to(dtype, copy=True)
-    return (
-        y
-        if order is None
-        else y.permute(order).contiguous().permute([order.index(d) for d in range(y.dim())])
-    )
+    return y if order is None else _turned_back(y.permute(order).contiguous(), order)
+
+
+def _turned_back(y: Tensor, order: list[int]) -> Tensor:
+    """Undoes `permute(order)`. Like torch's own result it is no view, and Inductor drops the copy."""
+    return y.permute([order.index(dim) for dim in range(y.dim())]).clone()
 
 
 def _add_bias(x: Tensor, bias: Tensor) -> Tensor:
@@ -70,8 +71,7 @@ def _upsample(x: Tensor, times: list[int], dtype: torch.dtype, order: list[int])
     paired = turned[(slice(None), None) * x.dim()]
     spread = paired.expand([n for pair in zip(turned.shape, repeats, strict=True) for n in pair])
     shape = [n * repeat for n, repeat in zip(turned.shape, repeats, strict=True)]
-    y = spread.clone(memory_format=torch.contiguous_format).view(shape)
-    return y.permute([order.index(dim) for dim in range(x.dim())])
+    return _turned_back(spread.clone(memory_format=torch.contiguous_format).view(shape), order)
 
 
 class _Relu(torch.autograd.Function):

@@ -1,11 +1,14 @@
 """What is replaced before autograd gives the same step as the ops that the model calls."""
 
+import logging
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.schedulers.fuser.support import checked, fast, images, trained
+from tests.conftest import DEVICE
+from tests.schedulers.fuser.support import checked, fast, images, randn, real, trained
 
 LAYOUTS = [torch.contiguous_format, torch.channels_last]
 
@@ -50,3 +53,71 @@ def test_a_copy_that_only_a_channels_last_convolution_reads_is_skipped(is_seen):
     graphs = []
     trained(CopiedFirst(is_seen), **fast(graphs))
     assert any("clone" in name for name in ops_of(graphs)) == is_seen
+
+
+def convolution():
+    return nn.Conv2d(8, 8, 1, bias=False).to(DEVICE, memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_contiguous_copies_only_where_torch_does_if_its_input_is_then_written(layout, is_argument):
+    conv = convolution()
+
+    def function(x):
+        x = x if is_argument else x.sin()
+        maybe_a_copy = x.contiguous()
+        x.mul_(2)
+        return conv(maybe_a_copy)
+
+    checked(function, images(layout=layout).detach(), tolerance=1e-2)
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_the_caller_may_write_into_what_contiguous_copied(is_argument):
+    conv = convolution()
+
+    def function(x):
+        x = x if is_argument else x * x
+        return x, conv(x.contiguous())
+
+    def gradient(function):
+        torch.manual_seed(0)
+        hidden, y = function(images() * 2)
+        hidden += y
+        return torch.autograd.grad(hidden.sum(), conv.weight)
+
+    found = gradient(torch.compile(function, **fast()))
+    torch.testing.assert_close(found, gradient(function), rtol=1e-2, atol=1e-2)
+
+
+class Permuted(nn.Module):
+    def forward(self, x):
+        return x.permute(0, 2, 3, 1).sin().permute(0, 3, 1, 2).contiguous()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("first", [nn.Upsample(scale_factor=2), Permuted(), nn.GroupNorm(2, 8)], ids=str)
+def test_a_convolution_follows_at_any_image_size(first, layout):
+    model = nn.Sequential(first, nn.Conv2d(8, 8, 3))
+    trained(model, images(layout=layout), images(layout=layout, size=5), layout=layout)
+
+
+@pytest.mark.parametrize("op", [nn.GroupNorm(2, 8, affine=False), nn.Upsample(scale_factor=2)], ids=str)
+def test_a_result_that_was_made_without_gradients_can_be_written_with_them(op):
+    def function(x, shift):
+        with torch.no_grad():
+            y = op(x)
+        y += shift
+        return y
+
+    checked(function, images(), randn(1))
+
+
+def test_logging_the_decisions_does_not_forbid_a_second_backward(caplog):
+    x, weight = randn(4, 8), randn(8, 8)
+    with caplog.at_level(logging.INFO, "schedulers.fuser"):
+        loss = torch.compile(lambda x: F.layer_norm(x @ weight, (8,)).sin() @ weight, **real())(x).sum()
+        first, second = (torch.autograd.grad(loss, x, retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second)
+    assert "backward: " in caplog.text
