@@ -51,6 +51,9 @@ AHEAD_BYTES = 48 * KIB
 # A pipeline, and polling for several partials at once, take this many tiles' registers. Caching more spills.
 PIPELINE_TILES = 5
 POLLING_TILES = 2
+# Register estimates were read from kernels for this architecture. On others, a block that polls needs a few
+# more, so it gives up this share of its tiles. One that also merges groups gives up twice that.
+ESTIMATED_CAPABILITY, SPARED_SHARE = (9, 0), 1 / 8
 # Up to this share of the L2, what is read twice mostly hits there, and shared memory only adds a step.
 REREAD_L2_SHARE = 0.45
 
@@ -81,7 +84,7 @@ def choose_persistent(draft: Draft) -> bool:
         return draft.choose("persistent", False, "registers do not outlive a launch")
     if draft.params.shared_tiles:  # by a pin
         return draft.choose("persistent", False, "some tiles stay in shared memory")
-    steps, most = draft.geometry.steps, most_held_tiles(draft.problem, draft.params)
+    steps, most = draft.geometry.steps, _most_held(draft)
     if steps > most:
         return draft.choose("persistent", False, f"a block has {steps} tiles, and its registers hold {most}")
     return draft.choose(
@@ -92,6 +95,7 @@ def choose_persistent(draft: Draft) -> bool:
 def hold_all_tiles(draft: Draft) -> None:
     problem, geometry, p = draft.problem, draft.geometry, draft.params
     count = next((count for count in _tile_counts(problem) if count >= geometry.steps), geometry.steps)
+    count = min(count, max(geometry.steps, _most_held(draft)))
     rounded = ", rounded up so that sizes share kernels" * (count > geometry.steps)
     draft.choose("unroll_factor", count, f"the block's {counted(geometry.steps, 'tile')}{rounded}")
     draft.choose("cached_tiles", 0, "nothing is read twice")
@@ -228,6 +232,18 @@ def most_held_tiles(problem: Problem, params: ReductionParams) -> int:
     return counts[max(0, bisect(counts, tile_room(problem, params)) - 1)]
 
 
+def held_while_polling(draft: Draft, tiles: int) -> int:
+    """Of the tiles that a block could hold by the estimate."""
+    if draft.device.compute_capability == ESTIMATED_CAPABILITY or tiles <= 1:
+        return tiles
+    return int(tiles * (1 - SPARED_SHARE * (1 + draft.params.grouped)))
+
+
+def _most_held(draft: Draft) -> int:
+    most = most_held_tiles(draft.problem, draft.params)
+    return held_while_polling(draft, most) if draft.params.cooperative else most
+
+
 def _tile_counts(problem: Problem) -> tuple[int, ...]:
     return ROW_TILE_COUNTS if problem.fastest_dim else TILE_COUNTS
 
@@ -288,4 +304,5 @@ def _cacheable_tiles(draft: Draft, pipelined: bool) -> int:
         room -= POLLING_TILES
     elif draft.params.grouped and geometry.keep_tile > geometry.threads:
         room -= 1  # each thread keeps the results of several columns
-    return max((count for count in TILE_COUNTS if count <= room and count < geometry.steps), default=0)
+    count = max((count for count in TILE_COUNTS if count <= room and count < geometry.steps), default=0)
+    return min(count, _most_held(draft))

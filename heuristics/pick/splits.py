@@ -10,7 +10,7 @@ from heuristics.model.resources import resident_blocks
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import fewest_entrances, hops_for
 from heuristics.pick.facts import is_narrow, is_plain
-from heuristics.pick.residency import MOST_UNROLLED, most_held_tiles
+from heuristics.pick.residency import MOST_UNROLLED, held_while_polling, most_held_tiles
 
 # The model's usual error between two schedules. Within it, the more usual of them wins.
 MODEL_ERROR = 0.03
@@ -58,9 +58,10 @@ def ranked_splits(draft: Draft) -> dict[int, str]:
 
 def waves_for(draft: Draft, geometry: Geometry) -> Waves | None:
     """None if one block holds a tile's data, if the card holds every tile's, or if it cannot hold one's."""
-    holders = cdiv(geometry.max_splits, most_held_tiles(draft.problem, geometry.params))
-    if holders == 1 or not _may_wait(draft):
+    held = most_held_tiles(draft.problem, geometry.params)
+    if geometry.max_splits <= held or not _may_wait(draft):
         return None
+    holders = cdiv(geometry.max_splits, held_while_polling(draft, held))
     resident, period = resident_blocks(draft.device, geometry.params), geometry.period
     most_tiles = resident // (holders * period) * period  # a wave takes whole results
     if not 0 < most_tiles < geometry.tiles:

@@ -1,4 +1,4 @@
-"""Compiles for sm_90. These run in a process without TRITON_INTERPRET."""
+"""Compiles, for sm_90 unless a card is named. These run in a process without TRITON_INTERPRET."""
 
 import re
 import statistics
@@ -16,11 +16,10 @@ from schedulers.runtime.compiler import compile_code, resource_use
 H100 = Device.named("h100")
 
 
-def _compile_steps(problem, params):
-    program = named_program(Problem.of(**problem), H100, ReductionParams.from_dict(params))
-    return [
-        partial(compile_code, program.code, p, (9, 0)) for p in program.launches(program.code.cooperative)
-    ]
+def _compile_steps(problem, params, card=H100):
+    program = named_program(Problem.of(**problem), card, ReductionParams.from_dict(params))
+    launches = program.launches(program.code.cooperative)
+    return [partial(compile_code, program.code, phases, card.compute_capability) for phases in launches]
 
 
 def _bytes(load):
@@ -40,6 +39,10 @@ def inspect(problem, params):
         "commonest_load": statistics.mode([*map(_bytes, loads), 0]),
         **resource_use(kernel)._asdict(),
     }
+
+
+def spill_bytes(problem, params, card):
+    return sum(resource_use(s()).spill_bytes for s in _compile_steps(problem, params, Device.named(card)))
 
 
 def shared_stores(problem, params):

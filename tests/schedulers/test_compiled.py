@@ -1,4 +1,4 @@
-"""Kernels compiled for sm_90, which needs no GPU."""
+"""Kernels compiled for sm_90 and other architectures, which needs no GPU."""
 
 import os
 import subprocess
@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from heuristics import Device, Problem, schedule
+from heuristics.device import BUILT_IN
 from heuristics.problem.named_ops import CHANNEL_NORMS, OPS
 from heuristics.problem.operand import ITEMSIZE
 from schedulers import TensorSpec, loss_formulas, plan
@@ -28,8 +29,8 @@ def compiler():
     launcher = Launcher()
     worker = compile_worker(launcher, [])
 
-    def call(function, problem, params):
-        arguments = {"problem": problem, "params": params.to_dict()}
+    def call(function, problem, params, **more):
+        arguments = {"problem": problem, "params": params.to_dict(), **more}
         outcome = worker.run(Task(f"tests.schedulers.compile_tasks:{function}", arguments, 300))
         assert outcome.status == "ok", outcome.message
         return outcome.value
@@ -121,6 +122,13 @@ def test_picks_do_not_spill_and_load_what_they_say(compiler, problem):
     # Only those statistics may be wider than a tile's loads.
     narrow = kernel["commonest_load"] == width < kernel["widest_load"] == 4
     assert loads == [width] or (not loads and (kernel["widest_load"] == width or narrow))
+
+
+@pytest.mark.parametrize("card", {d.compute_capability: name for name, d in BUILT_IN.items()}.values())
+def test_a_pick_that_fills_the_registers_compiles_for_each_architecture_with_no_spill(compiler, card):
+    problem = batch_norm("group_norm", 16, 320, 64, "bfloat16") | {"groups": 32}
+    params = schedule(Problem.of(**problem), Device.named(card))
+    assert compiler("spill_bytes", problem, params, card=card) == 0
 
 
 @pytest.mark.parametrize("pins", [{"cooperative": False}, {"cooperative": True, "exchange_hops": 0}], ids=str)
