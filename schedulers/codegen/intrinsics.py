@@ -5,6 +5,7 @@ Where Triton's interpreter is slow or wrong, it gets a plain Python form with th
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,12 @@ def device_function(function: Any) -> Any:
 
 
 if INTERPRETED:
-    from triton.runtime.interpreter import InterpreterBuilder
+    from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
+
+    # It would spend half its time on tests for overflow, whose results it reads only in debug mode.
+    interpreter_builder.options = replace(
+        interpreter_builder.options, sanitize_overflow=interpreter_builder.options.debug
+    )
 
     def _splat(builder: Any, block: Any, scalar: Any, splat: Any = InterpreterBuilder.create_splat) -> Any:
         # The interpreter labels a comparison with its operands' type. Triton 3.9 refuses that as a mask.
