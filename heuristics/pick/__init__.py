@@ -5,7 +5,10 @@ regimes      names the problem's regime
 inner        one function for each regime, which proposes a whole schedule
 outer
 groups
-splits       steps that the regimes share: how many blocks share a result,
+outer_tile   steps that outer and grouped regimes share: for any tile,
+short        for few rows,
+on_chip      and for an input that fits in registers
+splits       steps that all regimes share: how many blocks share a result,
 exchange     how those blocks meet,
 residency    and what stays in registers
 facts        the questions that rules ask about a problem

@@ -6,7 +6,7 @@ made wide enough, and blocks small enough, for the card to hold them all.
 
 from heuristics.arithmetic import cdiv, is_pow2, powers_of_two
 from heuristics.device import LINE_BYTES, MAX_REGISTERS_PER_THREAD, WARP_SIZE
-from heuristics.pick import outer
+from heuristics.pick import on_chip, outer, outer_tile, short
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import choose_exchange, most_polled_per_thread
 from heuristics.pick.facts import (
@@ -36,45 +36,47 @@ MOST_SPLITS_IN_A_WAVE = 48
 
 def short_groups(draft: Draft) -> None:
     """Few rows, and groups that lie within a tile. No block needs another's result."""
-    problem, on_chip = draft.problem, fits_on_chip(draft.problem, draft.device)
-    vector = outer.choose_short_vector(draft)
-    least = outer.short_width(draft)[0] if on_chip else LINE_BYTES // problem.itemsize
+    problem, fits = draft.problem, fits_on_chip(draft.problem, draft.device)
+    vector = short.choose_short_vector(draft)
+    least = short.short_width(draft)[0] if fits else LINE_BYTES // problem.itemsize
     reason = "few rows: narrow tiles of whole groups need no exchange"
     _choose_width(draft, max(vector, least, problem.group_size), reason)
-    outer.choose_short_warps(draft)
-    outer.choose_short_registers(draft)
-    outer.choose_no_split(draft)
+    short.choose_short_warps(draft)
+    short.choose_short_registers(draft)
+    short.choose_no_split(draft)
     choose_exchange(draft)
     choose_residency(draft)
 
 
 def groups_on_chip(draft: Draft) -> None:
     """As `outer.columns_on_chip`, but with more tiles than SMs, blocks shrink until all are resident."""
-    grid, sms = outer.smallest_grid(draft), draft.device.sm_count
+    grid, sms = on_chip.smallest_grid(draft), draft.device.sm_count
     warps = _small_block_warps(draft, WARPS_PER_SM_HOLDING)
-    vector = outer.choose_vector_up_to(draft, grid.vector)
-    least = max(vector, outer.on_chip_width(draft, grid)[0])
+    vector = on_chip.choose_vector_up_to(draft, grid.vector)
+    least = max(vector, on_chip.on_chip_width(draft, grid)[0])
     _choose_width(draft, *_resident_width(draft, least, sms * WARPS_PER_SM_HOLDING // warps))
 
     if draft.geometry.tiles <= sms:
-        outer.choose_on_chip_warps(draft, grid)
+        on_chip.choose_on_chip_warps(draft, grid)
     elif warps < SMALL_WARPS and _is_held_in_half_the_registers(draft):
-        outer.choose_warps(draft, SMALL_WARPS, "half of the registers hold the tile, so it gets more threads")
+        outer_tile.choose_warps(
+            draft, SMALL_WARPS, "half of the registers hold the tile, so it gets more threads"
+        )
     else:
-        outer.choose_warps(draft, warps, "small blocks share out many tiles evenly")
-    outer.choose_registers_to_hold(draft)
-    outer.choose_on_chip_splits(draft, grid)
+        outer_tile.choose_warps(draft, warps, "small blocks share out many tiles evenly")
+    on_chip.choose_registers_to_hold(draft)
+    on_chip.choose_on_chip_splits(draft, grid)
     choose_exchange(draft)
     choose_residency(draft)
 
 
 def groups_in_waves(draft: Draft) -> None:
     """A large input, taken a few groups at a time. Each wave stays in registers, so memory is read once."""
-    draft.choose("vectorize_factor", *outer.widest_vector(draft))
+    draft.choose("vectorize_factor", *outer_tile.widest_vector(draft))
     reason = "one cache line, and no wider, so that a wave's columns fit on chip"
     _choose_width(draft, LINE_BYTES // draft.problem.itemsize, reason)
     reason = "few threads with many registers make the largest waves"
-    outer.choose_warps(draft, MEDIUM_WARPS, reason)
+    outer_tile.choose_warps(draft, MEDIUM_WARPS, reason)
     draft.choose("register_limit", MAX_REGISTERS_PER_THREAD, reason)
     choose_waves_if_any(draft)
     choose_splits_by_model(draft)  # if pins leave no waves
@@ -91,9 +93,9 @@ def streamed_groups(draft: Draft) -> None:
 
     # Each element of a vector has running state, which for several inputs leaves few registers for loads.
     # Half of the vector frees them. But it also halves a tile's height, which a wide tile cannot spare.
-    vector, reason = outer.widest_vector(draft)
+    vector, reason = outer_tile.widest_vector(draft)
     narrow_tiles = cdiv(problem.keep_size, line) * SMALL_WARPS <= device.sm_count * WARPS_PER_SM_STREAMING
-    may_halve = narrow_tiles and vector > outer.TRANSPOSED_VECTOR and not problem.transposed
+    may_halve = narrow_tiles and vector > on_chip.TRANSPOSED_VECTOR and not problem.transposed
     halved = may_halve and not one_input and not _pays_for_waves(draft)
     if halved:
         vector, reason = vector // 2, "several inputs: with half the state, a thread has room for more loads"
@@ -104,9 +106,9 @@ def streamed_groups(draft: Draft) -> None:
     partials = geometry.tile_results * geometry.reach * (blocks // geometry.tiles)
     if partials > most_polled_per_thread(device) * warps * WARP_SIZE:
         reason = "one block an SM, or each would have too many partials to poll for"
-        outer.choose_warps(draft, LARGE_WARPS if one_input else MEDIUM_WARPS, reason)
+        outer_tile.choose_warps(draft, LARGE_WARPS if one_input else MEDIUM_WARPS, reason)
     else:
-        outer.choose_warps(draft, warps, "small blocks share out many tiles evenly")
+        outer_tile.choose_warps(draft, warps, "small blocks share out many tiles evenly")
     if halved:
         choose_usual_registers(draft)
     else:
@@ -124,7 +126,7 @@ def divide_a_cache_line(problem: Problem) -> bool:
 def need_more_threads(draft: Draft) -> bool:
     """Few rows cannot be split, so on a large input the few threads of `groups_on_chip` queue many loads."""
     rows, columns = draft.problem.reduce_size, draft.problem.keep_size
-    return rows < MEDIUM_WARPS * WARP_SIZE and rows * columns > outer.smallest_grid(draft).elements
+    return rows < MEDIUM_WARPS * WARP_SIZE and rows * columns > on_chip.smallest_grid(draft).elements
 
 
 def can_run_in_waves(draft: Draft) -> bool:
@@ -167,11 +169,11 @@ def _small_block_warps(draft: Draft, warps_per_sm: int) -> int:
     return SMALL_WARPS // 2 if width * itemsize >= WIDE_TILE_BYTES else SMALL_WARPS
 
 
-def _resident_width(draft: Draft, least: int, blocks: int) -> outer.Width:
+def _resident_width(draft: Draft, least: int, blocks: int) -> outer_tile.Width:
     """The narrowest, from `least` up, with which `blocks` resident blocks cover all tiles."""
     columns, widths = draft.problem.keep_size, powers_of_two(least, WIDEST_OUTER_TILE)
     for width in widths:
-        if outer.fills(cdiv(columns, width), blocks, ENOUGH_FILL):
+        if outer_tile.fills(cdiv(columns, width), blocks, ENOUGH_FILL):
             return width, "the narrowest whose tiles are all resident, and whose splits fill the card"
     width = next((width for width in widths if cdiv(columns, width) <= blocks), WIDEST_OUTER_TILE)
     return width, "wide enough for all tiles to be resident at once"

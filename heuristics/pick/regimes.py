@@ -9,7 +9,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from heuristics.device import KIB, LINE_BYTES, MAX_ACCESS_BYTES, SECTOR_BYTES, WARP_SIZE, Device
-from heuristics.pick import groups, inner, outer
+from heuristics.pick import groups, inner, outer, short
 from heuristics.pick.draft import Draft
 from heuristics.pick.facts import LARGE_WARPS, MEDIUM_WARPS, fits_on_chip, is_narrow, is_plain, on_chip_bytes
 from heuristics.problem import Problem
@@ -57,7 +57,7 @@ def _outer_regime(draft: Draft) -> Regime:
     if problem.sums_across and outer.fewest_warps_to_hold(draft):
         why = "an output adds up all columns, and a block's registers hold a few of them"
         return Regime("columns with a second sum", outer.columns_with_a_second_sum, why)
-    if outer.are_columns_short(draft):
+    if short.are_columns_short(draft):
         return Regime("short columns", outer.short_columns, _why_short(problem))
     if is_plain(problem):
         why = f"each element of a column of {problem.reduce_size:,} is used once"
@@ -69,7 +69,7 @@ def _outer_regime(draft: Draft) -> Regime:
 
 def _grouped_regime(draft: Draft) -> Regime:
     problem = draft.problem
-    if outer.are_columns_short(draft) and groups.divide_a_cache_line(problem):
+    if short.are_columns_short(draft) and groups.divide_a_cache_line(problem):
         return Regime("short groups", groups.short_groups, _why_short(problem))
     if fits_on_chip(problem, draft.device):
         if groups.need_more_threads(draft):

@@ -233,7 +233,7 @@ def most_held_tiles(problem: Problem, params: ReductionParams) -> int:
 
 
 def held_while_polling(draft: Draft, tiles: int) -> int:
-    """Of the tiles that a block could hold by the estimate."""
+    """How many of `tiles`, which fit by the register estimate, a block holds if it also polls."""
     if draft.device.compute_capability == ESTIMATED_CAPABILITY or tiles <= 1:
         return tiles
     return int(tiles * (1 - SPARED_SHARE * (1 + draft.params.grouped)))

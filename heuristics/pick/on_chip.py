@@ -1,0 +1,160 @@
+"""Steps for columns or groups whose input fits in the card's registers."""
+
+from math import gcd
+from typing import NamedTuple
+
+from heuristics.arithmetic import cdiv, clamp, powers_of_two
+from heuristics.device import LINE_BYTES, MAX_ACCESS_BYTES, MAX_REGISTERS_PER_THREAD, SECTOR_BYTES, WARP_SIZE
+from heuristics.model.resources import MOST_SLOTS_IN_FLIGHT
+from heuristics.pick.draft import Draft
+from heuristics.pick.exchange import most_polled_per_thread
+from heuristics.pick.facts import (
+    MEDIUM_WARPS,
+    SMALL_WARPS,
+    is_variance,
+)
+from heuristics.pick.outer_tile import (
+    Width,
+    choose_warps,
+    fills,
+    row_bytes,
+    widest_vector,
+    width_for,
+)
+from heuristics.pick.residency import choose_usual_registers
+from heuristics.pick.splits import choose_splits_by_model
+
+# A thread's loads all fly at once, and it adds them up by itself. Threads merge through shuffles, shared
+# memory and L2, which is slower. So an input on chip gets no more threads than leaves each this many loads.
+ON_CHIP_LOADS = 14
+# A tile of half a sector wastes half of each request, so its threads get only this many on average.
+TINY_LOADS = 3.5
+# From this vector on, a block transposes its tile in shared memory, so that one warp merges each column.
+# Narrower vectors merge across warps, which is slower.
+TRANSPOSED_VECTOR = 4
+# For a thread to poll for more partials than this costs more than merging twice the warps.
+FEW_PARTIALS = 2.5
+# With this few tiles, each is split over a third of the SMs or more. So many partials are slow to merge.
+FEW_TILES = 3
+
+
+class Grid(NamedTuple):
+    """A size of grid. It is taken for an input that gives each of its threads at most `loads` loads."""
+
+    vector: int
+    warps: int
+    sms: int
+    loads: float
+    tiny: bool = False
+    """Its tiles are half a sector wide."""
+
+    @property
+    def elements(self) -> float:
+        return self.vector * self.warps * WARP_SIZE * self.sms * self.loads
+
+
+def smallest_grid(draft: Draft, may_fold: bool = True) -> Grid:
+    """The first size that is large enough. SMs and warps grow first, and the vector last."""
+    problem, all_sms, widest = draft.problem, draft.device.sm_count, widest_vector(draft, may_fold)[0]
+    half, quarter, vector = cdiv(all_sms, 2), cdiv(all_sms, 4), min(TRANSPOSED_VECTOR, widest)
+    if is_variance(problem):  # slow to merge, so its tiles stay narrow, and its blocks small, for longer
+        grids = [
+            Grid(vector, SMALL_WARPS, quarter, TINY_LOADS, tiny=True),
+            Grid(vector, SMALL_WARPS, half, TINY_LOADS, tiny=True),
+            Grid(vector, SMALL_WARPS, all_sms, TINY_LOADS, tiny=True),
+            Grid(vector, SMALL_WARPS, half, ON_CHIP_LOADS),
+        ]
+    else:
+        grids = [
+            Grid(1, SMALL_WARPS, half, ON_CHIP_LOADS, tiny=True),
+            Grid(vector, SMALL_WARPS, half, ON_CHIP_LOADS // 2),
+            Grid(vector, MEDIUM_WARPS, half, ON_CHIP_LOADS // 2),
+        ]
+    grids += [Grid(wider, MEDIUM_WARPS, all_sms, ON_CHIP_LOADS) for wider in powers_of_two(vector, widest)]
+    elements = problem.reduce_size * problem.keep_size
+    return next((grid for grid in grids if elements <= grid.elements), grids[-1])
+
+
+def choose_vector_up_to(draft: Draft, wanted: int, may_fold: bool = True) -> int:
+    widest, reason = widest_vector(draft, may_fold)
+    if wanted < widest:
+        reason = f"a small input: {widest} would be legal, but each element of a vector adds state to merge"
+    return draft.choose("vectorize_factor", min(wanted, widest), reason)
+
+
+def on_chip_width(draft: Draft, grid: Grid) -> Width:
+    """Each block reads all the partials of its tile, so the smaller the input, the narrower the tile."""
+    problem = draft.problem
+    if grid.tiny:
+        return width_for(draft, SECTOR_BYTES // 2, "a tiny input: half a sector leaves the fewest partials")
+    if grid.vector * problem.itemsize == MAX_ACCESS_BYTES:
+        if problem.reduce_size * problem.keep_size <= grid.elements and _has_few_wide_tiles(draft):
+            return width_for(
+                draft, SECTOR_BYTES, "short rows: wider tiles would have too many partials to poll"
+            )
+        return width_for(draft, 2 * SECTOR_BYTES, "two sectors wide: a balance of DRAM bursts and partials")
+    if problem.foldable and grid.warps == MEDIUM_WARPS and not is_variance(problem):
+        width = 2 * SECTOR_BYTES // problem.itemsize
+        splits = grid.sms * width / problem.keep_size
+        if splits * width <= MOST_SLOTS_IN_FLIGHT * grid.warps * WARP_SIZE:  # one round of polling
+            return width_for(draft, 2 * SECTOR_BYTES, "long rows leave few partials, even two sectors wide")
+    return width_for(draft, SECTOR_BYTES, "a small input: one sector wide, which leaves few partials")
+
+
+def _has_few_wide_tiles(draft: Draft) -> bool:
+    """Whether tiles that are two sectors wide would be so few that each had too many splits.
+
+    Only rows of under a cache line count. Longer ones lose more by narrow tiles than they gain.
+    """
+    problem = draft.problem
+    size = row_bytes(draft)
+    tiles = size // gcd(size, 2 * SECTOR_BYTES)  # once rows are folded
+    return size < LINE_BYTES and tiles <= FEW_TILES and problem.foldable and not draft.params.grouped
+
+
+def choose_on_chip_warps(draft: Draft, grid: Grid) -> None:
+    p, tiles, all_sms = draft.params, draft.geometry.tiles, draft.device.sm_count
+    splits = grid.sms // tiles
+    polled_per_thread = splits * p.row_fold * p.tile_width / (grid.warps * WARP_SIZE)
+    if grid.warps == SMALL_WARPS:
+        if polled_per_thread > FEW_PARTIALS and not grid.tiny:
+            choose_warps(draft, MEDIUM_WARPS, "a small input with many partials: more threads poll for them")
+        elif splits == 2 and _pair_fits_one_block(draft, grid):
+            choose_warps(draft, MEDIUM_WARPS, "one block in place of two small ones, which would exchange")
+        else:
+            choose_warps(draft, SMALL_WARPS, "a small input: few warps merge their results sooner")
+    elif grid.sms == all_sms and not fills(tiles, all_sms):
+        choose_warps(draft, SMALL_WARPS, "two small blocks an SM: one each would leave many SMs idle")
+    elif grid.sms == all_sms and polled_per_thread > most_polled_per_thread(draft.device):
+        choose_warps(draft, SMALL_WARPS, "two small blocks an SM share out the merging of many partials")
+    else:
+        choose_warps(draft, MEDIUM_WARPS, "one block an SM, which leaves the fewest partials")
+
+
+def _pair_fits_one_block(draft: Draft, grid: Grid) -> bool:
+    """Whether one medium block can do the work of a tile's two small ones, and then needs no exchange."""
+    p = draft.params
+    return grid.warps == SMALL_WARPS and p.row_fold == 1 and not (grid.tiny or p.grouped)
+
+
+def choose_registers_to_hold(draft: Draft) -> None:
+    geometry, warps = draft.geometry, draft.params.num_warps
+    # Tiles that share a group must be resident together, which many registers could prevent.
+    too_many_tiles = geometry.reach > 1 and geometry.tiles * warps > draft.device.sm_count * MEDIUM_WARPS
+    if warps <= MEDIUM_WARPS and not too_many_tiles:
+        reason = "few threads with many registers keep the most data on chip"
+        draft.choose("register_limit", MAX_REGISTERS_PER_THREAD, reason)
+    else:
+        choose_usual_registers(draft)
+
+
+def choose_on_chip_splits(draft: Draft, grid: Grid) -> None:
+    if "reentrant" in draft.pins or "entrances" in draft.pins:
+        choose_splits_by_model(draft)
+        return
+    blocks, tiles = grid.sms * cdiv(grid.warps, draft.params.num_warps), draft.geometry.tiles
+    splits = clamp(blocks // tiles, 1, draft.geometry.max_splits)
+    if splits == 2 and _pair_fits_one_block(draft, grid):
+        splits = 1
+    reason = f"{splits * tiles} blocks have threads enough; more would only add partials"
+    draft.choose("grid_splits", splits, reason)

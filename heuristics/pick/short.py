@@ -1,0 +1,101 @@
+"""Steps for columns or groups with so few rows that one block reads them all."""
+
+from heuristics.arithmetic import cdiv, ceil_pow2, clamp
+from heuristics.device import LINE_BYTES, SECTOR_BYTES, WARP_SIZE
+from heuristics.model.resources import REGISTER_BYTES
+from heuristics.params import varied
+from heuristics.pick.draft import Draft
+from heuristics.pick.facts import (
+    LARGE_WARPS,
+    MEDIUM_WARPS,
+    USUAL_REGISTER_LIMIT,
+    fits_on_chip,
+    is_plain,
+)
+from heuristics.pick.on_chip import (
+    ON_CHIP_LOADS,
+    choose_registers_to_hold,
+    choose_vector_up_to,
+    smallest_grid,
+)
+from heuristics.pick.outer_tile import (
+    FEWEST_COLUMN_LOADS,
+    Width,
+    choose_warps,
+    row_bytes,
+    widest_vector,
+    width_for,
+)
+from heuristics.pick.residency import choose_usual_registers, most_held_tiles
+from heuristics.pick.splits import choose_splits_by_model
+
+# One block reads a narrow strip of this many rows in the 0.5 µs that polling for partials costs.
+SHORT_COLUMN = 512
+# A plain reduction counts arrivals at a flag instead, which costs twice that.
+SHORT_PLAIN_COLUMN = 1024
+
+
+def are_columns_short(draft: Draft) -> bool:
+    problem, pins = draft.problem, draft.pins
+    if pins.get("cooperative") or pins.get("grid_splits", 1) > 1 or not problem.accumulators:
+        return False
+    return problem.reduce_size <= (SHORT_PLAIN_COLUMN if is_plain(problem) else SHORT_COLUMN)
+
+
+def choose_short_vector(draft: Draft) -> int:
+    """For a normalization on chip, the narrowest with which a medium block has few enough loads."""
+    problem = draft.problem
+    if is_plain(problem) or not fits_on_chip(problem, draft.device):
+        return draft.choose("vectorize_factor", *widest_vector(draft, may_fold=False))
+    tile_elements = problem.reduce_size * cdiv(_spread_bytes(draft), problem.itemsize)
+    vector = ceil_pow2(cdiv(tile_elements, MEDIUM_WARPS * WARP_SIZE * ON_CHIP_LOADS))
+    grid = smallest_grid(draft, may_fold=False)
+    if grid.sms == draft.device.sm_count and not grid.tiny:  # enough data that wide loads begin to pay
+        vector = max(vector, grid.vector // 2)
+    return choose_vector_up_to(draft, vector, may_fold=False)
+
+
+def short_width(draft: Draft) -> Width:
+    reason = "few rows: narrow tiles spread out with no exchange"
+    return width_for(draft, max(_spread_bytes(draft), draft.problem.itemsize), reason, may_fold=False)
+
+
+def _spread_bytes(draft: Draft) -> int:
+    """The width that gives half of the SMs a tile. A plain reduction takes all, if that splits no sector."""
+    size = ceil_pow2(cdiv(2 * row_bytes(draft), draft.device.sm_count))
+    if is_plain(draft.problem) and size > SECTOR_BYTES:
+        size //= 2
+    return clamp(size, REGISTER_BYTES, LINE_BYTES)
+
+
+def choose_short_warps(draft: Draft) -> None:
+    problem, p = draft.problem, draft.params
+    vectors = problem.reduce_size * p.tile_width // p.vectorize_factor
+    loads = FEWEST_COLUMN_LOADS
+    if not (is_plain(problem) or p.grouped or fits_on_chip(problem, draft.device)):
+        # Many blocks follow each other on an SM. The more that each thread holds, the more is in flight.
+        usual = varied(p, {"register_limit": USUAL_REGISTER_LIMIT})
+        loads = clamp(most_held_tiles(problem, usual), loads, ON_CHIP_LOADS)
+    wanted = ceil_pow2(cdiv(vectors, loads * WARP_SIZE))
+    # A block that has its SM to itself needs more warps to keep as many loads in flight.
+    alone = is_plain(problem) and draft.geometry.tiles <= draft.device.sm_count
+    warps = min(wanted, LARGE_WARPS if alone else MEDIUM_WARPS)
+    warps = max(warps, cdiv(p.tile_width, p.vectorize_factor * WARP_SIZE))
+    reason = f"few rows: the fewest warps that leave a thread at most {loads} loads"
+    if warps != wanted:
+        reason = "more warps would be slow to merge" if warps < wanted else "as many as span the tile"
+    choose_warps(draft, warps, reason)
+
+
+def choose_short_registers(draft: Draft) -> None:
+    if is_plain(draft.problem) or not fits_on_chip(draft.problem, draft.device):
+        choose_usual_registers(draft)
+    else:
+        choose_registers_to_hold(draft)
+
+
+def choose_no_split(draft: Draft) -> None:
+    if draft.params.row_fold > 1 or draft.params.reentrant:  # by a pin
+        choose_splits_by_model(draft)
+    else:
+        draft.choose("grid_splits", 1, "one block reads so few rows sooner than several could exchange")
