@@ -62,14 +62,15 @@ def prepare(module: fx.GraphModule, settings: Settings, options: Mapping[str, An
     own: dict[str, Any] = {
         POST_GRAD: _PostGradPass(settings, record, compiling.graph_passes(POST_GRAD, options))
     }
-    # With dynamic shapes, Inductor leaves a GPU's layouts alone. It turns a CPU's, and fails on our views.
+    # With dynamic shapes, Inductor does not turn a GPU's tensors channels-last. On a CPU it does,
+    # and then fails on the views that `respell` makes.
     if any(_is_dynamic_on_cpu(node, settings) for node in module.graph.nodes):
         own["layout_optimization"] = False
     return own
 
 
 def _is_dynamic_on_cpu(node: fx.Node, settings: Settings) -> bool:
-    """Only where the CPU stands in for a GPU."""
+    """Whether the node gives a tensor of symbolic size, on a CPU that stands in for a GPU."""
     tensor = tensor_of(node)
     if tensor is None or not tensor.is_cpu or wrong_device(tensor.device, settings, runs=not op.observers):
         return False

@@ -56,7 +56,7 @@ def _group_norm(
 
 
 def _turned_back(y: Tensor, order: list[int]) -> Tensor:
-    """Undoes `permute(order)`. Like torch's own result it is no view, and Inductor drops the copy."""
+    """Undoes `permute(order)`. It copies, as torch's own result is no view. Inductor drops that copy."""
     return y.permute([order.index(dim) for dim in range(y.dim())]).clone()
 
 
