@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from heuristics.problem.named_ops import BACKWARD, PLAIN_OPS, SOFTMAXES
+from heuristics.problem.named_ops import BACKWARD, CHANNEL_NORMS, PLAIN_OPS, ROW_NORMS, SOFTMAXES
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.reducers import EXPONENTIALS
 from schedulers.ir.value import SHARE, Value, moments, reduce, scalar, tensor, where
@@ -191,6 +191,8 @@ def named(op: str) -> Fusion:
         return plain(name)
     if name in SOFTMAXES:
         return softmax_backward(name) if backward else softmax(name)
+    if name not in (*CHANNEL_NORMS, *ROW_NORMS):
+        raise ValueError(f"no formula for an op named {op!r}")
     kind = Norm(name, bias=name != "rms_norm")
     return norm_backward(kind, True, kind.bias) if backward else norm(kind, name == "batch_norm")
 

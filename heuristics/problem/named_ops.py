@@ -41,7 +41,8 @@ def describe(op: str, shape: tuple[int, ...], x: Operand, dims: Dims, groups: in
         others = ", integers and bools" * (op in INTEGER_OPS)
         raise ValueError(f"{op} takes {', '.join(ITEMSIZE)}{others}, not {x.dtype}")
     if (groups is None) == (name == "group_norm"):
-        raise ValueError("group norm needs groups, and no other op takes them")
+        missing = "group norm needs groups: give their number"
+        raise ValueError(missing if groups is None else f"only group norm takes groups, and this is {op}")
     if name in PLAIN_OPS:
         every = dims is None or dims in ((), [])
         return _plain(name, shape, x, checked_dims(range(len(shape)) if every else dims or 0, len(shape)))

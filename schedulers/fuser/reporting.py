@@ -32,7 +32,8 @@ class Decision:
 
     def __str__(self) -> str:
         what = f"{' + '.join((self.op, *self.fused))} {'×'.join(map(str, self.shape))}"
-        lines = [f"{'taken' if self.taken else 'left '} {self.layer}: {what}"]
+        layer = f"layer {self.layer}" if self.layer.isdigit() else self.layer  # "taken 0" reads as a count
+        lines = [f"{'taken' if self.taken else 'left '} {layer}: {what}"]
         details = {"": self.reason, "forward: ": self.params, "backward: ": self.backward_params}
         return "\n      ".join(lines + [f"{title}{detail}" for title, detail in details.items() if detail])
 

@@ -49,7 +49,7 @@ Models = Annotated[
     ),
 ]
 Layers = Annotated[bool, Option("--layers", help="Time the models' normalizations, each by itself, instead.")]
-Force = Annotated[bool, Option("--force", help="Have the fuser take all that it can run.")]
+Force = Annotated[bool, Option("--force", help="Have the backend take all that it can run.")]
 Profile = Annotated[
     bool, Option("--profile", help="Also list the time of each kernel in a step or a region.")
 ]
@@ -80,7 +80,7 @@ Timer = Annotated[
     str,
     _choice(
         "timer",
-        "A CUDA graph with a foreign kernel before each call, or with none; CUDA events; or kernel time.",
+        "A CUDA graph with a tiny kernel before each call, or with none; CUDA events; or kernel time.",
     ),
 ]
 L2 = Annotated[str, _choice("l2", "Rotate over input sets, reuse one, or flush the cache before each call.")]

@@ -104,7 +104,7 @@ def test_only_full_size_operands_narrow_the_access(other, factor):
         (("batch_norm", (4, 4), "float16"), {"dims": (1,)}, r"reduces the axes \(0,\)"),
         (("group_norm", (4, 6), "float16"), {}, "needs groups"),
         (("group_norm", (4, 6), "float16"), {"groups": 4}, "divides 6 channels"),
-        (("layer_norm", (4, 6), "float16"), {"groups": 2}, "no other op takes them"),
+        (("layer_norm", (4, 6), "float16"), {"groups": 2}, "only group norm takes groups"),
     ],
 )
 def test_bad_input_names_its_cause(arguments, options, cause):
