@@ -1,6 +1,6 @@
-"""This checkout's channels-last batch norm beside another's, untuned. Needs a GPU.
+"""This checkout's ops beside another's, untuned. Needs a GPU.
 
-python benchmarks/kernel_time.py OTHER_CHECKOUT [SUITE]
+python benchmarks/kernel_time.py OTHER_CHECKOUT [SUITE ...]
 
 Each checkout has a process of its own, and they take turns at the GPU.
 """
@@ -23,33 +23,54 @@ BANDS_MB = (0, 20, 110, math.inf)
 ROTATED_BYTES, MOST_SETS = 200 << 20, 32
 
 
-def graphs(shape):
-    """Forward and backward, and the calls in each."""
+def op_call(size, dtype):
+    """The op as a function of x, and its trained parameters."""
     import torch
 
     from schedulers import functional
 
-    def images():
-        return torch.randn(shape, device="cuda").half().to(memory_format=torch.channels_last)
+    name, channels = size["op"], size["shape"][1]
+    op, kind = getattr(functional, name), torch.float32 if name == "batch_norm" else dtype
+    if not name.endswith("_norm"):
+        return lambda x: op(x, size["dims"][0]), []
+    count = 1 if name == "rms_norm" else 2
+    trained = [torch.ones(channels, dtype=kind, device="cuda", requires_grad=True) for _ in range(count)]
+    if name == "batch_norm":
+        running = [torch.ones(channels, device="cuda") for _ in range(2)]
+        return lambda x: op(x, *running, *trained, True), trained
+    return lambda x: op(x, size["groups"] or (channels,), *trained), trained
 
-    count = max(2, min(MOST_SETS, ROTATED_BYTES // images().nbytes))
-    xs, dys = [images().requires_grad_() for _ in range(count)], [images() for _ in range(count)]
-    running = [torch.ones(shape[1], device="cuda") for _ in range(2)]
-    affine = [torch.ones(shape[1], device="cuda", requires_grad=True) for _ in range(2)]
+
+def graphs(size):
+    """Forward and backward, and the calls in each. A plain reduction has only the first."""
+    import torch
+
+    dtype = torch.float16 if size["op"] == "batch_norm" else torch.bfloat16
+    layout = torch.channels_last if size["layout"] == "channels_last" else torch.contiguous_format
+
+    def drawn():
+        return torch.randn(size["shape"], dtype=dtype, device="cuda").to(memory_format=layout)
+
+    count, (op, trained) = max(2, min(MOST_SETS, ROTATED_BYTES // drawn().nbytes)), op_call(size, dtype)
+    both_ways = size["op"].endswith(("_norm", "softmax"))
+    xs = [drawn().requires_grad_(both_ways) for _ in range(count)]
+    dys = [drawn() for _ in range(count * both_ways)]
 
     def forward():
-        return [functional.batch_norm(x, *running, *affine, True) for x in xs]
+        return [op(x) for x in xs]
 
     def backward(ys):
-        return [torch.autograd.grad(y, (x, *affine), dy) for x, y, dy in zip(xs, ys, dys, strict=True)]
+        return [torch.autograd.grad(y, (x, *trained), dy) for x, y, dy in zip(xs, ys, dys, strict=False)]
 
     backward(forward())  # compiles
     first, second, stream = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph(), torch.cuda.current_stream()
     with torch.cuda.graph(first, stream=stream):
         ys = forward()
+    if not both_ways:
+        return [(first, count, (xs, ys))]
     with torch.cuda.graph(second, stream=stream):
         gradients = backward(ys)
-    return [(graph, count, (xs, dys, running, affine, ys, gradients)) for graph in (first, second)]
+    return [(graph, count, (xs, dys, op, ys, gradients)) for graph in (first, second)]
 
 
 def timed(graph, count):
@@ -66,18 +87,18 @@ def timed(graph, count):
 
 
 def serve():
-    """Answers each line that it reads. A shape is prepared, and `null` is timed both ways, in µs."""
+    """Answers each line that it reads. A size is prepared, and `null` times it, in µs."""
     import torch
 
     torch.cuda.set_stream(torch.cuda.Stream())
     cases = []
-    for shape in map(json.loads, sys.stdin):
-        if shape:
+    for size in map(json.loads, sys.stdin):
+        if size:
             cases.clear()
             gc.freeze()  # each capture collects garbage, and would walk all of torch
-            cases += graphs(shape)
+            cases += graphs(size)
             torch.cuda.synchronize()
-        answer = torch.cuda.get_device_name() if shape else [timed(graph, count) for graph, count, _ in cases]
+        answer = torch.cuda.get_device_name() if size else [timed(graph, count) for graph, count, _ in cases]
         print(json.dumps(answer), flush=True)
 
 
@@ -87,29 +108,33 @@ def ask(sides, request):
     return [json.loads(side.stdout.readline()) for side in sides]
 
 
-def main(other, suite="sample"):
+def compare(sides, suite):
     import shmoo
 
-    sizes = {size.key: size for size in shmoo.shapes(suite=suite) if size.is_usual}.values()
+    sizes, gains = {size.key: size for size in shmoo.shapes(suite=suite)}.values(), []
+    for size in sorted(sizes, key=lambda size: size.rows * size.c):
+        card, _ = ask(sides, vars(size) | {"shape": size.tensor_shape})
+        rounds = [[ask([side], None)[0] for side in sides] for _ in range(ROUNDS)]
+        ways, megabytes = np.median(rounds, 0).T, 2e-6 * size.rows * size.c
+        gains.append((megabytes, [*ways[:, 0] / ways[:, 1], math.nan][:2]))
+        times = "".join(f"{there:11.2f}{here:9.2f}{there / here:7.3f}" for there, here in ways)
+        print(f"{size!s:50}{megabytes:8.1f}{times}", flush=True)
+    print(f"{suite} on {card}: geometric means of the speed-up, forward and backward")
+    for least, most in (*pairwise(BANDS_MB), (0, math.inf)):
+        if band := [gain for megabytes, gain in gains if least <= megabytes < most]:
+            means = np.exp(np.log(np.ma.masked_invalid(band)).mean(0)).compressed()
+            print(f"{least} to {most} MB, {len(band)} sizes: {' / '.join(f'{m:.3f}' for m in means)}")
+
+
+def main(other, *suites):
     command, pipes = [sys.executable, __file__, "--serve"], subprocess.PIPE
     sides = [
         subprocess.Popen(command, stdin=pipes, stdout=pipes, text=True, env=os.environ | {"PYTHONPATH": root})
         for root in (os.path.abspath(other), str(Path(__file__).parents[1]))
     ]
     print("Size, MB; then forward and backward: µs there, µs here, and the speed-up")
-    gains = []
-    for size in sorted(sizes, key=lambda size: size.rows * size.c):
-        card, _ = ask(sides, size.tensor_shape)
-        rounds = [[ask([side], None)[0] for side in sides] for _ in range(ROUNDS)]
-        ways, megabytes = np.median(rounds, 0).T, 2e-6 * size.rows * size.c
-        gains.append((megabytes, ways[:, 0] / ways[:, 1]))
-        times = "".join(f"{there:11.2f}{here:9.2f}{there / here:7.3f}" for there, here in ways)
-        print(f"{size!s:18}{megabytes:8.1f}{times}", flush=True)
-    print(f"{card}: geometric means of the speed-up, forward and backward")
-    for least, most in (*pairwise(BANDS_MB), (0, math.inf)):
-        if band := [gain for megabytes, gain in gains if least <= megabytes < most]:
-            forward, backward = np.exp(np.log(band).mean(0))
-            print(f"{least} to {most} MB, {len(band)} sizes: {forward:.3f} / {backward:.3f}")
+    for suite in suites or ["sample"]:
+        compare(sides, suite)
     for side in sides:
         side.communicate()
 
