@@ -135,7 +135,9 @@ class Resolver:
             return None
         target = next(arg for arg in hits[0].args if arg is not place)
         present = (target >= 0) & (target < self._count) & target.floor().eq(target)
-        return where(present, terms[0] + terms[1] * (self._count - 1), terms[1] * self._count)
+        return where(
+            present, terms[0] + _repeated(terms[1], self._count - 1), _repeated(terms[1], self._count)
+        )
 
     def by_results(self, fusion: Fusion, sets: Sequence[Collection[int]], names: Collection[str]) -> Fusion:
         """Where it can, has the second sums in `names` add up one value for each result."""
@@ -148,7 +150,7 @@ class Resolver:
             term, number = summand(total), axis_set(total)
             if term not in tiled:
                 copies = prod(self.shape[axis] for axis in self.dims if axis in sets[number - 1])
-                return total if copies == 1 else (term * copies).sum(number)
+                return total if copies == 1 else _repeated(term, copies).sum(number)
             # A running sum is cheaper than a last pass that nothing else needs.
             free = term.sum() in fusion.values or (term.stage < depth and not last)
             return term.sum().sum(number) if free else total
@@ -159,6 +161,11 @@ class Resolver:
             if not self.tiled(list(walk(map(summand, sums.values()), through_reductions=False))):
                 outputs |= substituted({name: outputs[name]}, sums)
         return Fusion(fusion.name, **outputs)
+
+
+def _repeated(term: Value, times: int) -> Value:
+    """The sum of that many copies. Like any sum of integers it is int64, since a narrower type would wrap."""
+    return term * constant(times).to("int64")
 
 
 def _checked_axis(axis: int, rank: int) -> int:

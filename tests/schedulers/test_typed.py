@@ -215,6 +215,16 @@ def test_a_variance_and_a_softmax_that_are_spelled_out_take_one_reduction():
             assert_close(run(value, 1, {"persistent": persistent}, x=data), expected)
 
 
+@pytest.mark.parametrize(("dtype", "number"), [(torch.int8, 100), (torch.int32, 2**30)])
+def test_a_sum_that_becomes_a_product_does_not_wrap(dtype, number):
+    tensors = {"x": randn(2, 9), "i": on_device([[number], [3]], dtype)}
+    hot = where(index(1).eq(i), i + 1, i).sum()
+    fusion = Fusion("f", y=x - x.mean(), total=i.sum(axis_set=1), hot=hot)
+    results = plan(fusion, tensors, 1, second_dims=(0, 1)).run(**tensors)
+    assert results["total"].tolist() == [[9 * (number + 3)]]
+    assert results["hot"].tolist() == [[9 * number], [28]]
+
+
 def test_a_sum_of_a_one_hot_row_takes_no_pass():
     data, target = randn(3, 9), on_device([[2], [8], [-100]])
     hot = where(index(1).eq(i), 2.0, 0.25)
