@@ -26,6 +26,8 @@ SECTOR_BYTES = 32  # the least that L2 and DRAM move
 LINE_BYTES = 128
 # From Hopper on, a kernel can be launched while the one before it drains.
 OVERLAP_CAPABILITY = (9, 0)
+# From Hopper on, up to this many blocks can start together as a cluster, and read each other's shared memory.
+CLUSTER_CAPABILITY, MAX_CLUSTER_BLOCKS = (9, 0), 8
 
 SHARES = ("dram_efficiency", "usable_l2", "exposed_share")
 
@@ -113,6 +115,10 @@ class Device:
             least = _LEAST.get(field.name, 1)
             if field.type is int and (type(value) not in (int, _Assumed) or value < least):
                 raise ValueError(f"{field.name} must be a whole number of at least {least}, not {value!r}")
+
+    @property
+    def has_clusters(self) -> bool:
+        return self.compute_capability >= CLUSTER_CAPABILITY
 
     @property
     def bandwidth_is_assumed(self) -> bool:

@@ -17,6 +17,7 @@ _EXCHANGES = {
     "last_arriver": "one launch, in which the last block to arrive combines the partial results",
     "barrier": "one cooperative launch, with a grid barrier after each reduction",
     "mailbox": "one cooperative launch, in which blocks poll for tagged partial results",
+    "cluster": "one launch, in which the blocks of a cluster read each other's partial results",
     "launches": "a launch for each pass",
 }
 
@@ -54,10 +55,11 @@ class Explanation:
         predicted = prediction(geometry, self.device)
         parts = ", ".join(f"{name} {us:.1f}" for name, us in predicted.parts.items() if round(us, 1))
         adds_up = geometry.partial_sums and not self.params.finishes_sums
+        exchange = "cluster" if self.params.clustered else geometry.exchange
         lines = [
             f"Grid {geometry.grid[0]} × {geometry.grid[1]} of {geometry.threads} threads; tiles of "
             f"{geometry.keep_tile} kept × {geometry.reduce_tile} reduced.",
-            f"{'The reduction' if adds_up else 'It'} takes {_EXCHANGES[geometry.exchange]}.",
+            f"{'The reduction' if adds_up else 'It'} takes {_EXCHANGES[exchange]}.",
         ]
         if adds_up:
             lines.append("One more, small launch then adds up the blocks' partial second sums.")

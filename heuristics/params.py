@@ -58,6 +58,10 @@ class ReductionParams:
     """Rows start at any address. The aligned middle of each is read in vectors, and its ends one by one."""
     finishes_sums: bool = False
     """The last block to finish adds up the second sums, which otherwise take a launch of their own."""
+    clustered: bool = False
+    """The blocks that share a reduction start as a cluster, and exchange through their shared memory.
+    The schedule is just as legal without it."""
+    # A new field goes last: exported programs store the values in this order.
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -129,6 +129,7 @@ class _Space:
         yield tile | {"row_fold": 1}
         yield {"cooperative": not pick.cooperative}
         yield {"grid_splits": 1}
+        yield {"clustered": not pick.clustered}
         yield from (grid | {"exchange_hops": hops} for hops in (0, 1, 2))
         yield tile | {"register_limit": USUAL_REGISTER_LIMIT}
         yield {"grouped": not pick.grouped}

@@ -96,7 +96,7 @@ def compare(db: PathLike | None = None) -> list[Comparison]:
     """One comparison for each card, set of versions and timer in `db`, the latest first.
 
     With no `db`, this and the functions below read the last local GPU sweep, or else the H100 recording.
-    "h100", "h100-ops", "h100-held-out" and "h200" name the recordings that ship.
+    A recording that ships is read by its name, such as "h100" or "h200-regions".
     """
     return comparisons(*store.read(locate(db).path))
 

@@ -83,6 +83,7 @@ def random_params(random, problem, device, splits=(1, 2, 3, 5)):
     for field, values in {
         "grouped": (False, True, True),
         "peeled": (False, True),
+        "clustered": (False, False, True),
         "grid_splits": splits,
         **PIN_VALUES,
     }.items():

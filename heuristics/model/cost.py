@@ -18,6 +18,8 @@ from heuristics.problem import Problem
 
 SCHEDULERS_PER_SM = 4
 INSTRUCTIONS_PER_VALUE = 2
+# Words that go from SM to SM take this share of the time of a store to L2 and a poll for it.
+CLUSTER_SHARE = 0.5
 
 
 class Work(NamedTuple):
@@ -46,6 +48,7 @@ class Work(NamedTuple):
     exchange: Exchange
     exchanges: int
     relayed: bool
+    clustered: bool
     partials: float
     """That a thread reads in each exchange."""
     blocks: int
@@ -116,6 +119,7 @@ def work_of(geometry: Geometry, device: Device) -> Work:
         exchange=exchange,
         exchanges=len(problem.accumulators) * turns * (exchange != "none"),
         relayed=p.exchange_hops == 2,
+        clustered=p.clustered,
         partials=geometry.partials * merged / geometry.threads,
         blocks=geometry.blocks,
         loads_ahead=loads_ahead(p),
@@ -125,7 +129,8 @@ def work_of(geometry: Geometry, device: Device) -> Work:
 def predict(work: Work, costs: Costs) -> Prediction:
     launch = costs.launch_us + (work.launches - 1) * costs.next_launch_us
     waiting = {"mailbox": costs.poll_us, "barrier": costs.grid_barrier_us, "last_arriver": costs.arrival_us}
-    each = waiting.get(work.exchange, 0) + work.relayed * costs.relay_us
+    wait = waiting.get(work.exchange, 0) * (CLUSTER_SHARE if work.clustered else 1)
+    each = wait + work.relayed * costs.relay_us
     exchange = work.exchanges * (each + work.partials * costs.partial_us + work.blocks * costs.crowding_us)
 
     # A later pass reads backwards, so it finds the tail of the stream still in L2.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from heuristics.arithmetic import is_pow2
 from heuristics.device import (
     MAX_ACCESS_BYTES,
+    MAX_CLUSTER_BLOCKS,
     MAX_GRID_X,
     MAX_GRID_Y,
     MAX_REGISTERS_PER_THREAD,
@@ -81,6 +82,7 @@ def _within(field: str, least: int, most: int) -> None:
 
 _TILE = "vectorize_factor tile_width row_fold num_warps rows_per_thread"
 _GRID = f"{_TILE} grid_splits entrances"
+_RESIDENCY = "persistent unroll_factor num_stages shared_tiles"
 
 
 @rule("reduction kind", "fastest_dim")
@@ -264,6 +266,38 @@ def _polls(problem: Problem, device: Device, p: ReductionParams, g: Geometry) ->
     return f"exchange_hops={p.exchange_hops} waits for other blocks, which needs cooperative=True"
 
 
+@rule("clusters", "clustered")
+def _has_clusters(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    if not p.clustered or device.has_clusters:
+        return None
+    return "clustered=True, but this device has no clusters"
+
+
+@rule("clusters", "clustered cooperative exchange_hops")
+def _cluster_waits(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    if not p.clustered or (p.cooperative and p.exchange_hops == 1):
+        return None
+    return "a cluster's blocks read each other's partials, which needs cooperative=True and exchange_hops=1"
+
+
+@rule("clusters", f"{_TILE} grid_splits clustered")
+def _cluster_size(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    if not p.clustered:
+        return None
+    if p.row_fold * g.reach > 1:
+        return "a cluster serves one output tile, so rows cannot be folded, and no group may span two tiles"
+    if p.grid_splits <= MAX_CLUSTER_BLOCKS:
+        return None
+    return f"grid_splits={p.grid_splits}, but a cluster has at most {MAX_CLUSTER_BLOCKS} blocks"
+
+
+@rule("clusters", "clustered flip_grid")
+def _cluster_axis(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    if not p.clustered or p.flip_grid:
+        return None
+    return "a cluster lies along grid x, which needs flip_grid=True"
+
+
 @rule("resident blocks", f"{_GRID} register_limit cooperative")
 def _resident(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     most = resident_blocks(device, p)
@@ -277,6 +311,8 @@ def _resident(problem: Problem, device: Device, p: ReductionParams, g: Geometry)
 
 @rule("persistence", "persistent")
 def _can_persist(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    if problem.is_elementwise:  # a block's tiles need not wait for any others
+        return None
     if p.persistent and problem.passes == 1:
         return "persistent=True, but a plain reduction has no epilogue to keep data for"
     needed = problem.input_bytes // problem.keep_size
@@ -385,7 +421,7 @@ def _shared_in_one_launch(problem: Problem, device: Device, p: ReductionParams, 
     return "shared memory does not outlive a launch: shared_tiles needs cooperative=True across blocks"
 
 
-@rule("shared memory", f"{_GRID} register_limit cooperative persistent unroll_factor num_stages shared_tiles")
+@rule("shared memory", f"{_GRID} register_limit cooperative clustered {_RESIDENCY}")
 def _shared_memory(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     shared, needed = shared_bytes(g), g.blocks if p.cooperative else 1
     if needed <= resident_blocks(device, p, shared):

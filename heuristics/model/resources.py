@@ -8,6 +8,7 @@ from heuristics.problem import Problem
 from heuristics.problem.body import LIGHT_INSTRUCTIONS
 
 REGISTER_BYTES = 4
+WORD_BYTES = 8  # blocks exchange their state in pieces of this size
 REGISTER_GRANULE = 8  # a thread's registers are allocated in eights
 REGISTER_BANKS = 4  # an SM's register file is four quarters, and a warp lives in one
 BASE_REGISTERS = 28  # pointers, indices and temporaries, as read from kernels compiled for sm_90
@@ -151,10 +152,17 @@ def slot_bytes(geometry: Geometry) -> int:
 
 
 def copied_bytes(geometry: Geometry) -> int:
-    """The shared memory that a block fills with copies of its own: tiles that stay, or the next wave's."""
+    """Shared memory that Triton does not know of: tiles that stay, the next wave's, or a cluster's words."""
     params = geometry.params
     slots = params.held_tiles if loads_ahead(params) else params.shared_tiles
-    return slots and slots * slot_bytes(geometry)
+    return (slots and slots * slot_bytes(geometry)) + (params.clustered and _word_bytes(geometry))
+
+
+def _word_bytes(geometry: Geometry) -> int:
+    """Room for every stage's state, and twice that in a loop."""
+    problem = geometry.problem
+    words = sum(cdiv(count * problem.accumulator_itemsize, WORD_BYTES) for count in problem.accumulators)
+    return (1 + geometry.params.reentrant) * words * geometry.tile_results * WORD_BYTES
 
 
 def prefetches(problem: Problem, params: ReductionParams) -> bool:

@@ -7,10 +7,16 @@ from typing import Any, TypeVar
 from heuristics.device import Device
 from heuristics.model.geometry import Geometry
 from heuristics.model.legality import RULES, Rule
-from heuristics.params import FIELD_TYPES, ReductionParams, varied
+from heuristics.params import ReductionParams, varied
 from heuristics.problem import Problem
 
 Value = TypeVar("Value", bound=int)
+
+_FIRST = ["fastest_dim", "grouped", "peeled"]
+_TILE = ["vectorize_factor", "tile_width", "row_fold", "num_warps", "rows_per_thread", "register_limit"]
+_GRID = ["grid_splits", "cooperative", "exchange_hops", "reentrant", "entrances", "flip_grid", "clustered"]
+_RESIDENCY = ["persistent", "unroll_factor", "cached_tiles", "num_stages", "shared_tiles"]
+CHOICE_ORDER = [*_FIRST, *_TILE, *_GRID, *_RESIDENCY, "finishes_sums"]
 
 PINNED = "pinned by the caller"
 _DEFAULTS = ReductionParams(fastest_dim=False)
@@ -33,8 +39,7 @@ class Breach(Exception):
 class Draft:
     """A field is settled once it is pinned or chosen. Until then, `params` has its default.
 
-    `grouped` and `peeled` come first, and `finishes_sums` last. A regime chooses every other field, in the
-    order in which `ReductionParams` declares them.
+    Fields are chosen in `CHOICE_ORDER`. A regime chooses all but the first three and the last.
     """
 
     def __init__(
@@ -94,7 +99,7 @@ class Draft:
 @cache
 def _rules_by_last_field(pinned: frozenset[str]) -> dict[str | None, list[Rule]]:
     """A rule is checked as soon as the last field that it reads is settled: under None, if all are pinned."""
-    order = [field for field in FIELD_TYPES if field not in {"fastest_dim", "grouped", "peeled", *pinned}]
+    order = [field for field in CHOICE_ORDER if field not in {*_FIRST, *pinned}]
     rules: dict[str | None, list[Rule]] = {field: [] for field in [None, *order]}
     for rule in RULES:
         rules[next((field for field in reversed(order) if field in rule.fields), None)].append(rule)

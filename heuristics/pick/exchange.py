@@ -4,8 +4,10 @@ from heuristics.arithmetic import cdiv, clamp
 from heuristics.device import KIB, MAX_GRID_Y, OVERLAP_CAPABILITY, Device
 from heuristics.model.geometry import Geometry
 from heuristics.model.resources import MOST_SLOTS_IN_FLIGHT, resident_blocks
+from heuristics.pick.clusters import clusters_in_a_wave, obstacle_to_cluster, obstacle_to_clustered_grid
 from heuristics.pick.draft import Draft
 from heuristics.pick.facts import is_plain
+from heuristics.problem import Problem
 
 # A mailbox slot carries 8 bytes of state, and a count needs none. More takes a second round of polling.
 MOST_POLLED_STATE_BYTES = 12
@@ -18,10 +20,15 @@ FEWEST_SUMMING_BLOCKS = 6
 
 
 def choose_exchange(draft: Draft) -> None:
-    """Settles `cooperative`, `exchange_hops`, `reentrant`, `entrances` and `flip_grid`."""
+    """Settles `cooperative`, `exchange_hops`, `reentrant`, `entrances`, `flip_grid` and `clustered`."""
     _choose_waiting(draft)
     _choose_entrances(draft)
-    _choose_flip(draft)
+    obstacle = obstacle_to_clustered_grid(draft, draft.geometry)
+    if obstacle:
+        _choose_flip(draft)
+    else:
+        draft.choose("flip_grid", True, "a cluster's blocks lie along grid x")
+    draft.choose("clustered", not obstacle, obstacle or "partials go from SM to SM, with no trip to L2")
 
 
 def _choose_waiting(draft: Draft) -> None:
@@ -37,7 +44,7 @@ def _choose_waiting(draft: Draft) -> None:
 
 
 def _choose_entrances(draft: Draft) -> None:
-    tiles, fewest = draft.geometry.tiles, fewest_entrances(draft.geometry, draft.device)
+    tiles, fewest = draft.geometry.tiles, fewest_entrances(draft, draft.geometry)
     if fewest == 1:
         draft.choose("reentrant", False, "every output tile has blocks of its own")
     elif draft.problem.sums_across:
@@ -77,8 +84,15 @@ def _choose_flip(draft: Draft) -> None:
         draft.choose("flip_grid", True, reason)
     elif p.grid_splits == 1:
         draft.choose("flip_grid", False, "there are no splits to put on grid x")
+    elif _streams_along_rows(draft.problem) and geometry.groups <= MAX_GRID_Y:
+        draft.choose("flip_grid", True, "splits on grid x: blocks that start together read along one row")
     else:
         draft.choose("flip_grid", False, "tiles on grid x: blocks that start together read adjacent memory")
+
+
+def _streams_along_rows(problem: Problem) -> bool:
+    """Whether nothing is reduced, and each row is one run of memory."""
+    return problem.is_elementwise and problem.fastest_dim and problem.run_length == problem.reduce_size
 
 
 def choose_finishing(draft: Draft) -> None:
@@ -102,6 +116,8 @@ def hops_for(geometry: Geometry, device: Device) -> tuple[int, str]:
     problem, partials = geometry.problem, geometry.partials
     if not geometry.params.cooperative:
         return 0, "no block waits for another"
+    if geometry.params.clustered:  # by a pin
+        return 1, f"a block reads its cluster's {partials} partials"
     if geometry.params.grouped:
         return 1, f"a block polls for the {partials} partials of each of its groups"
     if problem.state_size * problem.accumulator_itemsize > MOST_POLLED_STATE_BYTES:
@@ -117,11 +133,13 @@ def most_polled_per_thread(device: Device) -> float:
     return MOST_SLOTS_IN_FLIGHT * max(1, rounds)
 
 
-def fewest_entrances(geometry: Geometry, device: Device) -> int:
+def fewest_entrances(draft: Draft, geometry: Geometry) -> int:
     p, tiles = geometry.params, geometry.tiles
     # Blocks that wait must all be resident. And for a second sum, more blocks would only add partial sums.
     only_resident = p.cooperative or geometry.problem.sums_across
-    at_once = resident_blocks(device, p) // p.grid_splits if only_resident else tiles
+    at_once = resident_blocks(draft.device, p) // p.grid_splits if only_resident else tiles
+    if at_once < tiles and not obstacle_to_cluster(draft, geometry):
+        at_once = clusters_in_a_wave(draft, geometry, p.grid_splits) or at_once
     return _entrances_for(geometry, clamp(at_once, 1, MAX_GRID_Y if p.flip_grid else tiles))
 
 

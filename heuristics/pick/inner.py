@@ -7,13 +7,14 @@ and each thread loads one vector in each step. So a narrower tile means more loa
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp, floor_pow2
 from heuristics.device import (
     MAX_ACCESS_BYTES,
+    MAX_GRID_Y,
     MAX_REGISTERS_PER_THREAD,
     MAX_WARPS_PER_BLOCK,
     SECTOR_BYTES,
     WARP_SIZE,
 )
 from heuristics.display import counted
-from heuristics.model.resources import can_pipeline
+from heuristics.model.resources import can_pipeline, resident_blocks
 from heuristics.params import varied
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import choose_exchange
@@ -67,6 +68,26 @@ ROWS_FOR_SMALL_BLOCKS = 8
 LEAN_REGISTER_LIMIT = 64
 
 
+def elementwise_rows(draft: Draft) -> None:
+    """Rows with nothing to reduce, as in cross-entropy's backward. Each block does one batch of loads.
+
+    Blocks start in order, so the card then moves through memory as one stream. Long blocks would each
+    have a stream of their own, and the last of them would leave most SMs idle.
+    """
+    _choose_vector(draft)
+    _choose_tile(draft, most_warps=SMALL_WARPS)
+    choose_usual_registers(draft)
+    geometry, resident = draft.geometry, resident_blocks(draft.device, draft.params)
+    wanted = cdiv(THREAD_BYTES, max(1, _bytes_per_load(draft.problem, draft.params.vectorize_factor)))
+    loads = clamp(cdiv(geometry.tiles * geometry.max_splits, resident), 1, min(wanted, MANY_LOADS))
+    splits = min(cdiv(geometry.max_splits, loads), MAX_GRID_Y)
+    draft.choose("grid_splits", splits, f"a block takes {counted(loads, 'tile')}, and makes room for another")
+    choose_exchange(draft)
+    if draft.geometry.steps <= min(loads, most_held_tiles(draft.problem, draft.params)):
+        draft.choose("persistent", True, "with no loop, all of a block's loads start at once")
+    choose_residency(draft)
+
+
 def plain_rows(draft: Draft) -> None:
     """A sum, a variance or an argmax along rows. Nothing is worth keeping, so it only streams."""
     _choose_vector(draft)
@@ -90,6 +111,10 @@ def rows_on_chip(draft: Draft) -> None:
     needs_large_block = problem.reduce_size > longest_row_held(draft, vector, MEDIUM_WARPS)
     has_its_own_sm = problem.keep_size <= draft.device.sm_count
     medium = is_variance(problem) and not (needs_large_block and has_its_own_sm)
+    # So do several inputs that take a thread many loads: one block then reads while the other merges.
+    inputs = len(problem.loaded_itemsizes)
+    many_loads = inputs * cdiv(problem.reduce_size, LARGE_WARPS * WARP_SIZE * vector) > USUAL_LOADS
+    medium |= inputs > 1 and many_loads and not (needs_large_block or has_its_own_sm)
 
     _choose_tile(draft, most_warps=MEDIUM_WARPS if medium else LARGE_WARPS)
     choose_usual_registers(draft)

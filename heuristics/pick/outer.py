@@ -4,15 +4,25 @@ A tile is `tile_width` columns wide, and as tall as the block's threads make it.
 runs of memory. But it leaves fewer tiles, so more blocks must share each one, and exchange their partials.
 """
 
-from heuristics.arithmetic import cdiv, ceil_pow2
-from heuristics.device import LINE_BYTES, MAX_REGISTERS_PER_THREAD, SECTOR_BYTES, WARP_SIZE
+from heuristics.arithmetic import cdiv, ceil_pow2, powers_of_two
+from heuristics.device import (
+    KIB,
+    LINE_BYTES,
+    MAX_CLUSTER_BLOCKS,
+    MAX_REGISTERS_PER_THREAD,
+    SECTOR_BYTES,
+    WARP_SIZE,
+)
 from heuristics.params import varied
+from heuristics.pick.clusters import clusters_at_once, obstacle_to_clusters
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import choose_exchange
 from heuristics.pick.facts import (
     LARGE_WARPS,
     MEDIUM_WARPS,
+    SMALL_WARPS,
     fits_on_chip,
+    is_variance,
     writes_elements,
 )
 from heuristics.pick.on_chip import (
@@ -24,7 +34,14 @@ from heuristics.pick.on_chip import (
     on_chip_width,
     smallest_grid,
 )
-from heuristics.pick.outer_tile import Width, choose_fold, choose_warps, fills, widest_vector, width_for
+from heuristics.pick.outer_tile import (
+    Width,
+    choose_fold,
+    choose_warps,
+    fills,
+    widest_vector,
+    width_for,
+)
 from heuristics.pick.residency import choose_residency, choose_usual_registers, most_held_tiles
 from heuristics.pick.short import (
     choose_no_split,
@@ -39,6 +56,11 @@ from heuristics.pick.splits import choose_splits_by_model
 DRAM_BOUND_L2S = 4
 # Tiles that share sectors and cache lines with their neighbours take about this much longer to read.
 UNFOLDED_SLOWDOWN = 0.1
+# A cluster saves a trip to L2, but its tiles cannot fold. With more input than this for each SM, their ragged
+# reads cost more than that trip. A variance, which is slow to merge, gains for longer.
+CLUSTERED_BYTES_PER_SM, CLUSTERED_VARIANCE_BYTES_PER_SM = 6 * KIB, 9 * KIB
+# A cluster's thread should have this few loads. Twice as many still pay, if they read whole sectors.
+CLUSTERED_LOADS = 4
 
 
 def short_columns(draft: Draft) -> None:
@@ -73,6 +95,21 @@ def plain_columns(draft: Draft) -> None:
     choose_warps(draft, MEDIUM_WARPS, "a block of this size keeps enough loads in flight")
     choose_usual_registers(draft)
     choose_splits_by_model(draft)
+    choose_exchange(draft)
+    choose_residency(draft)
+
+
+def clustered_columns(draft: Draft) -> None:
+    """A normalization so small that its exchange would take longest. One cluster holds each tile."""
+    tile = cluster_tile(draft)
+    assert tile is not None
+    vector = choose_vector_up_to(draft, tile[0], may_fold=False)
+    draft.choose("tile_width", max(vector, tile[1]), "the narrowest with which all clusters run at once")
+    draft.choose("row_fold", 1, "a cluster serves one tile, and folding would spread a result over several")
+    choose_warps(draft, SMALL_WARPS, "a small input: few warps merge their results sooner")
+    choose_registers_to_hold(draft)
+    splits = min(MAX_CLUSTER_BLOCKS, draft.geometry.max_splits)
+    draft.choose("grid_splits", splits, "as many blocks as a cluster can have, and keep busy")
     choose_exchange(draft)
     choose_residency(draft)
 
@@ -132,6 +169,29 @@ def columns_with_a_second_sum(draft: Draft) -> None:
     choose_no_split(draft)
     choose_exchange(draft)
     choose_residency(draft)
+
+
+# Steps for clustered columns
+
+
+def cluster_tile(draft: Draft) -> tuple[int, int] | None:
+    """The narrowest vector, and its width, with which clusters hold the input. None if they should not."""
+    problem, device = draft.problem, draft.device
+    each = CLUSTERED_VARIANCE_BYTES_PER_SM if is_variance(problem) else CLUSTERED_BYTES_PER_SM
+    if problem.input_bytes > each * device.sm_count or problem.sums_across or obstacle_to_clusters(draft):
+        return None
+    if not (most_tiles := clusters_at_once(device, MAX_CLUSTER_BLOCKS)):
+        return None
+    # A quarter of a sector wastes most of each request, which only a few SMs can afford.
+    sector, widest = SECTOR_BYTES // problem.itemsize, problem.max_vectorize_factor()
+    narrowest = sector // (4 if problem.keep_size <= 2 * sector else 2)
+    width = ceil_pow2(max(cdiv(problem.keep_size, most_tiles), min(narrowest, problem.keep_size)))
+    threads = MAX_CLUSTER_BLOCKS * SMALL_WARPS * WARP_SIZE
+    for vector in powers_of_two(min(TRANSPOSED_VECTOR, widest), widest):
+        loads = CLUSTERED_LOADS * (2 if vector == widest and width >= sector else 1)
+        if problem.reduce_size * max(vector, width) <= loads * threads * vector:
+            return vector, max(vector, width)
+    return None
 
 
 # Steps for columns with a second sum

@@ -8,7 +8,15 @@ from collections.abc import Callable, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
-from heuristics.device import KIB, LINE_BYTES, MAX_ACCESS_BYTES, SECTOR_BYTES, WARP_SIZE, Device
+from heuristics.device import (
+    KIB,
+    LINE_BYTES,
+    MAX_ACCESS_BYTES,
+    MAX_CLUSTER_BLOCKS,
+    SECTOR_BYTES,
+    WARP_SIZE,
+    Device,
+)
 from heuristics.pick import groups, inner, outer, short
 from heuristics.pick.draft import Draft
 from heuristics.pick.facts import LARGE_WARPS, MEDIUM_WARPS, fits_on_chip, is_narrow, is_plain, on_chip_bytes
@@ -38,6 +46,8 @@ def _inner_regime(draft: Draft) -> Regime:
     row = f"a row of {problem.reduce_size:,}"
     if problem.sums_across:
         return Regime("rows with a second sum", inner.rows_with_a_second_sum, "an output adds up all rows")
+    if problem.is_elementwise:
+        return Regime("elementwise rows", inner.elementwise_rows, f"nothing is reduced along {row}")
     if is_plain(problem):
         return Regime("plain rows", inner.plain_rows, f"each element of {row} is used once")
     longest = inner.longest_row_held(draft, vector, MEDIUM_WARPS)
@@ -57,11 +67,15 @@ def _outer_regime(draft: Draft) -> Regime:
     if problem.sums_across and outer.fewest_warps_to_hold(draft):
         why = "an output adds up all columns, and a block's registers hold a few of them"
         return Regime("columns with a second sum", outer.columns_with_a_second_sum, why)
-    if short.are_columns_short(draft):
+    clustered = not is_plain(problem) and outer.cluster_tile(draft)
+    if short.are_columns_short(draft, beside_clusters=bool(clustered)):
         return Regime("short columns", outer.short_columns, _why_short(problem))
     if is_plain(problem):
         why = f"each element of a column of {problem.reduce_size:,} is used once"
         return Regime("plain columns", outer.plain_columns, why)
+    if clustered:
+        why = f"{MAX_CLUSTER_BLOCKS} small blocks read {problem.reduce_size:,} rows in one batch of loads"
+        return Regime("clustered columns", outer.clustered_columns, why)
     if fits_on_chip(problem, draft.device):
         return Regime("columns on chip", outer.columns_on_chip, _why_size(draft, "fits in"))
     return Regime("streamed columns", outer.streamed_columns, _why_size(draft, "exceeds"))

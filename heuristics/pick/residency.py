@@ -220,6 +220,8 @@ def choose_pipeline(draft: Draft) -> None:
         draft.choose("num_stages", 1, _NO_COPIES)
     elif _stores_hide_loads(draft.problem):
         draft.choose("num_stages", 1, "the stores of a tall tile already leave the loads time to land")
+    elif draft.problem.is_elementwise:
+        draft.choose("num_stages", 1, "a pipeline pays only for several tiles a block, beyond the L2's size")
     elif draft.geometry.steps < FEWEST_PIPELINED_STEPS:
         draft.choose("num_stages", 1, f"a block has too few tiles to fill a pipeline: {draft.geometry.steps}")
     else:
@@ -268,7 +270,8 @@ def _loads_in_flight(draft: Draft, cached: int) -> tuple[int, str]:
 
 
 def _stores_hide_loads(problem: Problem) -> bool:
-    return is_plain(problem) and writes_elements(problem) and not problem.fastest_dim
+    sums_and_writes = is_plain(problem) and writes_elements(problem) and not problem.is_elementwise
+    return sums_and_writes and not problem.fastest_dim
 
 
 def _wants_pipeline(draft: Draft) -> bool:
@@ -279,6 +282,8 @@ def _wants_pipeline(draft: Draft) -> bool:
         return False
     if _stores_hide_loads(problem):
         return False
+    if problem.is_elementwise:  # no load moves above a store, so a loop would wait for each batch in turn
+        return steps >= PIPELINE_STAGES and problem.input_bytes > draft.device.l2_bytes
     if steps >= FEWEST_PIPELINED_STEPS:
         misses_l2 = problem.input_bytes > PIPELINED_L2S * draft.device.l2_bytes
         return misses_l2 or finds_an_index(problem) or _crowds_l1(draft)

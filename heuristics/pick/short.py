@@ -33,13 +33,18 @@ from heuristics.pick.splits import choose_splits_by_model
 SHORT_COLUMN = 512
 # A plain reduction counts arrivals at a flag instead, which costs twice that.
 SHORT_PLAIN_COLUMN = 1024
+# A cluster's exchange costs half of it.
+SHORT_CLUSTER_COLUMN = 256
 
 
-def are_columns_short(draft: Draft) -> bool:
+def are_columns_short(draft: Draft, beside_clusters: bool = False) -> bool:
+    """`beside_clusters` says that clusters could take the problem otherwise."""
     problem, pins = draft.problem, draft.pins
-    if pins.get("cooperative") or pins.get("grid_splits", 1) > 1 or not problem.accumulators:
+    waits = pins.get("cooperative") or pins.get("clustered")
+    if waits or pins.get("grid_splits", 1) > 1 or not problem.accumulators:
         return False
-    return problem.reduce_size <= (SHORT_PLAIN_COLUMN if is_plain(problem) else SHORT_COLUMN)
+    longest = SHORT_CLUSTER_COLUMN if beside_clusters else SHORT_COLUMN
+    return problem.reduce_size <= (SHORT_PLAIN_COLUMN if is_plain(problem) else longest)
 
 
 def choose_short_vector(draft: Draft) -> int:

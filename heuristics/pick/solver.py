@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from math import gcd
 
 from heuristics.arithmetic import cdiv, powers_of_two
-from heuristics.device import MAX_REGISTERS_PER_THREAD, MAX_WARPS_PER_BLOCK, WARP_SIZE
+from heuristics.device import MAX_CLUSTER_BLOCKS, MAX_REGISTERS_PER_THREAD, MAX_WARPS_PER_BLOCK, WARP_SIZE
 from heuristics.pick.draft import Breach, Draft
 from heuristics.pick.facts import USUAL_REGISTER_LIMIT, WIDEST_OUTER_TILE
 from heuristics.pick.residency import most_held_tiles
@@ -76,7 +76,8 @@ def _other_values(draft: Draft, field: str, proposed: int) -> Iterable[int]:
             held = draft.pins.get("unroll_factor") or most_held_tiles(problem, draft.params)
             waves = waves_for(draft, geometry)
             in_waves = [waves.splits] if waves and draft.params.persistent else []
-            return [*in_waves, *ranked_splits(draft), cdiv(geometry.max_splits, held), 2, 1]
+            largest = [MAX_CLUSTER_BLOCKS] * draft.params.clustered
+            return [*in_waves, *ranked_splits(draft), cdiv(geometry.max_splits, held), *largest, 2, 1]
         case "entrances":
             return [1, geometry.tiles]
         case "unroll_factor":

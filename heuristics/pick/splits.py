@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from heuristics.arithmetic import cdiv, clamp
+from heuristics.arithmetic import cdiv, ceil_pow2, clamp
 from heuristics.device import KIB
 from heuristics.model.cost import prediction
 from heuristics.model.geometry import Geometry
 from heuristics.model.resources import resident_blocks
+from heuristics.pick.clusters import clusters_in_a_wave, obstacle_to_clustered_grid
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import fewest_entrances, hops_for
 from heuristics.pick.facts import is_narrow, is_plain
@@ -66,9 +67,12 @@ def waves_for(draft: Draft, geometry: Geometry) -> Waves | None:
     most_tiles = resident // (holders * period) * period  # a wave takes whole results
     if not 0 < most_tiles < geometry.tiles:
         return None
+    size = min(ceil_pow2(holders), geometry.max_splits)  # which divides a GPC best
+    clusters = clusters_in_a_wave(draft, geometry, size)
+    most_tiles = clusters or most_tiles
     count = cdiv(geometry.tiles, most_tiles)
     tiles = cdiv(geometry.tiles, count * period) * period  # as even as can be
-    return Waves(min(resident // tiles, geometry.max_splits), tiles)
+    return Waves(size if clusters else min(resident // tiles, geometry.max_splits), tiles)
 
 
 def _sensible_splits(draft: Draft) -> dict[int, str]:
@@ -110,10 +114,12 @@ def _predicted_us(draft: Draft, splits: int) -> float:
         tiles = {"persistent": True, "unroll_factor": geometry.steps}
     else:
         tiles = {"cached_tiles": held, "unroll_factor": min(MOST_UNROLLED, geometry.steps - held)}
-    (hops, _), entrances = hops_for(geometry, device), fewest_entrances(geometry, device)
-    if entrances > 1:
+    geometry = geometry.varied(exchange_hops=hops_for(geometry, device)[0], **tiles)
+    if (entrances := fewest_entrances(draft, geometry)) > 1:
         geometry = geometry.varied(entrances=entrances)
-    return prediction(geometry.varied(exchange_hops=hops, **tiles), device).us
+    if not obstacle_to_clustered_grid(draft, geometry):
+        geometry = geometry.varied(clustered=True)
+    return prediction(geometry, device).us
 
 
 def _may_wait(draft: Draft) -> bool:

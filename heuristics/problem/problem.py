@@ -235,6 +235,11 @@ class Problem:
         apart = all(self.reduced[self.unsummed_axes[-1] + 1 :])
         return Slab(unsummed if apart else self.keep_size // unsummed, apart)
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether nothing at all is reduced."""
+        return not self.accumulators and not self.summed
+
     @cached_property
     def can_peel(self) -> bool:
         """Whether rows are contiguous, and have their aligned middle at one place in most large operands."""

@@ -4,6 +4,8 @@ from math import gcd
 from typing import NamedTuple
 
 from heuristics import Operand
+from heuristics.arithmetic import floor_pow2
+from heuristics.device import LINE_BYTES
 from heuristics.model.geometry import Geometry
 from heuristics.model.resources import loads_ahead
 
@@ -24,6 +26,19 @@ class Term(NamedTuple):
     jump: int
 
 
+def _longest_end(geometry: Geometry) -> int:
+    """A peeled row's middle starts at a multiple of this many elements.
+
+    That is a cache line, so that no two warps share a sector, if the block has a thread for each element of
+    two such ends. A variance's ends stay within one warp, since it is slow to merge across several.
+    """
+    problem, vector = geometry.problem, geometry.params.vectorize_factor
+    if problem.body.variance:
+        return vector
+    threads = geometry.threads // geometry.keep_tile
+    return max(vector, min(LINE_BYTES // problem.itemsize, threads // 2, floor_pow2(problem.reduce_size)))
+
+
 class Indexing:
     """Sizes are run-time arguments, so one kernel serves every problem with the same pattern of strides.
 
@@ -39,7 +54,8 @@ class Indexing:
         self.folded = params.row_fold > 1
         self.reduce_axis = int(self.inner)
         self.shape = (geometry.keep_tile, geometry.reduce_tile)[:: 1 if self.inner else -1]
-        self.ends_shape = (geometry.keep_tile, 2 * params.vectorize_factor)
+        self._end_length = _longest_end(geometry)
+        self.ends_shape = (geometry.keep_tile, 2 * self._end_length)
         self._tile_shape = self.shape  # of the tile that was located last
         # Operands with equal strides share their offsets.
         self.layouts = list(dict.fromkeys(o.strides for o in problem.operands if not o.summed))
@@ -181,10 +197,10 @@ class Indexing:
             start = f"first_column, column_end = {tile} * {width}, columns"
         lines = [start, *self.column_lines("first_column", "column_end")]
         if self.params.peeled:
-            vector = self.params.vectorize_factor
+            vector, unit = self.params.vectorize_factor, self._end_length
             lines += [
                 f"row_start = {self.per_result(f'({self.result_offset(self.problem.operands[0])})')}",
-                f"middle_start = (row_start + {vector - 1}) // {vector} * {vector}",
+                f"middle_start = (row_start + {unit - 1}) // {unit} * {unit}",
                 "head = middle_start - row_start",
                 f"middle = (end - head) // {vector} * {vector}",
             ]
@@ -224,11 +240,11 @@ class Indexing:
 
     def ends_lines(self, operands: list[Operand]) -> list[str]:
         """As `mask_lines` and `offset_lines`, for what comes before and after a peeled row's middle."""
-        self._tile_shape, vector = self.ends_shape, self.params.vectorize_factor
+        self._tile_shape, length = self.ends_shape, self._end_length
         return [
-            f"nth = tl.arange(0, {2 * vector})[None, :]",
-            f"position = tl.where(nth < {vector}, nth, head + middle + nth - {vector})",
-            f"mask = (position < tl.where(nth < {vector}, head, end)) & in_range[:, None] & (split == 0)",
+            f"nth = tl.arange(0, {2 * length})[None, :]",
+            f"position = tl.where(nth < {length}, nth, head + middle + nth - {length})",
+            f"mask = (position < tl.where(nth < {length}, head, end)) & in_range[:, None] & (split == 0)",
             *self._offset_lines(operands, "position"),
         ]
 

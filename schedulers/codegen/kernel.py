@@ -167,7 +167,11 @@ class KernelWriter:
             owns = "(split == 0) & (first_column < keep_size)"
             shared = self.phased or self.params.grid_splits * self.params.row_fold > 1
             with self.write.block(f"if {owns}" if shared else None):
-                self._store_results("column < keep_size" if self.indexing.folded else "in_range")
+                # Several rows' masks would take all predicates, and the loads would then go one by one.
+                many_masks = self.params.rows_per_thread > 1 and not self.geometry.problem.slab
+                self._store_results(
+                    "column < keep_size" if self.indexing.folded or many_masks else "in_range"
+                )
 
     def _in_phase(self, stage: int) -> str | None:
         phase = stage * self.exchange.phases_per_stage
@@ -183,8 +187,8 @@ class KernelWriter:
             with write.block(self._from_phase(stage)):
                 self.expressions.write_per_result(self.roots[stage], stage)
         else:
-            # With no barrier to wait at, small loads hide behind the first tiles.
-            early = self.roots[-1] if self.geometry.exchange == "none" else []
+            # With no long wait ahead, small loads hide behind the first tiles.
+            early = self.roots[-1] if self.geometry.exchange == "none" or self.params.clustered else []
             self.expressions.write_per_result([*self.roots[0], *early], 0)
         with write.block(self._in_phase(stage)):
             self.passes.stream_into(state)

@@ -83,6 +83,7 @@ class Passes:
             for value, fetch in self._held_fetches.items()
             if params.reentrant and params.held_tiles and value.op == "input" and not fetch.operand.late
             if self.indexing.is_same_in_all_entrances(fetch.operand)
+            if not (loads_ahead(params) and fetch.operand in copied)  # each entrance copies those
         ]
         self._held_fetches |= {fetch.value: fetch for fetch in self._invariant}
 

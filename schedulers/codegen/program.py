@@ -8,6 +8,7 @@ from heuristics import Device, Operand, Problem, ReductionParams, schedule
 from heuristics.device import MAX_ACCESS_BYTES, OVERLAP_CAPABILITY
 from heuristics.model.geometry import Geometry
 from heuristics.model.resources import copied_bytes
+from schedulers.codegen.exchanges.cluster import Cluster
 from schedulers.codegen.exchanges.counted import CountedExchange
 from schedulers.codegen.exchanges.mailbox import Mailbox
 from schedulers.codegen.indexing import INT32_LIMIT, Indexing, Size
@@ -30,6 +31,7 @@ _HELPERS = {
         vectors widen""",
     "schedulers.codegen.shared_memory": """
         await_copies close_copies copy_tile declare_shared_memory keep_tile read_tile""",
+    "schedulers.codegen.exchanges.cluster_memory": "await_cluster fetch_word leave_word release_words",
     "schedulers.codegen.exchanges.synchronization": "arrives_last collect grid_barrier pack post unpack",
 }
 
@@ -54,6 +56,8 @@ class Code(NamedTuple):
     checks_indices: bool = False
     copied_bytes: int = 0
     """The shared memory that its copies of tiles take, beyond what Triton asks for."""
+    cluster: int = 1
+    """The blocks along grid x that make a cluster."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,10 @@ class Program:
     """Tensors that the launcher makes, in which this kernel leaves partial sums."""
     tails: tuple["Program", ...] = ()
     """The launches that add those up. They take the same scalars."""
+
+    @property
+    def gpu_launches(self) -> list[tuple[int, int]]:
+        return self.launches(together=self.code.cooperative or self.code.cluster > 1)
 
     def launches(self, together: bool) -> list[tuple[int, int]]:
         """The first and last phase of each launch."""
@@ -133,8 +141,9 @@ class _Generator:
         if params.persistent and geometry.partials == 1 and problem.fastest_dim:
             fusion = resident_form(fusion, real)
         self.indexing = indexing = Indexing(geometry)
+        in_words = Cluster if params.clustered else Mailbox
         self.exchange = exchange = (
-            Mailbox(indexing, fusion) if params.exchange_hops else CountedExchange(indexing)
+            in_words(indexing, fusion) if params.exchange_hops else CountedExchange(indexing)
         )
         sizes = {"last_flag": Size(exchange.spare_flag())} if params.finishes_sums else {}
         scratch = (exchange.workspace_elements, exchange.flag_words, *(b.elements for b in self.partials))
@@ -194,11 +203,13 @@ class _Generator:
         body = "".join(function for function, _ in inside)
         body += self.writer.kernel(names, overlapped, [call for _, call in inside])
         arguments = tuple(argument for group in groups for argument in group)
-        launch = (params.num_warps, params.register_limit, params.cooperative, overlapped)
+        cooperative = params.cooperative and not params.clustered  # a cluster's blocks always start together
+        launch = (params.num_warps, params.register_limit, cooperative, overlapped)
+        cluster = params.grid_splits if params.clustered else 1
         checks = any(value.op == "load" and value.detail.checked for value in fusion.values)
         source, copied = self._header(body) + body, copied_bytes(self.geometry)
         return Program(
-            code=Code(f"{fusion.name}_kernel", source, arguments, *launch, checks, copied),
+            code=Code(f"{fusion.name}_kernel", source, arguments, *launch, checks, copied, cluster),
             grid=self.geometry.grid,
             tensors=tuple(self.pointers),
             scalars=tuple(self.scalars),

@@ -23,7 +23,7 @@ if INTERPRETED:
     # Blocks run one after another, so they can all use the same bytes. No card has more.
     _memory = np.zeros(1 << 18, np.uint8)
 
-    def _top() -> tl.tensor:
+    def top() -> tl.tensor:
         return tl.full((), _memory.size, tl.int32)
 
     def _bytes_at(places: tl.tensor, size: int) -> Any:
@@ -52,7 +52,7 @@ if INTERPRETED:
         pass
 
     def declare_shared_memory(never: tl.tensor) -> None:
-        pass
+        _memory.fill(0xFF)  # NaN in every type, so that a read of what was never copied shows
 
 else:
 
@@ -64,7 +64,7 @@ else:
             tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [counts], tl.int32, False, 1)
 
     @triton.jit
-    def _top() -> tl.tensor:
+    def top() -> tl.tensor:
         return tl.inline_asm_elementwise(
             "{ .reg .b32 size; mov.u32 size, %dynamic_smem_size; "
             "mov.u32 $0, global_smem; add.u32 $0, $0, size; }",
@@ -142,7 +142,7 @@ else:
 def _places(depth: tl.tensor, rows: tl.constexpr, vectors: tl.constexpr, size: tl.constexpr) -> tl.tensor:
     """Neighbouring vectors follow each other, so a warp's accesses meet in no bank."""
     numbers = tl.arange(0, rows)[:, None] * vectors + tl.arange(0, vectors)[None, :]
-    return _top() + numbers * size - depth
+    return top() + numbers * size - depth
 
 
 @device_function

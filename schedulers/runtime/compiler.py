@@ -72,9 +72,9 @@ def compile_code(code: Code, phases: tuple[int, int], capability: tuple[int, int
     }
     target = GPUTarget("cuda", 10 * capability[0] + capability[1], WARP_SIZE)
     kernel = triton.compile(source, target=target, options=options)
-    if code.copied_bytes:  # Triton loads and launches a kernel with the shared memory that these two give
+    if code.copied_bytes:  # Triton loads and launches a kernel with the shared memory and cluster given here
         shared = cdiv(kernel.metadata.shared + code.copied_bytes, SHARED_GRANULE) * SHARED_GRANULE
-        kernel.metadata = kernel.metadata._replace(shared=shared)
+        kernel.metadata = kernel.metadata._replace(shared=shared, num_ctas=code.cluster)
         kernel.packed_metadata = make_backend(target).pack_metadata(kernel.metadata)
     return kernel
 

@@ -77,9 +77,8 @@ class Scheduled:
         # Triton may take more shared memory than the heuristics allowed for, beside the copies of tiles.
         if copied_bytes(Geometry(self._problem, self.params)):
             with suppress(ValueError):
-                lean = schedule(
-                    self._problem, self._card, **{"shared_tiles": 0, "num_stages": 1, **self._pins}
-                )
+                pins = {"shared_tiles": 0, "num_stages": 1, "clustered": False, **self._pins}
+                lean = schedule(self._problem, self._card, **pins)
                 if not copied_bytes(Geometry(self._problem, lean)):
                     return self._use(lean)
         if self._pins.get("cooperative"):

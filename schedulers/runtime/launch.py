@@ -111,7 +111,8 @@ class _Step:
         self, program: Program, device: torch.device, places: list[int], workspace_start: int
     ) -> None:
         self._program, self._device, self._places, self._start = program, device, places, workspace_start
-        launches = program.launches(together=program.code.cooperative)
+        self._grid = (program.grid[0] // program.code.cluster, program.grid[1])  # Triton counts clusters
+        launches = program.gpu_launches
         kernels = [_loaded_kernel(program.code, phases, device.index) for phases in launches]
         if program.code.cooperative:
             _check_resident(program, kernels[0], device)
@@ -124,7 +125,7 @@ class _Step:
     def launch(
         self, every: list[int], numbers: Sequence[float], stream: int, scratch: torch.Tensor | None
     ) -> None:
-        program, (x, y) = self._program, self._program.grid
+        program, (x, y) = self._program, self._grid
         pointers, words = [every[place] for place in self._places], program.flag_words
         workspace = 0 if scratch is None else scratch.data_ptr() + self._start
         counters = words and flags.flags_for(self._device.index, stream, words, program.tagged)

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import schedulers
 from heuristics import Device
+from shmoo.results.locating import RECORDINGS
 from shmoo.settings import CHOICES
 from shmoo.sizes.suites import SUITES
 from shmoo.training.recipe import BATCHES
@@ -65,7 +66,7 @@ Source = Annotated[
     Path | None,
     Argument(
         metavar="[DB]",
-        help="A database, or a shipped recording: h100, h100-ops, h100-held-out or h200. "
+        help=f"A database, or a shipped recording: {', '.join(RECORDINGS)}. "
         "By default the last GPU sweep, or else h100.",
     ),
 ]

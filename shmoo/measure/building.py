@@ -23,6 +23,6 @@ def build(workload: Sequence[Any], params: Any, device: Any, inspect: bool) -> l
     kernels = [
         compile_code(program.code, phases, card.compute_capability)
         for program in Workload(*workload).program(card, ReductionParams.from_dict(params)).chain
-        for phases in program.launches(together=program.code.cooperative)
+        for phases in program.gpu_launches
     ]
     return [{"ptx": kernel.asm["ptx"], **resource_use(kernel)._asdict()} for kernel in kernels if inspect]

@@ -26,6 +26,7 @@ _ABBREVIATIONS = {
     "register_limit": "regs",
     "grid_splits": "splits",
     "cooperative": "coop",
+    "clustered": "cluster",
     "exchange_hops": "hops",
     "flip_grid": "flip",
     "unroll_factor": "unroll",

@@ -172,8 +172,8 @@ def test_a_flipped_grid_loops_over_the_tiles_that_grid_y_cannot_hold(tiles):
     assert_within_hardware_limits(problem, H100, params)
 
 
-def channels_last_pick(op, *shape, device=H100):
-    return schedule(Problem.of(op, shape, "float16", layout="channels_last"), device)
+def channels_last_pick(op, *shape, device=H100, **pins):
+    return schedule(Problem.of(op, shape, "float16", layout="channels_last"), device, **pins)
 
 
 def test_the_pick_follows_the_size_and_the_device():
@@ -191,7 +191,7 @@ def test_the_pick_follows_the_size_and_the_device():
 @pytest.mark.parametrize("op", ["batch_norm", "batch_norm_backward"])
 @pytest.mark.parametrize("channels", [24, 72, 256])
 def test_a_larger_input_on_chip_gets_a_wider_tile_and_never_a_narrower_vector(op, channels):
-    picks = [channels_last_pick(op, 2**n, channels, 14, 14) for n in range(2, 8)]
+    picks = [channels_last_pick(op, 2**n, channels, 14, 14, clustered=False) for n in range(2, 8)]
     vectors = [params.vectorize_factor for params in picks]
     assert vectors == sorted(vectors)
     assert picks[0].tile_width < picks[-1].tile_width

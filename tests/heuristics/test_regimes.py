@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from heuristics import Device, Problem, Tiling, check, explain, schedule
+from heuristics import Device, Operand, Problem, Tiling, check, explain, schedule
 from heuristics.device import BUILT_IN
 from heuristics.params import FIELD_TYPES
 from heuristics.pick import regimes, scheduling
-from heuristics.pick.draft import Draft
+from heuristics.pick.draft import CHOICE_ORDER, Draft
 from heuristics.pick.exchange import choose_finishing
 
 H100 = Device.named("h100")
@@ -20,8 +20,10 @@ def channels_last(op, *shape, **options):
     return Problem.of(op, shape, "float16", layout="channels_last", **options)
 
 
+X = Operand("x", "bfloat16", strides=(32_768, 1))
 EXAMPLES = {
     "rows with a second sum": Problem.of("layer_norm_backward", (4096, 768), "bfloat16"),
+    "elementwise rows": Problem.fused((4096, 32_768), (1,), [X, replace(X, name="y", output=True)], ()),
     "plain rows": Problem.of("sum", (4096, 768), "float32", dims=1),
     "long narrow rows": Problem.of("softmax", (1024, 50_257), "bfloat16", alignment=2),
     "rows on chip": Problem.of("layer_norm", (4096, 768), "bfloat16"),
@@ -29,6 +31,7 @@ EXAMPLES = {
     "columns with a second sum": Problem.of("layer_norm_backward", (64, 96, 56, 56), "bfloat16", dims=1),
     "short columns": channels_last("batch_norm", 8, 512, 7, 7),
     "plain columns": Problem.of("sum", (4096, 768), "float32", dims=0),
+    "clustered columns": channels_last("batch_norm", 8, 72, 14, 14),
     "columns on chip": channels_last("batch_norm", 64, 72, 28, 28),
     "streamed columns": channels_last("batch_norm", 256, 72, 56, 56),
     "short groups": Problem.of("batch_norm", (256, 2048, 4, 4), "float16"),
@@ -56,7 +59,7 @@ def test_explain_begins_with_the_regime_and_why(name):
 
 @pytest.mark.parametrize("device", BUILT_IN.values(), ids=BUILT_IN)
 def test_a_regime_proposes_a_whole_legal_schedule_in_order_with_no_solver(device):
-    first = ("fastest_dim", "grouped", "peeled")
+    assert sorted(CHOICE_ORDER) == sorted(FIELD_TYPES)
     for problem in EXAMPLES.values():
         view = {"grouped": regimes.should_group(problem, device), "peeled": regimes.should_peel(problem, {})}
         draft = Draft(problem, device, {}, view)
@@ -64,14 +67,39 @@ def test_a_regime_proposes_a_whole_legal_schedule_in_order_with_no_solver(device
         regime.propose(draft)
         choose_finishing(draft)
         assert regime.propose.__name__ == regime.name.replace(" ", "_")
-        assert list(draft.reasons) == [*first, *(field for field in FIELD_TYPES if field not in first)]
+        assert list(draft.reasons) == CHOICE_ORDER
         check(problem, device, draft.params)
         assert draft.params == schedule(problem, device)
 
 
 def test_the_regime_follows_the_device_and_the_pins():
     assert explain(EXAMPLES["columns on chip"], replace(H100, sm_count=8)).regime == "streamed columns"
-    assert explain(EXAMPLES["short columns"], H100, grid_splits=2).regime == "columns on chip"
+    assert explain(EXAMPLES["short columns"], H100, grid_splits=2).regime == "clustered columns"
+    assert explain(EXAMPLES["clustered columns"], Device.named("a100")).regime == "columns on chip"
+
+
+@pytest.mark.parametrize("name", ["clustered columns", "rows in clusters"])
+def test_a_clustered_pick_is_as_legal_for_a_generator_that_has_no_clusters(name):
+    problem = EXAMPLES.get(name, Problem.of("rms_norm_backward", (2048, 32_768), "bfloat16"))
+    params = schedule(problem, H100)
+    assert params.clustered
+    check(problem, H100, replace(params, clustered=False))
+    assert not schedule(problem, Device.named("a100")).clustered
+
+
+@pytest.mark.parametrize(
+    "pins", [{"cooperative": False}, {"exchange_hops": 2}, {"flip_grid": False}, {"row_fold": 2}], ids=str
+)
+def test_a_pin_that_rules_out_a_cluster_is_kept(pins):
+    params = schedule(EXAMPLES["clustered columns"], H100, **pins)
+    assert not params.clustered
+    assert vars(params).items() >= pins.items()
+
+
+def test_waves_in_clusters_leave_out_the_sms_that_no_cluster_can_have():
+    problem = Problem.of("rms_norm_backward", (2048, 32_768), "bfloat16")
+    grids = [Tiling.of(problem, schedule(problem, H100, **pins)).grid for pins in ({}, {"clustered": False})]
+    assert grids == [(4, 30), (3, 44)]
 
 
 def test_long_rows_of_an_odd_width_are_peeled_unless_a_pin_forbids_it():

@@ -18,7 +18,7 @@ H100 = Device.named("h100")
 
 def _compile_steps(problem, params, card=H100):
     program = named_program(Problem.of(**problem), card, ReductionParams.from_dict(params))
-    launches = program.launches(program.code.cooperative)
+    launches = program.gpu_launches
     return [partial(compile_code, program.code, phases, card.compute_capability) for phases in launches]
 
 
@@ -39,6 +39,12 @@ def inspect(problem, params):
         "commonest_load": statistics.mode([*map(_bytes, loads), 0]),
         **resource_use(kernel)._asdict(),
     }
+
+
+def load_targets(problem, params):
+    """The register that each load fills. Loads into the same one cannot be in flight together."""
+    (kernel,) = (step() for step in _compile_steps(problem, params))
+    return re.findall(r"LDG\S* (R\d+)", kernel.asm["sass"])
 
 
 def spill_bytes(problem, params, card):

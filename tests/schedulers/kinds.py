@@ -7,7 +7,7 @@ import torch
 from tests.schedulers.support import channels_last, check_op, pinning, randn
 
 SMALL = {"num_warps": 1, "vectorize_factor": 2}
-SPLIT = SMALL | {"grid_splits": 2}
+SPLIT = SMALL | {"grid_splits": 2, "clustered": False}
 
 
 def _affine(*shape):
@@ -34,6 +34,7 @@ def _group_norm(x, groups, **options):
 NCHW, NHWC = randn(6, 4, 6, 6) + 1, channels_last(2, 20, 5, 4, dtype=torch.float32) + 1
 MATRIX, ODD_ROWS = randn(70, 12), randn(5, 301) + 1
 SHARED = {"cached_tiles": 1, "shared_tiles": 2}
+CLUSTER = SMALL | {"grid_splits": 3, "clustered": True}
 PEELED = {"peeled": True, "num_warps": 1, "tile_width": 64}
 
 KINDS = {
@@ -43,6 +44,7 @@ KINDS = {
     "a middle axis": (lambda: check_op("softmax", randn(3, 30, 6), 1), SPLIT | {"tile_width": 8}),
     "barrier": (_batch_norm(MATRIX), SPLIT | {"tile_width": 8, "exchange_hops": 0, "cooperative": True}),
     "relayed, folded": (_batch_norm(MATRIX), SPLIT | {"tile_width": 8, "exchange_hops": 2, "row_fold": 2}),
+    "a cluster": (_batch_norm(MATRIX), CLUSTER | {"tile_width": 8}),
     "shared tiles, folded": (_batch_norm(MATRIX), SPLIT | SHARED | {"tile_width": 8, "row_fold": 2}),
     "shared tiles, peeled": (lambda: check_op("softmax", ODD_ROWS, 1), PEELED | SHARED | {"entrances": 2}),
     "eval": (_batch_norm(MATRIX, training=False, activation="relu"), SPLIT | {"tile_width": 8}),
@@ -52,8 +54,9 @@ KINDS = {
     "peeled rows, streamed": (lambda: check_op("log_softmax", ODD_ROWS, 1), PEELED | {"persistent": False}),
     "peeled rows, polled": (
         lambda: check_op("layer_norm", ODD_ROWS, (301,)),
-        PEELED | {"grid_splits": 2, "exchange_hops": 1},
+        PEELED | {"grid_splits": 2, "exchange_hops": 1, "clustered": False},
     ),
+    "peeled rows in clusters": (lambda: check_op("softmax", ODD_ROWS, 1), PEELED | CLUSTER),
     "peeled rows, last arriver": (lambda: check_op("argmax", ODD_ROWS, 1), PEELED | {"grid_splits": 2}),
     "sums in a launch of their own": (_layer_norm(), {"finishes_sums": False}),
     "sums in registers": (_layer_norm(), SMALL | {"tile_width": 32, "entrances": 3, "persistent": True}),
@@ -66,6 +69,14 @@ KINDS = {
     "waves that load ahead": (
         _layer_norm(5),
         SPLIT | {"tile_width": 32, "entrances": 3, "cooperative": True, "persistent": True, "num_stages": 2},
+    ),
+    "one wave that loads ahead": (
+        lambda: check_op("softmax", randn(1, 200), 1),
+        SPLIT | {"tile_width": 32, "reentrant": True, "persistent": True, "num_stages": 2},
+    ),
+    "clusters in waves": (
+        _layer_norm(5),
+        CLUSTER | {"tile_width": 32, "entrances": 3, "persistent": True, "num_stages": 2},
     ),
     "split rows, relayed": (_layer_norm(3), SPLIT | {"tile_width": 64, "exchange_hops": 2}),
     "split rows in launches": (_layer_norm(5), SPLIT | {"tile_width": 32, "cooperative": False}),

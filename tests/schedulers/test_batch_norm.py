@@ -24,7 +24,7 @@ SCHEDULES = {
     "streamed": SPLIT | {"persistent": False, "cached_tiles": 2, "unroll_factor": 2, "num_stages": 3},
     "flipped": SPLIT | {"flip_grid": True},
 } | {
-    f"{name}, {hops} hops": SPLIT | pins | {"exchange_hops": hops, "cooperative": True}
+    f"{name}, {hops} hops": SPLIT | pins | {"exchange_hops": hops, "cooperative": True, "clustered": False}
     for hops in (0, 1, 2)
     for name, pins in (("folded", {"row_fold": 2}), ("re-entrant", {"entrances": 2}))
 }

@@ -36,7 +36,7 @@ def compiler():
         return outcome.value
 
     def whole(program):
-        arguments = {"code": program.code, "launches": program.launches(program.code.cooperative)}
+        arguments = {"code": program.code, "launches": program.gpu_launches}
         outcome = worker.run(Task("tests.schedulers.compile_tasks:compile_whole", arguments, 300))
         assert outcome.status == "ok", outcome.message
 
@@ -64,6 +64,12 @@ def test_a_normalization_loads_whole_vectors(compiler, op, channels, pins, vecto
     problem = batch_norm(op, 16, channels, 14)
     params = schedule(Problem.of(**problem), H100, vectorize_factor=vector, **pins)
     assert compiler("inspect", problem, params)["loads"] == [2 * vector]
+
+
+def test_a_thread_with_many_rows_has_all_their_loads_in_flight(compiler):
+    problem = {"op": "sum", "shape": (2**25, 2), "dtype": "bfloat16", "dims": 1}
+    params = schedule(Problem.of(**problem), H100)
+    assert len(set(compiler("load_targets", problem, params))) == params.rows_per_thread == 8
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

@@ -24,6 +24,7 @@ from tests.schedulers.test_batch_norm import pinned
 pytestmark = pytest.mark.gpu
 
 KINDS = ["split sum", "barrier", "one hop", "two hops", "groups", "rows in waves"]
+KINDS += ["a cluster", "clusters in waves"] * CARD.has_clusters
 
 
 def kernel(kind, x):
@@ -36,12 +37,13 @@ def kernel(kind, x):
         problem = problem_for("group_norm", images, groups=2)
         params = schedule(problem, CARD, grouped=True, grid_splits=4, tile_width=32, cooperative=True)
         return lambda: functional.group_norm(images, 2, params=params)
-    if kind == "rows in waves":
-        rows = x.view(32, -1)
-        pins = {"grid_splits": 4, "tile_width": 512, "entrances": 4, "cooperative": True}
-        params = schedule(problem_for("softmax", rows), CARD, **pins)
+    waiting = {"cooperative": True, "clustered": "cluster" in kind}
+    if kind.endswith("in waves"):
+        rows, pins = x.view(32, -1), {"grid_splits": 4, "tile_width": 512, "entrances": 4}
+        params = schedule(problem_for("softmax", rows), CARD, **waiting, **pins)
         return lambda: functional.softmax(rows, 1, params=params)
-    pins = {"grid_splits": 8, "tile_width": 32, "cooperative": True, "exchange_hops": KINDS.index(kind) - 1}
+    hops = {"barrier": 0, "two hops": 2}.get(kind, 1)
+    pins = waiting | {"grid_splits": 8, "tile_width": 32, "exchange_hops": hops}
     params = schedule(problem_for("batch_norm", x), CARD, **pins)
     return lambda: functional.batch_norm(x, None, None, training=True, params=params)
 

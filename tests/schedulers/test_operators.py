@@ -191,7 +191,9 @@ def test_a_call_allocates_only_its_results_and_its_stated_workspace(name, view, 
     if view == "split":  # only blocks that share a result need a workspace
         monkeypatch.setattr(preferences, "_current", preferences.Preferences(Winners()))
         monkeypatch.setattr(
-            preferences, "schedule", lambda *given: schedule(*given, grid_splits=2, num_warps=1)
+            preferences,
+            "schedule",
+            lambda *given: schedule(*given, grid_splits=2, num_warps=1, clustered=False),
         )
     rest = {"group_norm": (2, randn(4)), "layer_norm": (x.shape[2:],), "softmax": (2,), "var": ((0, 2, 3),)}[
         name

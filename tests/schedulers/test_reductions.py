@@ -192,7 +192,9 @@ def test_an_index_beyond_what_fp32_or_int32_holds_is_exact():
 
 
 SPLIT_ROWS = [{"grid_splits": 1, "persistent": persistent} for persistent in (True, False)]
-SPLIT_ROWS += [{"grid_splits": 2, "tile_width": 64, "exchange_hops": hops} for hops in (0, 1, 2)]
+SPLIT_ROWS += [
+    {"grid_splits": 2, "tile_width": 64, "exchange_hops": hops, "clustered": False} for hops in (0, 1, 2)
+]
 
 
 @pytest.mark.parametrize("pins", SPLIT_ROWS, ids=str)

@@ -75,12 +75,12 @@ def test_numpys_scalars_are_constants_on_either_side():
 
 @pytest.fixture(params=["__init__", "run"], ids=["on loading", "on launching"])
 def launched(request, monkeypatch):
-    """A driver that refuses every cooperative launch. Holds the code of those that it took."""
+    """A driver that refuses every launch whose blocks wait. Holds the code of those that it took."""
     taken, real = [], getattr(Launcher, request.param)
 
     def refusing(self, *arguments):
         code = (arguments[0] if request.param == "__init__" else self.program).code
-        if code.cooperative:
+        if code.cooperative or code.cluster > 1:
             raise TooManyBlocks("the driver refused")
         taken.append(code)
         return real(self, *arguments)

@@ -31,17 +31,25 @@ SCORES = {
         "layer norm, RMS norm and softmax": (1.0244, 1.106),
         "plain reductions": (1.0263, 1.074),
     },
-    "h200": {TIMM: (1.0171, 1.069)},
+    "h200": {TIMM: (1.0134, 1.058)},
+    "h200-held-out": {
+        TIMM: (1.0303, 1.123),
+        "contiguous batch norm": (1.0335, 1.156),
+        "channels-last group norm": (1.0741, 1.249),
+        "layer norm, RMS norm and softmax": (1.0573, 1.227),
+        "plain reductions": (1.0285, 1.098),
+    },
 }
 SUITES = {
     "h100": "timm",
     "h100-ops": "nchw,diffusion,transformer,inner,outer",
     "h100-held-out": "held-out",
     "h200": "timm",
+    "h200-held-out": "held-out",
 }
 
 
-@pytest.fixture(scope="module", params=RECORDINGS)
+@pytest.fixture(scope="module", params=SUITES)
 def name(request):
     return request.param
 
@@ -101,23 +109,26 @@ def test_a_recordings_name_stands_for_it_unless_a_file_has_it(name, tmp_path, mo
     assert locate(name) == (Path(name), name)
 
 
-def recorded_form(problem, device):
-    """The recordings have no peeled rows and no copies into shared memory, so they judge only the rest."""
-    pins = {"peeled": False, "shared_tiles": 0}
+def release_form(problem, device):
+    """The H100's recordings have no peeled rows, clusters or copies, so they judge only the rest."""
+    pins = {"peeled": False, "shared_tiles": 0, "clustered": False}
     pick = schedule(problem, device, **pins)
     return schedule(problem, device, **pins, num_stages=1) if loads_ahead(pick) else pick
 
 
 def test_the_heuristics_regret_has_not_grown(name, frame):
     assert set(frame.family) == set(SCORES[name])
-    assert setbacks(name, frame, recorded_form) == []
+    assert setbacks(name, frame, release_form if name.startswith("h100") else schedule) == []
 
 
-def test_a_pick_that_was_not_recorded_is_peeled_or_has_copies(frame):
+def test_nor_has_its_regret_on_the_regions():
+    """Each region is a family of its own, so they are scored together."""
+    assert set(RECORDINGS) == {*SUITES, "h200-regions"}
+    frame = shmoo.load(RECORDINGS["h200-regions"])
     problems = shmoo.replay(frame).problems
-    for problem in problems[problems.outcome != "scored"].itertuples():
-        assert problem.outcome == "missing"
-        assert problem.params.peeled or problem.params.shared_tiles or loads_ahead(problem.params)
+    assert set(frame.status) == {"ok"}
+    assert list(problems.outcome) == ["scored"] * 66
+    assert statistics.geometric_mean(problems.regret) <= 1.0439
 
 
 def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart():
@@ -133,12 +144,13 @@ def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart():
     assert setbacks("h100-ops", rows, unheard_of) == [f"{family}: missing coverage, for 40 picks"]
 
 
-def test_the_predicted_time_of_the_recorded_picks_is_as_close_as_the_manual_says(comparison):
+def test_the_predicted_time_of_the_recorded_picks_is_close(name, comparison):
     device = device_of(comparison.environment.card)
-    for name, family in comparison.by_family().items():
+    fitted = name.startswith("h100")  # the costs are this card's, with no spacer between calls
+    for family, results in comparison.by_family().items():
         ratios = [
-            predicted_us(r.workload.problem(), device, r.pick) / r.heuristic_us for r in family.problems
+            predicted_us(r.workload.problem(), device, r.pick) / r.heuristic_us for r in results.problems
         ]
-        most, usual = (2.1, 0.12) if name == "plain reductions" else (1.5, 0.08)
-        assert 0.69 <= min(ratios) <= max(ratios) <= most
-        assert statistics.median(abs(ratio - 1) for ratio in ratios) <= usual
+        most, usual = (2.1, 0.12) if family == "plain reductions" else (1.5, 0.08)
+        assert (0.69 if fitted else 0.6) <= min(ratios) <= max(ratios) <= most
+        assert statistics.median(abs(ratio - 1) for ratio in ratios) <= (usual if fitted else 1.5 * usual)

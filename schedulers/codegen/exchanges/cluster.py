@@ -1,0 +1,46 @@
+"""An exchange inside a cluster: a few blocks that start together, and can read each other's shared memory."""
+
+from heuristics.model.resources import WORD_BYTES, copied_bytes
+from schedulers.codegen.exchanges.words import WordExchange
+from schedulers.codegen.indexing import Indexing
+from schedulers.codegen.state import StageState
+from schedulers.codegen.writer import Writer
+from schedulers.ir.fusion import Fusion
+
+
+class Cluster(WordExchange):
+    """A block leaves its words in its own shared memory. After the cluster's barrier, the others read them.
+
+    They lie below any tiles there, as [entrance's parity, word, result]. A block may leave its next
+    entrance's words while a slower one still reads the last, but the barrier lets it get no further ahead.
+    """
+
+    def __init__(self, indexing: Indexing, fusion: Fusion) -> None:
+        super().__init__(indexing, fusion)
+        self.flag_words = int(indexing.params.finishes_sums)
+
+    def spare_flag(self) -> int:
+        return 0
+
+    def opening(self) -> list[str]:
+        return ["declare_shared_memory(tiles < 0)"]
+
+    def closing(self) -> list[str]:
+        return ["await_cluster()  # a block's shared memory must outlast the others' reads"]
+
+    def wait(self, write: Writer, state: StageState) -> None:
+        write("release_words()", "await_cluster()")
+
+    def _slot(self, result: str, part: str) -> str:
+        return f"{result} % {self.merged}"
+
+    def _stored(self, number: int, word: str) -> str:
+        return f"leave_word({self._depth(number, 'slot')}, {word}, wanted, tile)"
+
+    def _loaded(self, number: int) -> str:
+        return f"fetch_word({self._depth(number, 'slots')}, part, awaited, tile)"
+
+    def _depth(self, number: int, slot: str) -> str:
+        parity = f"tile // groups % 2 * {sum(self.words)} + " * self.indexing.params.reentrant
+        place = f"({parity}{number}) * {self.merged} + {slot}"
+        return f"{copied_bytes(self.geometry)} - {WORD_BYTES} * ({place})"
