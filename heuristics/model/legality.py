@@ -115,7 +115,15 @@ def _group_exchange(problem: Problem, device: Device, p: ReductionParams, g: Geo
 def _peeling(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     if not p.peeled or (g.whole.can_peel and not p.grouped):
         return None
-    return "peeled=True needs contiguous rows that lie alike in most full-size tensors, and no second sum"
+    if p.grouped or not g.whole.fastest_dim:
+        return "peeled=True needs rows: the innermost axis must be the reduced one, and not grouped"
+    if g.whole.summed:
+        return "peeled=True allows no second sum over the rows' elements"
+    if g.whole.peeled_view.max_vectorize_factor() == 1:
+        return (
+            "peeled=True needs tensors whose first elements are aligned for a vector, as a view's may not be"
+        )
+    return "peeled=True needs contiguous rows, which start equally far from alignment in most large tensors"
 
 
 @rule("peeling", "peeled vectorize_factor")
@@ -268,9 +276,18 @@ def _polls(problem: Problem, device: Device, p: ReductionParams, g: Geometry) ->
 
 @rule("clusters", "clustered")
 def _has_clusters(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    if not p.clustered or device.has_clusters:
+    if p.clustered and not device.has_clusters:
+        return "clustered=True, but this device has no clusters"
+    if not p.clustered or problem.passes > 1:
         return None
-    return "clustered=True, but this device has no clusters"
+    return "clustered=True needs a normalization: where data is used once, no block waits for another"
+
+
+@rule("clusters", "grid_splits clustered")
+def _cluster_size(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    if not p.clustered or 2 <= p.grid_splits <= MAX_CLUSTER_BLOCKS:
+        return None
+    return f"grid_splits={p.grid_splits}, but a cluster has 2 to {MAX_CLUSTER_BLOCKS} blocks"
 
 
 @rule("clusters", "clustered cooperative exchange_hops")
@@ -280,15 +297,11 @@ def _cluster_waits(problem: Problem, device: Device, p: ReductionParams, g: Geom
     return "a cluster's blocks read each other's partials, which needs cooperative=True and exchange_hops=1"
 
 
-@rule("clusters", f"{_TILE} grid_splits clustered")
-def _cluster_size(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    if not p.clustered:
+@rule("clusters", f"{_TILE} clustered")
+def _cluster_tile(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    if not p.clustered or p.row_fold * g.reach == 1:
         return None
-    if p.row_fold * g.reach > 1:
-        return "a cluster serves one output tile, so rows cannot be folded, and no group may span two tiles"
-    if p.grid_splits <= MAX_CLUSTER_BLOCKS:
-        return None
-    return f"grid_splits={p.grid_splits}, but a cluster has at most {MAX_CLUSTER_BLOCKS} blocks"
+    return "a cluster serves one output tile, so rows cannot be folded, and no group may span two tiles"
 
 
 @rule("clusters", "clustered flip_grid")

@@ -119,11 +119,11 @@ def hops_for(geometry: Geometry, device: Device) -> tuple[int, str]:
     if geometry.params.clustered:  # by a pin
         return 1, f"a block reads its cluster's {partials} partials"
     if geometry.params.grouped:
-        return 1, f"a block polls for the {partials} partials of each of its groups"
+        return 1, f"a block reads the {partials} partials of each of its groups"
     if problem.state_size * problem.accumulator_itemsize > MOST_POLLED_STATE_BYTES:
         return 0, "the state is too large to poll for, so blocks meet at a grid barrier"
     if partials * geometry.keep_tile <= most_polled_per_thread(device) * geometry.threads:
-        return 1, f"a block polls for its tile's {partials} partials itself, which takes one trip to L2"
+        return 1, f"a block reads its tile's {partials} partials itself, with no relay"
     return 2, f"one block merges each result's {partials} partials, and relays it to the rest"
 
 

@@ -32,6 +32,7 @@ from heuristics.pick.facts import (
     is_variance,
     writes_elements,
 )
+from heuristics.pick.outer_tile import fills
 from heuristics.pick.residency import (
     choose_persistent,
     choose_pipeline,
@@ -168,12 +169,16 @@ def rows_with_a_second_sum(draft: Draft) -> None:
 
     holds_a_row = draft.geometry.max_splits <= most_held_tiles(problem, draft.params)
     lean = varied(draft.params, {"register_limit": LEAN_REGISTER_LIMIT})
+    roomy = varied(draft.params, {"register_limit": MAX_REGISTERS_PER_THREAD})
     if narrow and draft.geometry.max_splits <= most_held_tiles(problem, lean):
         draft.choose(
             "register_limit", LEAN_REGISTER_LIMIT, "narrow loads need many threads to keep enough in flight"
         )
     elif holds_a_row and not can_pipeline(problem, draft.device, draft.params):
         reason = "with no pipeline, only a second block on the SM can cover the wait for the next rows"
+        draft.choose("register_limit", USUAL_REGISTER_LIMIT, reason)
+    elif holds_a_row and not fills(draft.geometry.period, resident_blocks(draft.device, roomy)):
+        reason = f"blocks come in sets of {draft.geometry.period}, and with one on each SM many would be idle"
         draft.choose("register_limit", USUAL_REGISTER_LIMIT, reason)
     else:
         reason = "the fewer blocks an SM holds, the fewer partial sums there are to add up"

@@ -180,7 +180,7 @@ def test_the_pick_follows_the_size_and_the_device():
     def pick(n, h, device=H100):
         return channels_last_pick("batch_norm", n, 72, h, h, device=device)
 
-    tiny, on_chip, streamed = pick(8, 7), pick(64, 28), pick(256, 56)
+    tiny, on_chip, streamed = pick(4, 7), pick(64, 28), pick(256, 56)
     assert (tiny.grid_splits, tiny.persistent) == (1, True)
     assert (on_chip.cooperative, on_chip.persistent) == (True, True)
     assert (streamed.vectorize_factor, streamed.persistent) == (8, False)

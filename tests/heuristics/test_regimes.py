@@ -29,7 +29,7 @@ EXAMPLES = {
     "rows on chip": Problem.of("layer_norm", (4096, 768), "bfloat16"),
     "long rows": Problem.of("batch_norm", (128, 256, 56, 56), "float16"),
     "columns with a second sum": Problem.of("layer_norm_backward", (64, 96, 56, 56), "bfloat16", dims=1),
-    "short columns": channels_last("batch_norm", 8, 512, 7, 7),
+    "short columns": channels_last("batch_norm", 4, 1024, 7, 7),
     "plain columns": Problem.of("sum", (4096, 768), "float32", dims=0),
     "clustered columns": channels_last("batch_norm", 8, 72, 14, 14),
     "columns on chip": channels_last("batch_norm", 64, 72, 28, 28),
@@ -94,6 +94,22 @@ def test_a_pin_that_rules_out_a_cluster_is_kept(pins):
     params = schedule(EXAMPLES["clustered columns"], H100, **pins)
     assert not params.clustered
     assert vars(params).items() >= pins.items()
+
+
+@pytest.mark.parametrize(
+    ("name", "pins", "cause"),
+    [
+        ("plain rows", {"clustered": True}, "needs a normalization"),
+        ("columns on chip", {"clustered": True, "grid_splits": 1}, "2 to 8 blocks"),
+        ("columns on chip", {"clustered": True, "grid_splits": 16}, "2 to 8 blocks"),
+        ("plain columns", {"peeled": True}, "innermost axis must be the reduced one"),
+        ("rows with a second sum", {"peeled": True}, "no second sum"),
+        ("long narrow rows", {"peeled": True}, "first elements are aligned"),
+    ],
+)
+def test_a_feature_that_is_refused_names_what_it_lacks(name, pins, cause):
+    with pytest.raises(ValueError, match=cause):
+        schedule(EXAMPLES[name], H100, **pins)
 
 
 def test_waves_in_clusters_leave_out_the_sms_that_no_cluster_can_have():

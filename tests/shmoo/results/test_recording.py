@@ -128,7 +128,7 @@ def test_nor_has_its_regret_on_the_regions():
     problems = shmoo.replay(frame).problems
     assert set(frame.status) == {"ok"}
     assert list(problems.outcome) == ["scored"] * 66
-    assert statistics.geometric_mean(problems.regret) <= 1.0439
+    assert statistics.geometric_mean(problems.regret) <= 1.0408
 
 
 def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart():
