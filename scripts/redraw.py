@@ -1,4 +1,4 @@
-"""Execute the notebooks in place and redraw the manual's pictures, from the H100 recording.
+"""Execute the notebooks in place and redraw the manual's pictures, from the recordings.
 
 .venv/bin/python scripts/redraw.py    # after scripts/test, which installs what it needs
 """
