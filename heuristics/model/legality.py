@@ -324,7 +324,7 @@ def _resident(problem: Problem, device: Device, p: ReductionParams, g: Geometry)
 
 @rule("persistence", "persistent")
 def _can_persist(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    if problem.is_elementwise:  # a block's tiles need not wait for any others
+    if problem.is_elementwise:  # there, persistent only means that a block loads all its tiles at once
         return None
     if p.persistent and problem.passes == 1:
         return "persistent=True, but a plain reduction has no epilogue to keep data for"

@@ -155,7 +155,8 @@ def copied_bytes(geometry: Geometry) -> int:
     """Shared memory that Triton does not know of: tiles that stay, the next wave's, or a cluster's words."""
     params = geometry.params
     slots = params.held_tiles if loads_ahead(params) else params.shared_tiles
-    return (slots and slots * slot_bytes(geometry)) + (params.clustered and _word_bytes(geometry))
+    tiles = slots and slots * slot_bytes(geometry)
+    return tiles + _word_bytes(geometry) if params.clustered else tiles
 
 
 def _word_bytes(geometry: Geometry) -> int:

@@ -5,21 +5,21 @@ from heuristics.model.geometry import Geometry
 from heuristics.model.resources import resident_blocks
 from heuristics.pick.draft import Draft
 
-# A cluster's blocks run on different SMs of one GPC, which is a set of about this many.
+# The card's SMs come in sets of about this many, called GPCs. A cluster runs on different SMs of one GPC.
 GPC_SMS = 16
 # Some GPCs have a pair of SMs more or fewer, so only this share of all SMs is in such a set.
 WHOLE_GPC_SHARE = 0.91
 
 
 def clusters_at_once(device: Device, size: int) -> int:
-    """Of `size` blocks each, with an SM for every block. Where SMs are shared, clusters are slower."""
+    """The clusters of `size` blocks that run together, if every block has an SM to itself."""
     if size == 2:  # SMs come in pairs
         return device.sm_count // 2
     return int(device.sm_count * WHOLE_GPC_SHARE / GPC_SMS * (GPC_SMS // size))
 
 
-def obstacle_to_clusters(draft: Draft) -> str | None:
-    """Of any size, whatever the tile."""
+def obstacle_to_any_cluster(draft: Draft) -> str | None:
+    """What in the device or the pins rules clusters out, if anything."""
     pins = draft.pins
     if not draft.device.has_clusters or not draft.device.cooperative_launch:
         return "this device has no clusters"
@@ -28,12 +28,12 @@ def obstacle_to_clusters(draft: Draft) -> str | None:
     return f"{others[0]} is pinned" if others else None
 
 
-def obstacle_to_cluster(draft: Draft, geometry: Geometry) -> str | None:
-    """For this tile and its splits, however many entrances there are."""
+def obstacle_to_clustered_tile(draft: Draft, geometry: Geometry) -> str | None:
+    """What keeps the blocks of one output tile from being a cluster, if anything."""
     p = geometry.params
     if not p.cooperative:
         return "no block waits for another"
-    if obstacle := obstacle_to_clusters(draft):
+    if obstacle := obstacle_to_any_cluster(draft):
         return obstacle
     if p.row_fold * geometry.reach > 1:
         return "a result's partials come from several tiles"
@@ -43,7 +43,8 @@ def obstacle_to_cluster(draft: Draft, geometry: Geometry) -> str | None:
 
 
 def obstacle_to_clustered_grid(draft: Draft, geometry: Geometry) -> str | None:
-    if obstacle := obstacle_to_cluster(draft, geometry):
+    """The same for the whole grid. Clusters whose blocks must share SMs are slower than a mailbox."""
+    if obstacle := obstacle_to_clustered_tile(draft, geometry):
         return obstacle
     most = clusters_at_once(draft.device, geometry.params.grid_splits)
     if geometry.groups > most and not draft.pins.get("clustered"):
@@ -52,12 +53,13 @@ def obstacle_to_clustered_grid(draft: Draft, geometry: Geometry) -> str | None:
 
 
 def clusters_in_a_wave(draft: Draft, geometry: Geometry, size: int) -> int | None:
-    """None unless waves should be clusters, which leave some SMs idle.
+    """The clusters of `size` blocks in one wave, or None if waves should not use clusters.
 
-    They are worth it for a block with running sums. It has its SM to itself, so none works while it waits.
+    Clusters leave some SMs idle. That pays for a block with running sums, whose SM has no other block to
+    work on while it waits.
     """
     per_sm = resident_blocks(draft.device, geometry.params) // draft.device.sm_count
     wanted = draft.pins.get("clustered") or (draft.problem.sums_across and per_sm == 1)
-    if not wanted or size > MAX_CLUSTER_BLOCKS or geometry.period > 1 or obstacle_to_clusters(draft):
+    if not wanted or size > MAX_CLUSTER_BLOCKS or geometry.period > 1 or obstacle_to_any_cluster(draft):
         return None
     return per_sm * clusters_at_once(draft.device, size)

@@ -4,7 +4,11 @@ from heuristics.arithmetic import cdiv, clamp
 from heuristics.device import KIB, MAX_GRID_Y, OVERLAP_CAPABILITY, Device
 from heuristics.model.geometry import Geometry
 from heuristics.model.resources import MOST_SLOTS_IN_FLIGHT, resident_blocks
-from heuristics.pick.clusters import clusters_in_a_wave, obstacle_to_cluster, obstacle_to_clustered_grid
+from heuristics.pick.clusters import (
+    clusters_in_a_wave,
+    obstacle_to_clustered_grid,
+    obstacle_to_clustered_tile,
+)
 from heuristics.pick.draft import Draft
 from heuristics.pick.facts import is_plain
 from heuristics.problem import Problem
@@ -138,7 +142,7 @@ def fewest_entrances(draft: Draft, geometry: Geometry) -> int:
     # Blocks that wait must all be resident. And for a second sum, more blocks would only add partial sums.
     only_resident = p.cooperative or geometry.problem.sums_across
     at_once = resident_blocks(draft.device, p) // p.grid_splits if only_resident else tiles
-    if at_once < tiles and not obstacle_to_cluster(draft, geometry):
+    if at_once < tiles and not obstacle_to_clustered_tile(draft, geometry):
         at_once = clusters_in_a_wave(draft, geometry, p.grid_splits) or at_once
     return _entrances_for(geometry, clamp(at_once, 1, MAX_GRID_Y if p.flip_grid else tiles))
 

@@ -112,7 +112,7 @@ def rows_on_chip(draft: Draft) -> None:
     needs_large_block = problem.reduce_size > longest_row_held(draft, vector, MEDIUM_WARPS)
     has_its_own_sm = problem.keep_size <= draft.device.sm_count
     medium = is_variance(problem) and not (needs_large_block and has_its_own_sm)
-    # So do several inputs that take a thread many loads: one block then reads while the other merges.
+    # Several inputs with many loads a thread also get medium blocks: one reads while the other merges.
     inputs = len(problem.loaded_itemsizes)
     many_loads = inputs * cdiv(problem.reduce_size, LARGE_WARPS * WARP_SIZE * vector) > USUAL_LOADS
     medium |= inputs > 1 and many_loads and not (needs_large_block or has_its_own_sm)

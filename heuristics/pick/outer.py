@@ -14,7 +14,7 @@ from heuristics.device import (
     WARP_SIZE,
 )
 from heuristics.params import varied
-from heuristics.pick.clusters import clusters_at_once, obstacle_to_clusters
+from heuristics.pick.clusters import clusters_at_once, obstacle_to_any_cluster
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import choose_exchange
 from heuristics.pick.facts import (
@@ -34,14 +34,7 @@ from heuristics.pick.on_chip import (
     on_chip_width,
     smallest_grid,
 )
-from heuristics.pick.outer_tile import (
-    Width,
-    choose_fold,
-    choose_warps,
-    fills,
-    widest_vector,
-    width_for,
-)
+from heuristics.pick.outer_tile import Width, choose_fold, choose_warps, fills, widest_vector, width_for
 from heuristics.pick.residency import choose_residency, choose_usual_registers, most_held_tiles
 from heuristics.pick.short import (
     choose_no_split,
@@ -178,7 +171,7 @@ def cluster_tile(draft: Draft) -> tuple[int, int] | None:
     """The narrowest vector, and its width, with which clusters hold the input. None if they should not."""
     problem, device = draft.problem, draft.device
     each = CLUSTERED_VARIANCE_BYTES_PER_SM if is_variance(problem) else CLUSTERED_BYTES_PER_SM
-    if problem.input_bytes > each * device.sm_count or problem.sums_across or obstacle_to_clusters(draft):
+    if problem.input_bytes > each * device.sm_count or problem.sums_across or obstacle_to_any_cluster(draft):
         return None
     if not (most_tiles := clusters_at_once(device, MAX_CLUSTER_BLOCKS)):
         return None

@@ -33,12 +33,12 @@ from heuristics.pick.splits import choose_splits_by_model
 SHORT_COLUMN = 512
 # A plain reduction counts arrivals at a flag instead, which costs twice that.
 SHORT_PLAIN_COLUMN = 1024
-# A cluster's exchange costs half of it.
+# A cluster's exchange costs half as much as polling.
 SHORT_CLUSTER_COLUMN = 256
 
 
 def are_columns_short(draft: Draft, beside_clusters: bool = False) -> bool:
-    """`beside_clusters` says that clusters could take the problem otherwise."""
+    """With `beside_clusters`, the alternative is a cluster's quick exchange, so fewer rows are short."""
     problem, pins = draft.problem, draft.pins
     waits = pins.get("cooperative") or pins.get("clustered")
     if waits or pins.get("grid_splits", 1) > 1 or not problem.accumulators:

@@ -167,7 +167,8 @@ class KernelWriter:
             owns = "(split == 0) & (first_column < keep_size)"
             shared = self.phased or self.params.grid_splits * self.params.row_fold > 1
             with self.write.block(f"if {owns}" if shared else None):
-                # Several rows' masks would take all predicates, and the loads would then go one by one.
+                # A thread has only seven predicate registers. If `in_range` stayed alive for several rows,
+                # it would take them all, and the assembler would issue the loads one by one.
                 many_masks = self.params.rows_per_thread > 1 and not self.geometry.problem.slab
                 self._store_results(
                     "column < keep_size" if self.indexing.folded or many_masks else "in_range"

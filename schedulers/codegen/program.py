@@ -55,7 +55,7 @@ class Code(NamedTuple):
     """Its blocks may start while the kernel ahead of it ends. They wait before they touch memory."""
     checks_indices: bool = False
     copied_bytes: int = 0
-    """The shared memory that its copies of tiles take, beyond what Triton asks for."""
+    """The shared memory for its copies of tiles and a cluster's words, beyond what Triton asks for."""
     cluster: int = 1
     """The blocks along grid x that make a cluster."""
 

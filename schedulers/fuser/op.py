@@ -194,8 +194,7 @@ def _foresee(plan: Plan, device: torch.device) -> None:
         return
     for program in program_of(plan.subject, plan.params, plan.device).chain:
         if program.code not in _compiles:
-            launches = program.gpu_launches
-            arguments = (triton_cache(), program.code, launches, plan.device.compute_capability)
+            arguments = (triton_cache(), program.code, program.gpu_launches, plan.device.compute_capability)
             _compiles[program.code] = pool.submit(compile_into, *arguments)
 
 

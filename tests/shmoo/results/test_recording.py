@@ -121,7 +121,15 @@ def test_the_heuristics_regret_has_not_grown(name, frame):
     assert setbacks(name, frame, release_form if name.startswith("h100") else schedule) == []
 
 
-def test_nor_has_its_regret_on_the_regions():
+def test_a_pick_that_was_not_recorded_is_peeled_or_clustered_or_has_copies(frame):
+    problems = shmoo.replay(frame).problems
+    for problem in problems[problems.outcome != "scored"].itertuples():
+        params = problem.params
+        assert problem.outcome == "missing"
+        assert params.peeled or params.clustered or params.shared_tiles or loads_ahead(params)
+
+
+def test_the_heuristics_regret_on_the_regions_has_not_grown():
     """Each region is a family of its own, so they are scored together."""
     assert set(RECORDINGS) == {*SUITES, "h200-regions"}
     frame = shmoo.load(RECORDINGS["h200-regions"])
@@ -146,11 +154,12 @@ def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart():
 
 def test_the_predicted_time_of_the_recorded_picks_is_close(name, comparison):
     device = device_of(comparison.environment.card)
-    fitted = name.startswith("h100")  # the costs are this card's, with no spacer between calls
+    # The costs were fitted on an H100, with no spacer between calls. These two need wider bounds.
+    least, slack = {"h200": (0.69, 1.06), "h200-held-out": (0.6, 1.45)}.get(name, (0.69, 1))
     for family, results in comparison.by_family().items():
         ratios = [
             predicted_us(r.workload.problem(), device, r.pick) / r.heuristic_us for r in results.problems
         ]
         most, usual = (2.1, 0.12) if family == "plain reductions" else (1.5, 0.08)
-        assert (0.69 if fitted else 0.6) <= min(ratios) <= max(ratios) <= most
-        assert statistics.median(abs(ratio - 1) for ratio in ratios) <= (usual if fitted else 1.5 * usual)
+        assert least <= min(ratios) <= max(ratios) <= most
+        assert statistics.median(abs(ratio - 1) for ratio in ratios) <= slack * usual
