@@ -61,6 +61,9 @@ class ReductionParams:
     clustered: bool = False
     """The blocks that share a reduction start as a cluster, and exchange through their shared memory.
     The schedule is just as legal without it."""
+    staged: bool = False
+    """A block's rows go through shared memory as one run, so accesses are wide even if rows are odd.
+    The schedule is just as legal without it."""
     # A new field goes last: exported programs store the values in this order.
 
     def __post_init__(self) -> None:

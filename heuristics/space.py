@@ -10,7 +10,7 @@ from heuristics.arithmetic import cdiv, ceil_pow2, clamp
 from heuristics.device import MAX_ACCESS_BYTES, MAX_REGISTERS_PER_THREAD, Device
 from heuristics.model.geometry import Geometry
 from heuristics.params import ReductionParams
-from heuristics.pick.facts import USUAL_REGISTER_LIMIT
+from heuristics.pick.facts import USUAL_REGISTER_LIMIT, is_plain
 from heuristics.pick.residency import PIPELINE_STAGES, PIPELINE_TILES, PIPELINED_UNROLL
 from heuristics.pick.scheduling import schedule
 from heuristics.problem import Problem
@@ -18,6 +18,7 @@ from heuristics.problem import Problem
 Pins = Mapping[str, Any]
 
 TILE_FIELDS = ("vectorize_factor", "tile_width", "num_warps")
+VIEW_FIELDS = ("grouped", "peeled", "staged")
 # With under half of the pick's lanes, loads queue up behind each other.
 MOST_STEPS_OVER_PICK = 2.5
 FEW_STEPS = 16
@@ -75,17 +76,14 @@ class _Space:
         self.variations = [params for change in self._changes() if (params := self._pinned(change))]
 
     def _schedule(self, pins: Pins) -> ReductionParams:
-        return schedule(
-            self.problem,
-            self.device,
-            **{"grouped": self.pick.grouped, "peeled": self.pick.peeled, **pins, **self.pins},
-        )
+        view = {field: getattr(self.pick, field) for field in VIEW_FIELDS}
+        return schedule(self.problem, self.device, **{**view, **pins, **self.pins})
 
     def _pinned(self, pins: Pins) -> ReductionParams | None:
         with suppress(ValueError):
             params = self._schedule(pins)
             most_steps = max(FEW_STEPS, MOST_STEPS_OVER_PICK * self.geometry.steps)
-            whole_change = not pins.keys().isdisjoint(("grouped", "peeled", "persistent"))
+            whole_change = not pins.keys().isdisjoint((*VIEW_FIELDS, "persistent"))
             least = min(USUAL_REGISTER_LIMIT, self.pick.register_limit)
             starved = params.register_limit < least and "grouped" not in pins
             # Many narrow tiles compile slowly, and gain nothing over half as many wide ones.
@@ -137,7 +135,9 @@ class _Space:
             self.problem.can_peel
             and self.problem.max_vectorize_factor() * self.problem.itemsize < MAX_ACCESS_BYTES
         ):
-            yield {"peeled": not pick.peeled}
+            yield {"peeled": not pick.peeled, "staged": False}
+        if not is_plain(self.problem):
+            yield {"staged": not pick.staged, "peeled": False}
         yield vars(pick) | {"finishes_sums": not pick.finishes_sums}
         if self.geometry.problem.fastest_dim or pick.grouped:
             yield from ({"persistent": persistent} for persistent in (True, False))  # waves, or one stream

@@ -77,18 +77,19 @@ def problems(draw, extents, most_elements):
     return Problem.of(op, shape, dtype, dims=dims, strides=strides, alignment=alignment, groups=groups)
 
 
-def random_params(random, problem, device, splits=(1, 2, 3, 5)):
+def random_params(random, problem, device, splits=(1, 2, 3, 5), **fixed):
     """Pins random values, one field after another, and keeps each pin that leaves a legal schedule."""
-    pins = {}
+    pins = fixed
     for field, values in {
         "grouped": (False, True, True),
         "peeled": (False, True),
+        "staged": (False, True),
         "clustered": (False, False, True),
         "grid_splits": splits,
         **PIN_VALUES,
     }.items():
         with suppress(ValueError):
-            tried = pins | {field: random.choice(values)}
+            tried = {field: random.choice(values)} | pins
             schedule(problem, device, **tried)
             pins = tried
     return schedule(problem, device, **pins)

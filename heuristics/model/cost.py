@@ -90,6 +90,8 @@ def work_of(geometry: Geometry, device: Device) -> Work:
     run = min(p.tile_width, problem.run_length * p.row_fold) * problem.itemsize
     if problem.fastest_dim and problem.run_length == problem.reduce_size <= p.tile_width:
         run *= geometry.keep_tile  # whole rows follow each other
+    if p.staged:
+        run = geometry.keep_tile * problem.reduce_size * problem.itemsize
     adds_up_later = bool(problem.summed or problem.result_sums) and not p.finishes_sums
     each_element = problem.passes * len(problem.loaded_itemsizes) + sum(problem.accumulators)
     elements = p.vectorize_factor * p.rows_per_thread

@@ -20,6 +20,7 @@ from heuristics.model.resources import (
     blocks_per_sm,
     can_copy,
     can_pipeline,
+    can_stage,
     loads_ahead,
     prefetches,
     resident_blocks,
@@ -131,6 +132,28 @@ def _peeled_vectors(problem: Problem, device: Device, p: ReductionParams, g: Geo
     if not p.peeled or p.vectorize_factor > 1:
         return None
     return "with vectorize_factor=1 every access is aligned, so there is nothing to peel"
+
+
+@rule("staging", "staged")
+def _staging(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    if not p.staged or (can_stage(g.whole, device) and not (p.grouped or p.peeled)):
+        return None
+    if p.grouped or p.peeled:
+        return "staged=True takes whole rows, so they can be neither grouped nor peeled"
+    return "staged=True needs sm_80, and an aligned input of 16 or 32 bits whose rows leave no gaps"
+
+
+def _staged_needs(field: str, value: int, why: str) -> None:
+    @rule("staging", f"staged {field}")
+    def test(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+        if not p.staged or getattr(p, field) == value:
+            return None
+        return f"staged=True needs {field}={value}: {why}"
+
+
+_staged_needs("vectorize_factor", 1, "a thread takes single elements from shared memory")
+_staged_needs("grid_splits", 1, "a block copies whole rows")
+_staged_needs("persistent", True, "a block holds all of its rows at once")
 
 
 @rule("second sums", "finishes_sums")
@@ -392,7 +415,7 @@ def _registers(problem: Problem, device: Device, p: ReductionParams, g: Geometry
 
 @rule("pipelining", "vectorize_factor persistent num_stages")
 def _pipelining(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    if p.num_stages == 1 or can_pipeline(problem, device, p) or prefetches(problem, p):
+    if p.num_stages == 1 or p.staged or can_pipeline(problem, device, p) or prefetches(problem, p):
         return None
     return f"num_stages={p.num_stages} needs asynchronous copies: accesses of 4 bytes or more, and sm_80"
 

@@ -1,11 +1,13 @@
 """Registers and shared memory that a schedule needs, and the blocks that then fit on the card."""
 
 from heuristics.arithmetic import cdiv
-from heuristics.device import KIB, WARP_SIZE, Device
+from heuristics.device import KIB, MAX_ACCESS_BYTES, WARP_SIZE, Device
 from heuristics.model.geometry import Geometry
 from heuristics.params import ReductionParams, varied
 from heuristics.problem import Problem
 from heuristics.problem.body import LIGHT_INSTRUCTIONS
+from heuristics.problem.operand import Operand
+from heuristics.problem.problem import COPIED_ITEMSIZES
 
 REGISTER_BYTES = 4
 WORD_BYTES = 8  # blocks exchange their state in pieces of this size
@@ -19,7 +21,7 @@ MOST_TEMPORARIES = 2
 TRANSPOSING_TEMPORARIES = 2
 RESERVED_SHARED_BYTES = KIB  # the driver's share of each block
 SHARED_GRANULE = 128  # a block's shared memory is allocated in pieces of this size
-COPIED_ITEMSIZES = (2, 4)
+RUN_ALIGNMENT = 8  # a staged run is copied from a multiple of this many elements: 16 bytes or more
 MIN_ASYNC_COPY_BYTES = 4  # cp.async moves 4, 8 or 16 bytes
 ASYNC_COPY_CAPABILITY = (8, 0)
 # Tiles of a late input that are in flight together: enough to overlap, and few registers.
@@ -151,9 +153,26 @@ def slot_bytes(geometry: Geometry) -> int:
     return geometry.tile_elements * sum(o.itemsize for o in geometry.problem.large_inputs)
 
 
+def can_stage(problem: Problem, device: Device) -> bool:
+    return problem.operands[0] in problem.in_runs and device.compute_capability >= ASYNC_COPY_CAPABILITY
+
+
+def run_batches(geometry: Geometry, operand: Operand) -> int:
+    """The vectors that each thread moves, for one tensor's rows in a staged block."""
+    elements = geometry.params.held_tiles * geometry.tile_elements + RUN_ALIGNMENT
+    return cdiv(elements * operand.itemsize, geometry.threads * MAX_ACCESS_BYTES)
+
+
+def run_bytes(geometry: Geometry, operand: Operand) -> int:
+    return run_batches(geometry, operand) * geometry.threads * MAX_ACCESS_BYTES
+
+
 def copied_bytes(geometry: Geometry) -> int:
-    """Shared memory that Triton does not know of: tiles that stay, the next wave's, or a cluster's words."""
+    """Shared memory that Triton does not know of: copies of tiles or of runs, and a cluster's words."""
     params = geometry.params
+    if params.staged:
+        staged = geometry.problem.in_runs
+        return sum(run_bytes(geometry, o) * (o.is_read * params.num_stages + o.output) for o in staged)
     slots = params.held_tiles if loads_ahead(params) else params.shared_tiles
     tiles = slots and slots * slot_bytes(geometry)
     return tiles + _word_bytes(geometry) if params.clustered else tiles
@@ -169,7 +188,12 @@ def _word_bytes(geometry: Geometry) -> int:
 def prefetches(problem: Problem, params: ReductionParams) -> bool:
     """Accesses too narrow for an asynchronous copy get another pipeline: later rows are fetched into L2."""
     narrow = params.vectorize_factor * problem.operands[0].itemsize < MIN_ASYNC_COPY_BYTES
-    return narrow and params.persistent and problem.fastest_dim and not problem.peeled
+    return narrow and params.persistent and problem.fastest_dim and not (problem.peeled or params.staged)
+
+
+def triton_pipelines(problem: Problem, params: ReductionParams) -> bool:
+    """Whether `num_stages` is left to Triton. Other kernels load ahead by themselves."""
+    return not (prefetches(problem, params) or loads_ahead(params) or params.staged)
 
 
 def shared_bytes(geometry: Geometry) -> int:
@@ -177,7 +201,7 @@ def shared_bytes(geometry: Geometry) -> int:
     problem, params = geometry.problem, geometry.params
     late = sum(o.itemsize for o in problem.tiled if o.late)
     tile_bytes = geometry.tile_elements * (sum(problem.loaded_itemsizes) + late)
-    stages = 1 if prefetches(problem, params) or loads_ahead(params) else params.num_stages
+    stages = params.num_stages if triton_pipelines(problem, params) else 1
     buffers = (stages - 1) * params.unroll_factor * tile_bytes
     lanes = min(geometry.tile_elements, geometry.keep_tile * params.num_warps)
     scratch = problem.state_size * lanes * problem.accumulator_itemsize

@@ -12,7 +12,7 @@ from heuristics.problem import Problem
 
 Value = TypeVar("Value", bound=int)
 
-_FIRST = ["fastest_dim", "grouped", "peeled"]
+_FIRST = ["fastest_dim", "grouped", "peeled", "staged"]
 _TILE = ["vectorize_factor", "tile_width", "row_fold", "num_warps", "rows_per_thread", "register_limit"]
 _GRID = ["grid_splits", "cooperative", "exchange_hops", "reentrant", "entrances", "flip_grid", "clustered"]
 _RESIDENCY = ["persistent", "unroll_factor", "cached_tiles", "num_stages", "shared_tiles"]
@@ -39,13 +39,13 @@ class Breach(Exception):
 class Draft:
     """A field is settled once it is pinned or chosen. Until then, `params` has its default.
 
-    Fields are chosen in `CHOICE_ORDER`. A regime chooses all but the first three and the last.
+    Fields are chosen in `CHOICE_ORDER`. A regime chooses all but the first four and the last.
     """
 
     def __init__(
         self, problem: Problem, device: Device, pins: Mapping[str, Any], view: Mapping[str, tuple[bool, str]]
     ) -> None:
-        """`view` has `grouped` and `peeled`, with reasons. They decide how all else sees the problem."""
+        """`view` has `grouped`, `peeled` and `staged`, with reasons. All other choices depend on them."""
         self.device, self.pins = device, pins
         values = {field: value for field, (value, _) in view.items()}
         reasons = {field: reason for field, (_, reason) in view.items()}

@@ -1,7 +1,7 @@
 """The questions that rules ask about a problem, and the sizes that several regimes share."""
 
 from heuristics.arithmetic import cdiv
-from heuristics.device import MAX_ACCESS_BYTES, Device
+from heuristics.device import KIB, MAX_ACCESS_BYTES, Device
 from heuristics.model.resources import REGISTER_BYTES
 from heuristics.problem import Problem
 
@@ -19,6 +19,8 @@ WIDEST_OUTER_TILE = 1024
 DATA_SHARE_OF_REGISTERS = 0.7
 # A masked lane takes all of a real one's arithmetic. Sparing this share of them is worth a smaller batch.
 MASKED_SHARE = 0.125
+# Up to this much input for each SM, time is latency, and narrow or half-used accesses cost nothing.
+LATENCY_BOUND_BYTES = 32 * KIB
 
 
 def is_plain(problem: Problem) -> bool:
@@ -60,6 +62,10 @@ def halving_masks_less(length: int, batch: int) -> bool:
     """Whether batches of half the size waste much less. For 9 items, batches of 8 cover 16, and of 4, 12."""
     half = batch // 2
     return cdiv(length, half) * half < (1 - MASKED_SHARE) * cdiv(length, batch) * batch
+
+
+def is_latency_bound(problem: Problem, device: Device) -> bool:
+    return problem.input_bytes <= device.sm_count * LATENCY_BOUND_BYTES
 
 
 def on_chip_bytes(device: Device) -> float:

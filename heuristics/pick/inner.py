@@ -7,6 +7,7 @@ and each thread loads one vector in each step. So a narrower tile means more loa
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp, floor_pow2
 from heuristics.device import (
     MAX_ACCESS_BYTES,
+    MAX_CLUSTER_BLOCKS,
     MAX_GRID_Y,
     MAX_REGISTERS_PER_THREAD,
     MAX_WARPS_PER_BLOCK,
@@ -16,6 +17,7 @@ from heuristics.device import (
 from heuristics.display import counted
 from heuristics.model.resources import can_pipeline, resident_blocks
 from heuristics.params import varied
+from heuristics.pick.clusters import WAVE_LOADS
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import choose_exchange
 from heuristics.pick.facts import (
@@ -24,7 +26,6 @@ from heuristics.pick.facts import (
     SMALL_WARPS,
     USUAL_REGISTER_LIMIT,
     finds_an_index,
-    halving_masks_less,
     has_weights_along_rows,
     is_costly_plain,
     is_narrow,
@@ -32,7 +33,7 @@ from heuristics.pick.facts import (
     is_variance,
     writes_elements,
 )
-from heuristics.pick.outer_tile import fills
+from heuristics.pick.outer_tile import LEAST_FILL, fills
 from heuristics.pick.residency import (
     choose_persistent,
     choose_pipeline,
@@ -121,6 +122,9 @@ def rows_on_chip(draft: Draft) -> None:
     choose_usual_registers(draft)
     _choose_splits(draft)
     choose_exchange(draft)
+    if is_variance(problem) and not medium and draft.geometry.steps > MANY_LOADS:
+        reason = "a held variance takes two passes, which no other block on the SM would hide"
+        draft.choose("persistent", False, reason)
     choose_residency(draft)
 
 
@@ -128,12 +132,28 @@ def long_rows(draft: Draft) -> None:
     """Rows that no block can hold. Several blocks hold one, in waves, or part of it is read twice."""
     problem, vector = draft.problem, _choose_vector(draft)
     mostly_held = HELD_SHARE * problem.reduce_size <= longest_row_held(draft, vector, LARGE_WARPS)
-    one_block_a_row = mostly_held and problem.keep_size > draft.device.sm_count
+    # Large blocks run one to an SM, so a last round with few rows would leave most SMs idle.
+    rows, sms = problem.keep_size, draft.device.sm_count
+    one_block_a_row = mostly_held and rows >= 2 * LEAST_FILL * sms
 
     # Blocks that share a row wait for each other, so two share an SM, and one loads while the other waits.
     _choose_tile(draft, most_warps=LARGE_WARPS if one_block_a_row else MEDIUM_WARPS)
     choose_usual_registers(draft)
     _choose_splits(draft)
+    choose_exchange(draft)
+    choose_residency(draft)
+
+
+def clustered_rows(draft: Draft) -> None:
+    """Many long rows. A cluster holds one at a time, and copies the next while it works on this one."""
+    problem, vector = draft.problem, _choose_vector(draft)
+    inputs = len(problem.loaded_itemsizes)
+    loads = cdiv(inputs * problem.reduce_size, vector * MAX_CLUSTER_BLOCKS * MEDIUM_WARPS * WARP_SIZE)
+    medium = loads <= WAVE_LOADS
+    _choose_tile(draft, most_warps=MEDIUM_WARPS if medium else LARGE_WARPS)
+    choose_usual_registers(draft)
+    splits = clamp(ceil_pow2(cdiv(inputs * draft.geometry.max_splits, WAVE_LOADS)), 2, MAX_CLUSTER_BLOCKS)
+    draft.choose("grid_splits", splits, "the smallest cluster that reads a row in one batch of loads")
     choose_exchange(draft)
     choose_residency(draft)
 
@@ -224,15 +244,14 @@ def _choose_width(draft: Draft, most_warps: int) -> None:
     width = clamp(ceil_pow2(cdiv(length, loads)), narrowest, widest)
     if width > narrowest and loads == wanted and _fits_one_warp(problem, width, vector):
         width, reason = width // 2, "a row stays within one warp, whose lanes merge with no barrier"
-        long = length > MANY_LOADS * width and not finds_an_index(problem)
-        if long and width > narrowest and halving_masks_less(length, USUAL_LOADS * width):
-            width, reason = width // 2, "half a warp a row: a whole one would mask much of its last loads"
     elif width * loads < length and problem.transposed:
         reason = "the widest that leaves a tile several rows, which a transposed operand needs"
     elif width * loads < length:
         reason = "long rows: a whole block reads along one"
     else:
         reason = f"a row takes each of its threads {counted(cdiv(length, width), 'load')}"
+    if width > narrowest and _suits_half_a_warp(draft, width):
+        width, reason = width // 2, "half a warp a row: the rows still fill the card, with fewer slow merges"
     draft.choose("tile_width", width, reason)
     draft.choose("row_fold", 1, "only outer reductions fold rows")
 
@@ -275,6 +294,15 @@ def _fits_one_warp(problem: Problem, width: int, vector: int) -> bool:
     loads = cdiv(problem.reduce_size, WARP_SIZE * vector)
     # With the most, an argmax would need a pipeline to keep its loads in flight.
     return loads < MOST_LOADS if finds_an_index(problem) else loads <= MOST_LOADS
+
+
+def _suits_half_a_warp(draft: Draft, width: int) -> bool:
+    """Whether a variance or a log-sum-exp that would take one warp a row has rows enough for half of one."""
+    problem, lanes = draft.problem, WARP_SIZE // 2
+    if not is_costly_plain(problem) or finds_an_index(problem):
+        return False
+    threads = draft.device.sm_count * LARGE_WARPS * WARP_SIZE
+    return width == WARP_SIZE * draft.params.vectorize_factor and problem.keep_size * lanes >= threads
 
 
 def _fewest_rows(problem: Problem) -> int:

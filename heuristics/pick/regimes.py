@@ -9,7 +9,6 @@ from math import prod
 from typing import Any, NamedTuple
 
 from heuristics.device import (
-    KIB,
     LINE_BYTES,
     MAX_ACCESS_BYTES,
     MAX_CLUSTER_BLOCKS,
@@ -17,9 +16,18 @@ from heuristics.device import (
     WARP_SIZE,
     Device,
 )
-from heuristics.pick import groups, inner, outer, short
+from heuristics.pick import groups, inner, outer, short, staged
+from heuristics.pick.clusters import rows_suit_clusters
 from heuristics.pick.draft import Draft
-from heuristics.pick.facts import LARGE_WARPS, MEDIUM_WARPS, fits_on_chip, is_narrow, is_plain, on_chip_bytes
+from heuristics.pick.facts import (
+    LARGE_WARPS,
+    MEDIUM_WARPS,
+    fits_on_chip,
+    is_latency_bound,
+    is_narrow,
+    is_plain,
+    on_chip_bytes,
+)
 from heuristics.problem import Problem
 
 
@@ -44,12 +52,17 @@ def _inner_regime(draft: Draft) -> Regime:
     problem = draft.problem
     vector = draft.pins.get("vectorize_factor") or problem.max_vectorize_factor()
     row = f"a row of {problem.reduce_size:,}"
+    if draft.params.staged:
+        return Regime("staged rows", staged.staged_rows, f"{row} moves through shared memory")
     if problem.sums_across:
         return Regime("rows with a second sum", inner.rows_with_a_second_sum, "an output adds up all rows")
     if problem.is_elementwise:
         return Regime("elementwise rows", inner.elementwise_rows, f"nothing is reduced along {row}")
     if is_plain(problem):
         return Regime("plain rows", inner.plain_rows, f"each element of {row} is used once")
+    if rows_suit_clusters(draft):
+        why = f"{row} would take a whole SM's registers, and leave it idle while it merges"
+        return Regime("clustered rows", inner.clustered_rows, why)
     longest = inner.longest_row_held(draft, vector, MEDIUM_WARPS)
     if is_narrow(problem, vector) and problem.reduce_size > longest:
         why = f"{row} has only {vector * problem.itemsize}-byte loads, with which a block holds {longest:,}"
@@ -105,8 +118,6 @@ def _why_size(draft: Draft, verb: str) -> str:
     return f"an input of {size:,.1f} MB {verb} the {room:.1f} MB that registers can hold"
 
 
-# Up to this much input for each SM, time is latency, and reading half-used sectors costs nothing.
-LATENCY_BOUND_BYTES = 32 * KIB
 # A shorter run that starts anywhere shares a good part of its cache lines with its neighbours.
 SHORTEST_RUN_BYTES = 2 * LINE_BYTES
 # What a medium block reads in one batch of loads, and a large block in two.
@@ -133,7 +144,7 @@ def should_group(problem: Problem, device: Device) -> tuple[bool, str]:
 
     vector = problem.max_vectorize_factor()
     vectors, run = problem.reduce_size // vector, problem.run_length * problem.itemsize
-    small = problem.input_bytes <= device.sm_count * LATENCY_BOUND_BYTES
+    small = is_latency_bound(problem, device)
     narrow = is_narrow(problem, vector)
     if vectors <= MEDIUM_BLOCK_VECTORS:
         if small:
@@ -161,7 +172,7 @@ SHORTEST_PEELED_ROW = 8192
 
 
 def should_peel(problem: Problem, pins: Mapping[str, Any]) -> tuple[bool, str]:
-    """The other question before the regime: do rows of an odd width get wide loads for their middle?"""
+    """Another question before the regime: do rows of an odd width get wide loads for their middle?"""
     shortest = SHORTEST_PEELED_PLAIN_ROW if is_plain(problem) else SHORTEST_PEELED_ROW
     if not problem.fastest_dim:
         return False, "only inner reductions peel rows"

@@ -3,7 +3,7 @@
 from bisect import bisect
 
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp, floor_pow2
-from heuristics.device import KIB
+from heuristics.device import KIB, MAX_ACCESS_BYTES
 from heuristics.display import counted
 from heuristics.model.geometry import Geometry
 from heuristics.model.legality import MAX_STAGES
@@ -36,6 +36,8 @@ from heuristics.problem import Problem
 TILE_COUNTS = (1, 2, 4, 6, 8, 12, 16, 20, 24, 32)
 # Whole rows have more, since common widths such as 768, 1280 and 197 are three, five and seven tiles.
 ROW_TILE_COUNTS = tuple(sorted({*TILE_COUNTS, 3, 5, 7, 10, 13}))
+# An input that nearly fits on chip gains from a few more, which the registers hold with none to spare.
+MOST_CACHED = 36
 # What an SM must have in flight to cover DRAM latency at its share of the bandwidth.
 IN_FLIGHT_BYTES = 64 * KIB
 MOST_UNROLLED = 8
@@ -257,7 +259,7 @@ def _loads_in_flight(draft: Draft, cached: int) -> tuple[int, str]:
     tile_bytes = geometry.threads * tile_registers(problem, p) * REGISTER_BYTES
     wanted = cdiv(IN_FLIGHT_BYTES, blocks_per_sm * tile_bytes)
     # An input on chip has few tiles left to stream, so a full batch would be mostly masked.
-    steps = geometry.steps - cached if fits_on_chip(problem, device) else geometry.steps
+    steps = geometry.steps - min(cached, TILE_COUNTS[-1]) if fits_on_chip(problem, device) else geometry.steps
     count = min(ceil_pow2(min(wanted, steps)), MOST_UNROLLED)
     room = tile_room(problem, p)
     if count > room:
@@ -286,15 +288,20 @@ def _wants_pipeline(draft: Draft) -> bool:
         return steps >= PIPELINE_STAGES and problem.input_bytes > draft.device.l2_bytes
     if steps >= FEWEST_PIPELINED_STEPS:
         misses_l2 = problem.input_bytes > PIPELINED_L2S * draft.device.l2_bytes
-        return misses_l2 or finds_an_index(problem) or _crowds_l1(draft)
+        # A block that is one row tall has too few threads to keep several inputs in flight by itself.
+        p, inputs = draft.params, len(problem.loaded_itemsizes)
+        thin = p.grouped and p.cooperative and draft.geometry.reduce_tile == 1 and inputs > 1
+        return misses_l2 or thin or finds_an_index(problem) or _crowds_l1(draft)
     # Five or six tiles would be one batch of eight, with costly arithmetic on the masked ones.
     return is_costly_plain(problem) and steps in (5, 6)
 
 
 def _crowds_l1(draft: Draft) -> bool:
-    """Shared tiles take the memory of the L1, where plain loads land. Several inputs then need a pipeline."""
-    problem = draft.problem
-    if problem.fastest_dim or len(problem.loaded_itemsizes) == 1:
+    """Shared tiles take the memory of the L1, where plain loads land. Wide ones may then need a pipeline."""
+    problem, p = draft.problem, draft.params
+    if problem.fastest_dim or p.vectorize_factor * problem.itemsize < MAX_ACCESS_BYTES:
+        return False
+    if len(problem.loaded_itemsizes) == 1 and not p.grouped:  # all of a tile's registers are for its loads
         return False
     unpipelined = draft.geometry.varied(cached_tiles=_cacheable_tiles(draft, pipelined=False), shared_tiles=0)
     return _shareable_tiles(draft, unpipelined) > 0
@@ -309,5 +316,10 @@ def _cacheable_tiles(draft: Draft, pipelined: bool) -> int:
         room -= POLLING_TILES
     elif draft.params.grouped and geometry.keep_tile > geometry.threads:
         room -= 1  # each thread keeps the results of several columns
+    exact = draft.device.compute_capability == ESTIMATED_CAPABILITY
+    wide = draft.params.vectorize_factor * draft.problem.itemsize == MAX_ACCESS_BYTES
+    nearly_held = fits_on_chip(draft.problem, draft.device) and geometry.steps >= MOST_CACHED
+    if exact and wide and nearly_held and room >= MOST_CACHED:
+        return MOST_CACHED
     count = max((count for count in TILE_COUNTS if count <= room and count < geometry.steps), default=0)
     return min(count, _most_held(draft))

@@ -10,6 +10,7 @@ from heuristics.pick.draft import Breach, Draft
 from heuristics.pick.exchange import choose_finishing
 from heuristics.pick.regimes import Regime, classify, should_group, should_peel
 from heuristics.pick.solver import solve
+from heuristics.pick.staged import should_stage
 from heuristics.problem import Problem
 
 
@@ -46,7 +47,11 @@ def decide(problem: Problem, device: Device, pins: Mapping[str, Any]) -> Decisio
     """The pick, with its regime and the reason for each field."""
     for name, value in pins.items():
         check_field_type(name, value)
-    view = {"grouped": should_group(problem, device), "peeled": should_peel(problem, pins)}
+    view = {
+        "grouped": should_group(problem, device),
+        "peeled": should_peel(problem, pins),
+        "staged": should_stage(problem, device, pins),
+    }
     try:
         return _decide_rest(Draft(problem, device, pins, view))
     except Breach as breach:

@@ -15,6 +15,9 @@ from heuristics.problem.body import Body
 from heuristics.problem.named_ops import WELFORD_STATE, describe, has_wide_state
 from heuristics.problem.operand import Operand
 
+# The elements that kernels can move through shared memory.
+COPIED_ITEMSIZES = (2, 4)
+
 
 class Slab(NamedTuple):
     """For a second sum that keeps some kept axes: a stretch of results that no tile may cross."""
@@ -258,6 +261,16 @@ class Problem:
     @cached_property
     def peeled_view(self) -> "Problem":
         return replace(self, peeled=True)
+
+    @cached_property
+    def in_runs(self) -> tuple[Operand, ...]:
+        """The tensors that can be `staged`: aligned ones of 16 or 32 bits, whose rows leave no gaps."""
+        if not self.fastest_dim or self.reduced != tuple(sorted(self.reduced)):
+            return ()
+        dense = {axis: prod(self.extents[axis + 1 :]) for axis, n in enumerate(self.extents) if n > 1}
+        copied = (o for o in self.full_size if o.itemsize in COPIED_ITEMSIZES and o in self.tiled)
+        aligned = (o for o in copied if o.alignment == MAX_ACCESS_BYTES and not o.table)
+        return tuple(o for o in aligned if all(o.strides[axis] == dense[axis] for axis in dense))
 
     @cached_property
     def group_axes(self) -> tuple[int, ...]:

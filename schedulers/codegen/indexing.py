@@ -272,7 +272,10 @@ class Indexing:
         lines = [f"position{tag} = {self.per_position(f'({lane} + {step} * span)')}"]
         if self.folded:
             lines.append(f"{self._bounded} = position * columns + column[None, :]")
-        return [*lines, f"mask{tag} = ({self._bounded}{tag} < {end}) & {self.per_result('in_range')}"]
+        within = f"({self._bounded}{tag} < {end})"
+        if self.params.staged:  # bound by its instructions, so the compiler is told which steps are full
+            within = f"({within} | ({step} < {self.geometry.steps - 1}))"
+        return [*lines, f"mask{tag} = {within} & {self.per_result('in_range')}"]
 
     def offset_lines(self, operands: list[Operand], coarse: bool = False, vectors: bool = True) -> list[str]:
         """Follows `mask_lines`. Without `vectors`, it follows `vector_lines` too."""

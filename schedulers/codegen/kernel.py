@@ -1,6 +1,6 @@
 """A whole kernel: the passes of a fusion in order, with an exchange after each reduction."""
 
-from heuristics.model.resources import loads_ahead, prefetches
+from heuristics.model.resources import loads_ahead, prefetches, triton_pipelines
 from schedulers.codegen.exchanges.counted import CountedExchange
 from schedulers.codegen.exchanges.exchange import Exchange
 from schedulers.codegen.expressions import Expressions
@@ -102,7 +102,7 @@ class KernelWriter:
             self.passes.load_invariant()
         self.passes.prepare_copies()
         prefetching = self.params.num_stages > 1 and prefetches(self.geometry.problem, self.params)
-        by_triton = self.params.persistent and not (prefetching or loads_ahead(self.params))
+        by_triton = self.params.persistent and triton_pipelines(self.geometry.problem, self.params)
         stages = self.params.num_stages if by_triton else 1
         looped = f"for tile in loop(group, tiles, groups, num_stages={stages})"
         with write.block(looped if self.params.reentrant else None):
@@ -140,6 +140,8 @@ class KernelWriter:
     def _tile(self) -> None:
         self.write(*self.indexing.result_lines("tile.to(tl.int64)" if self.wide else "tile"))
         self.passes.open_slots()
+        if self.passes.staging:
+            self.passes.staging.begin_tile()
         if self.exchange.grouping and self.fusion.stages:
             self.exchange.grouping.locate(self.write, "first_column")
         self.expressions.write_per_result(self.passes.places, 0)
@@ -163,6 +165,8 @@ class KernelWriter:
                 self.passes.epilogue()
             if self.sums:
                 self.sums.end_tile()
+            if self.passes.staging:
+                self.passes.staging.end_tile()
             # Last, and in few blocks: each of these stores takes a trip through shared memory.
             owns = "(split == 0) & (first_column < keep_size)"
             shared = self.phased or self.params.grid_splits * self.params.row_fold > 1

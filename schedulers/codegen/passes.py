@@ -8,6 +8,7 @@ from heuristics.model.resources import LATE_TILES, fits_widened, loads_ahead, ti
 from schedulers.codegen.copies import Copies
 from schedulers.codegen.expressions import Expressions
 from schedulers.codegen.numbers import converted
+from schedulers.codegen.staging import Staging
 from schedulers.codegen.state import StageState
 from schedulers.codegen.summed import SumsAlong
 from schedulers.ir.value import Value
@@ -52,6 +53,7 @@ class Passes:
         first = {expressions.operand(value) for value in self._fetched(self.roots[0])}
         copied = [o for o in problem.large_inputs if o in first or loads_ahead(params)]
         self._copies = Copies(self.indexing, self.write, copied)
+        self.staging = Staging(self.indexing, self.write) if params.staged else None
         all_on_chip = params.shared_tiles and not self.indexing.geometry.streamed_steps
         self._streams = not (params.persistent or all_on_chip)
         # Where blocks or entrances follow each other through memory, evicting early costs 2–4%.
@@ -77,13 +79,14 @@ class Passes:
             value: self._fetch(value, self._held, outlasts=value in outlasting)
             for value in (*self._fetched(self.roots[0]), *outlasting)
         }
+        copied_anew = self.staging.inputs if self.staging else copied if loads_ahead(params) else []
         # Such as a layer norm's weight, which is the same in every entrance.
         self._invariant = [
             fetch._replace(ahead=params.held_tiles)
             for value, fetch in self._held_fetches.items()
             if params.reentrant and params.held_tiles and value.op == "input" and not fetch.operand.late
             if self.indexing.is_same_in_all_entrances(fetch.operand)
-            if not (loads_ahead(params) and fetch.operand in copied)  # each entrance copies those
+            if fetch.operand not in copied_anew
         ]
         self._held_fetches |= {fetch.value: fetch for fetch in self._invariant}
 
@@ -106,8 +109,10 @@ class Passes:
             self._load_first(ENDS, [self._fetch(value, ENDS) for value in values])
 
     def prepare_copies(self) -> None:
-        if self.params.shared_tiles or loads_ahead(self.params):
+        if self.params.shared_tiles or loads_ahead(self.params) or self.staging:
             self.write("declare_shared_memory(tiles < 0)")
+        if self.staging:
+            self.staging.begin_block()
         if loads_ahead(self.params):
             self._copies.start("group")
 
@@ -324,7 +329,10 @@ class Passes:
                 wide = expressions.types.widened(operand.dtype)
                 each = expressions.in_tile(value, wide)
                 source = converted(f"tl.where(mask, {each}, {each})", wide, operand.dtype)
-            self.write(f"tl.store({self._address(operand)}, {source}, mask{policy})")
+            if self.staging and operand in self.staging.outputs:
+                self.staging.keep(operand, "u", source)
+            else:
+                self.write(f"tl.store({self._address(operand)}, {source}, mask{policy})")
 
     def _update(self, state: StageState, tiles: Tiles) -> None:
         # Steps are taken in order and only the last can be masked, so the step is the count so far.
@@ -365,6 +373,8 @@ class Passes:
             for value, operand, _ in batch:
                 if operand.table:
                     load = self.expressions.gathered(value)
+                elif self.staging and operand in self.staging.inputs:
+                    load = self.staging.read(operand, number)
                 elif tiles.slot and operand in self._copies.operands:
                     load = self._copies.read(operand, tiles.slot.format(number), self._address(operand))
                 else:

@@ -31,6 +31,7 @@ _HELPERS = {
         vectors widen""",
     "schedulers.codegen.shared_memory": """
         await_copies close_copies copy_tile declare_shared_memory keep_tile read_tile""",
+    "schedulers.codegen.run_memory": "copy_run read_elements store_run write_elements",
     "schedulers.codegen.exchanges.cluster_memory": "await_cluster fetch_word leave_word release_words",
     "schedulers.codegen.exchanges.synchronization": "arrives_last collect grid_barrier pack post unpack",
 }
@@ -158,6 +159,8 @@ class _Generator:
 
     def _pointer(self, operand: Operand) -> Argument:
         problem, params = self.geometry.problem, self.geometry.params
+        if params.staged and operand in problem.in_runs:
+            return _pointer(operand.name, operand.dtype, MAX_ACCESS_BYTES)
         # With few rows, the results of a plain outer reduction are a good part of its traffic.
         one_step = self.geometry.partials == problem.passes == len(problem.accumulators) == 1
         in_vectors = (

@@ -21,38 +21,37 @@ if INTERPRETED:
     from schedulers.codegen.intrinsics import holding
 
     # Blocks run one after another, so they can all use the same bytes. No card has more.
-    _memory = np.zeros(1 << 18, np.uint8)
+    memory = np.zeros(1 << 18, np.uint8)
 
     def top() -> tl.tensor:
-        return tl.full((), _memory.size, tl.int32)
+        return tl.full((), memory.size, tl.int32)
 
-    def _bytes_at(places: tl.tensor, size: int) -> Any:
+    def bytes_at(places: tl.tensor, size: int) -> Any:
         assert places.handle.data.min() >= 0
         return places.handle.data[..., None] + np.arange(size)
 
-    def _copy(places: tl.tensor, addresses: tl.tensor, wanted: tl.tensor, size: int) -> None:
-        assert not (addresses.handle.data[wanted.handle.data] % size).any(), "a copy must be aligned"
-        first = addresses.to(tl.pointer_type(tl.uint8))[:, :, None]
-        copied = tl.load(first + tl.arange(0, size)[None, None, :], wanted[:, :, None], 0)
-        _memory[_bytes_at(places, size)] = copied.handle.data
+    def copy_bytes(places: tl.tensor, addresses: tl.tensor, counts: tl.tensor, size: int) -> None:
+        assert not (addresses.handle.data[counts.handle.data > 0] % size).any(), "a copy must be aligned"
+        first, nth = addresses.to(tl.pointer_type(tl.uint8))[:, :, None], tl.arange(0, size)[None, None, :]
+        memory[bytes_at(places, size)] = tl.load(first + nth, nth < counts[:, :, None], 0).handle.data
 
     def _read(places: tl.tensor, size: int) -> tuple[tl.tensor, ...]:
-        words = _memory[_bytes_at(places, size)].view(np.int32)
+        words = memory[bytes_at(places, size)].view(np.int32)
         return tuple(holding(words[..., n].copy(), tl.int32, places) for n in range(size // 4))
 
     def _write(places: tl.tensor, words: tuple[tl.tensor, ...], wanted: tl.tensor) -> None:
         if wanted.handle.data.all():
             vectors = np.stack([word.handle.data for word in words], -1)
-            _memory[_bytes_at(places, 4 * len(words))] = vectors.view(np.uint8)
+            memory[bytes_at(places, 4 * len(words))] = vectors.view(np.uint8)
 
     def close_copies() -> None:
         pass
 
-    def await_copies() -> None:
+    def await_copies(pending: int = 0) -> None:
         pass
 
     def declare_shared_memory(never: tl.tensor) -> None:
-        _memory.fill(0xFF)  # NaN in every type, so that a read of what was never copied shows
+        memory.fill(0xFF)  # NaN in every type, so that a read of what was never copied shows
 
 else:
 
@@ -81,9 +80,9 @@ else:
         return f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$1], [$2], {size}, $3; mov.b32 $0, 0;"
 
     @triton.jit
-    def _copy(places: tl.tensor, addresses: tl.tensor, wanted: tl.tensor, size: tl.constexpr) -> None:
-        """A vector that is not wanted becomes zeros."""
-        arguments = [places, addresses.to(tl.int64), tl.where(wanted, size, 0)]
+    def copy_bytes(places: tl.tensor, addresses: tl.tensor, counts: tl.tensor, size: tl.constexpr) -> None:
+        """Of each vector, only its count of bytes is read. The rest becomes zeros."""
+        arguments = [places, addresses.to(tl.int64), counts]
         tl.inline_asm_elementwise(
             _copy_instruction(size), "=r,r,l,r", arguments, tl.int32, is_pure=False, pack=1
         )
@@ -131,10 +130,14 @@ else:
         """Ends a group of copies. Left until the wait, this would queue behind every later load and store."""
         tl.inline_asm_elementwise("cp.async.commit_group; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
 
+    @triton.constexpr_function
+    def _wait_instruction(pending: int) -> str:
+        return f"cp.async.wait_group {pending}; mov.b32 $0, 0;"
+
     @triton.jit
-    def await_copies() -> None:
-        """Until all of the block's closed copies have landed."""
-        tl.inline_asm_elementwise("cp.async.wait_group 0; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
+    def await_copies(pending: tl.constexpr = 0) -> None:
+        """Until the block's groups of copies have landed, but for the latest `pending` ones."""
+        tl.inline_asm_elementwise(_wait_instruction(pending), "=r", [], tl.int32, False, 1)
         tl.debug_barrier()
 
 
@@ -149,7 +152,7 @@ def _places(depth: tl.tensor, rows: tl.constexpr, vectors: tl.constexpr, size: t
 def copy_tile(depth: tl.tensor, addresses: tl.tensor, wanted: tl.tensor, size: tl.constexpr) -> None:
     """Starts a copy, which takes no registers. `addresses` are of the tile's vectors, of `size` bytes."""
     places = _places(depth, addresses.shape[0], addresses.shape[1], size)
-    _copy(places, addresses, tl.broadcast_to(wanted, addresses.shape), size)
+    copy_bytes(places, addresses, tl.where(tl.broadcast_to(wanted, addresses.shape), size, 0), size)
 
 
 @device_function

@@ -77,8 +77,8 @@ class Scheduled:
         # Triton may take more shared memory than the heuristics allowed for, beside the copies of tiles.
         if copied_bytes(Geometry(self._problem, self.params)):
             with suppress(ValueError):
-                pins = {"shared_tiles": 0, "num_stages": 1, "clustered": False, **self._pins}
-                lean = schedule(self._problem, self._card, **pins)
+                pins = {"shared_tiles": 0, "num_stages": 1, "clustered": False, "staged": False}
+                lean = schedule(self._problem, self._card, **pins | self._pins)
                 if not copied_bytes(Geometry(self._problem, lean)):
                     return self._use(lean)
         if self._pins.get("cooperative"):

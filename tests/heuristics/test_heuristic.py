@@ -264,11 +264,11 @@ def test_a_large_batch_norm_of_few_odd_images_gets_more_warps(op):
     assert warps_per_sm(96, 256, 11, 11) < warps_per_sm(48, 256, 21, 21)
 
 
-def test_a_plain_row_takes_fewer_lanes_where_they_would_be_masked_or_wait_for_an_sm():
+def test_a_plain_row_takes_fewer_lanes_where_rows_still_fill_the_card():
     def width(op, *shape):
         return schedule(Problem.of(op, shape, "bfloat16", dims=1), H100).tile_width
 
-    assert width("var", 8000, 2304) < width("var", 8000, 3072)
+    assert width("var", 8000, 3072) < width("var", 2000, 3072)
     assert width("sum", 100_000, 10) < width("sum", 30_000, 10)
 
 

@@ -9,7 +9,7 @@ import pytest
 from heuristics import Device, Operand, Problem, Tiling, check, explain, schedule
 from heuristics.device import BUILT_IN
 from heuristics.params import FIELD_TYPES
-from heuristics.pick import regimes, scheduling
+from heuristics.pick import regimes, scheduling, staged
 from heuristics.pick.draft import CHOICE_ORDER, Draft
 from heuristics.pick.exchange import choose_finishing
 
@@ -22,9 +22,11 @@ def channels_last(op, *shape, **options):
 
 X = Operand("x", "bfloat16", strides=(32_768, 1))
 EXAMPLES = {
+    "staged rows": Problem.of("softmax", (100_000, 197), "bfloat16"),
     "rows with a second sum": Problem.of("layer_norm_backward", (4096, 768), "bfloat16"),
     "elementwise rows": Problem.fused((4096, 32_768), (1,), [X, replace(X, name="y", output=True)], ()),
     "plain rows": Problem.of("sum", (4096, 768), "float32", dims=1),
+    "clustered rows": Problem.of("softmax", (1024, 131_072), "bfloat16"),
     "long narrow rows": Problem.of("softmax", (1024, 50_257), "bfloat16", alignment=2),
     "rows on chip": Problem.of("layer_norm", (4096, 768), "bfloat16"),
     "long rows": Problem.of("batch_norm", (128, 256, 56, 56), "float16"),
@@ -62,7 +64,7 @@ def test_a_regime_proposes_a_whole_legal_schedule_in_order_with_no_solver(device
     assert sorted(CHOICE_ORDER) == sorted(FIELD_TYPES)
     for problem in EXAMPLES.values():
         view = {"grouped": regimes.should_group(problem, device), "peeled": regimes.should_peel(problem, {})}
-        draft = Draft(problem, device, {}, view)
+        draft = Draft(problem, device, {}, view | {"staged": staged.should_stage(problem, device, {})})
         regime = regimes.classify(draft)
         regime.propose(draft)
         choose_finishing(draft)

@@ -36,6 +36,7 @@ MATRIX, ODD_ROWS = randn(70, 12), randn(5, 301) + 1
 SHARED = {"cached_tiles": 1, "shared_tiles": 2}
 CLUSTER = SMALL | {"grid_splits": 3, "clustered": True}
 PEELED = {"peeled": True, "num_warps": 1, "tile_width": 64}
+STAGED = {"staged": True, "num_warps": 1, "tile_width": 4}
 
 KINDS = {
     "one block": (lambda: check_op("var_mean", MATRIX, 0), SMALL | {"grid_splits": 1}),
@@ -58,6 +59,13 @@ KINDS = {
     ),
     "peeled rows in clusters": (lambda: check_op("softmax", ODD_ROWS, 1), PEELED | CLUSTER),
     "peeled rows, last arriver": (lambda: check_op("argmax", ODD_ROWS, 1), PEELED | {"grid_splits": 2}),
+    "staged rows": (lambda: check_op("softmax", randn(21, 49, dtype=torch.bfloat16), 1), STAGED),
+    "staged rows within a vector": (
+        lambda: check_op("log_softmax", randn(5, 3, dtype=torch.float16), 1),
+        STAGED | {"tile_width": 32},
+    ),
+    "staged rows in a loop": (_layer_norm(21, 25), STAGED | {"entrances": 3, "num_stages": 1}),
+    "staged rows, pipelined": (_layer_norm(75, 13), STAGED | {"entrances": 5, "num_stages": 3}),
     "sums in a launch of their own": (_layer_norm(), {"finishes_sums": False}),
     "sums in registers": (_layer_norm(), SMALL | {"tile_width": 32, "entrances": 3, "persistent": True}),
     "sums, pipelined": (

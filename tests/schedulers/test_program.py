@@ -42,6 +42,7 @@ CHANGES = {
     "peeled": True,
     "finishes_sums": True,
     "clustered": True,
+    "staged": True,
 }
 
 
@@ -59,6 +60,9 @@ def test_every_field_changes_the_kernel_or_its_launch(field):
     if field in ("peeled", "finishes_sums"):  # these need rows, and the second a weight gradient
         problem = Problem.of("softmax" if field == "peeled" else "layer_norm_backward", (64, 1024), "float16")
         base = replace(base, fastest_dim=True)
+    if field == "staged":
+        problem = Problem.of("softmax", (64, 49), "float16")
+        base = ReductionParams(fastest_dim=True, persistent=True, unroll_factor=2)
     if field == "clustered":
         base = replace(base, exchange_hops=1, flip_grid=True)
     assert what_runs(problem, replace(base, **{field: CHANGES[field]})) != what_runs(problem, base)

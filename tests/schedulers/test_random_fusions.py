@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import islice
 from random import Random
 
 import pytest
@@ -13,6 +14,7 @@ from shmoo.measure import reference
 from tests.conftest import DEVICE
 from tests.schedulers.support import CARD, assert_close
 from tests.schedulers.test_random_params import EXAMPLES, quick_params
+from tests.strategies import random_params
 
 FLOATS = [torch.float32, torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.float8_e4m3fn]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
@@ -69,7 +71,7 @@ def random_tensor(random, shape, dtype, whole):
     return data.to(dtype).to(DEVICE).permute([order.index(axis) for axis in range(len(shape))])
 
 
-def random_plan(seed):
+def random_plan(seed, choose=quick_params):
     """A plan with random params, and its tensors."""
     random, shape = Random(seed), [1000]
     while math.prod(shape) > 700:
@@ -95,12 +97,12 @@ def random_plan(seed):
         if name in fusion.inputs
     }
     options = {"second_dims": sets or None, "device": CARD}
-    params = quick_params(random, plan(fusion, tensors, dims, **options).problem, CARD)
+    params = choose(random, plan(fusion, tensors, dims, **options).problem, CARD)
     return plan(fusion, tensors, dims, params=params, **options), tensors
 
 
-def check(seed):
-    planned, tensors = random_plan(seed)
+def check(seed, choose=quick_params):
+    planned, tensors = random_plan(seed, choose)
     scalars = {name: number for name, number in SCALARS.items() if name in planned.fusion.scalars}
     results = planned.run(**tensors, **scalars)
     expected = {
@@ -115,11 +117,25 @@ def check(seed):
             assert_close(result.cpu(), expected[name].to(result.dtype), narrow, slack=2)
         else:
             assert torch.equal(result.cpu(), expected[name]), name
+    return planned.params
 
 
 @pytest.mark.parametrize("seed", range(2 * EXAMPLES))
 def test_any_fusion_over_any_sets_of_axes_under_any_params(seed):
     check(seed)
+
+
+def staged_if_legal(random, problem, device):
+    try:
+        return random_params(random, problem, device, staged=True)
+    except ValueError:
+        return quick_params(random, problem, device)
+
+
+@pytest.mark.parametrize("batch", [0, *(pytest.param(n, marks=pytest.mark.gpu) for n in range(1, 7))])
+def test_any_fusion_with_its_rows_staged(batch):
+    staged = (check(seed, staged_if_legal).staged for seed in range(2000 + 100 * batch, 2100 + 100 * batch))
+    assert len(list(islice(filter(None, staged), 5))) == 5
 
 
 @pytest.mark.gpu
