@@ -20,8 +20,8 @@ from heuristics.model.resources import (
     blocks_per_sm,
     can_copy,
     can_pipeline,
-    can_stage,
     loads_ahead,
+    obstacle_to_staging,
     prefetches,
     resident_blocks,
     shared_bytes,
@@ -136,11 +136,11 @@ def _peeled_vectors(problem: Problem, device: Device, p: ReductionParams, g: Geo
 
 @rule("staging", "staged")
 def _staging(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    if not p.staged or (can_stage(g.whole, device) and not (p.grouped or p.peeled)):
+    if p.staged and (obstacle := obstacle_to_staging(g.whole, device)):
+        return f"staged=True, but {obstacle}"
+    if not (p.staged and (p.grouped or p.peeled)):
         return None
-    if p.grouped or p.peeled:
-        return "staged=True takes whole rows, so they can be neither grouped nor peeled"
-    return "staged=True needs sm_80, and an aligned input of 16 or 32 bits whose rows leave no gaps"
+    return "staged=True takes whole rows, so they can be neither grouped nor peeled"
 
 
 def _staged_needs(field: str, value: int, why: str) -> None:
@@ -154,6 +154,15 @@ def _staged_needs(field: str, value: int, why: str) -> None:
 _staged_needs("vectorize_factor", 1, "a thread takes single elements from shared memory")
 _staged_needs("grid_splits", 1, "a block copies whole rows")
 _staged_needs("persistent", True, "a block holds all of its rows at once")
+_staged_needs("shared_tiles", 0, "registers hold every tile")
+
+
+@rule("staging", f"staged {_TILE} register_limit")
+def _staged_length(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    if not p.staged or g.max_splits <= (room := min(tile_room(problem, p), MAX_TILES_IN_REGISTERS)):
+        return None
+    held = max(0, room) * p.tile_width
+    return f"staged=True, but a row of {problem.reduce_size:,} is too long: its threads hold {held:,}"
 
 
 @rule("second sums", "finishes_sums")

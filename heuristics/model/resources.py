@@ -153,8 +153,25 @@ def slot_bytes(geometry: Geometry) -> int:
     return geometry.tile_elements * sum(o.itemsize for o in geometry.problem.large_inputs)
 
 
-def can_stage(problem: Problem, device: Device) -> bool:
-    return problem.operands[0] in problem.in_runs and device.compute_capability >= ASYNC_COPY_CAPABILITY
+def obstacle_to_staging(problem: Problem, device: Device) -> str | None:
+    """What `staged` needs, and the problem or the device lacks."""
+    main = problem.operands[0]
+    if device.compute_capability < ASYNC_COPY_CAPABILITY:
+        return "it needs the asynchronous copies of sm_80 or later"
+    if problem.passes == 1 and not problem.is_elementwise:
+        return "it needs a normalization, since a plain reduction never holds its rows"
+    if problem.reduced != tuple(sorted(problem.reduced)) or problem.reduce_size == 1:
+        return "it needs rows: only the innermost axes may be reduced, over more than one element"
+    if main.itemsize not in COPIED_ITEMSIZES:
+        return f"it needs elements of 16 or 32 bits, and {main.name} is {main.dtype}"
+    if main.alignment < MAX_ACCESS_BYTES:
+        return f"it needs an alignment of 16 bytes, and {main.name} has {main.alignment}"
+    if main not in problem.in_runs:
+        return f"it needs contiguous rows with no gaps between them, unlike those of {main.name}"
+    # A copy counts as a read of all its 16 bytes, even if it keeps only some.
+    if (elements := problem.keep_size * problem.reduce_size) % RUN_ALIGNMENT:
+        return f"it needs a multiple of {RUN_ALIGNMENT} elements: with {elements:,} a copy would pass the end"
+    return None
 
 
 def run_batches(geometry: Geometry, operand: Operand) -> int:

@@ -183,6 +183,8 @@ def should_peel(problem: Problem, pins: Mapping[str, Any]) -> tuple[bool, str]:
         return False, f"in a row of under {shortest:,}, the two ends cost as much as wide loads save"
     if not problem.can_peel:
         return False, "it needs contiguous rows that lie alike in most tensors, and no full second sum"
+    if pins.get("staged"):
+        return False, "staged rows are copied whole"
     if pins.get("vectorize_factor", MAX_ACCESS_BYTES) <= vector:
         return False, "the pinned vector needs no peeling"
     return True, f"rows are aligned only to {vector * problem.itemsize} bytes, but their middles can be wide"

@@ -319,7 +319,8 @@ def _cacheable_tiles(draft: Draft, pipelined: bool) -> int:
     exact = draft.device.compute_capability == ESTIMATED_CAPABILITY
     wide = draft.params.vectorize_factor * draft.problem.itemsize == MAX_ACCESS_BYTES
     nearly_held = fits_on_chip(draft.problem, draft.device) and geometry.steps >= MOST_CACHED
-    if exact and wide and nearly_held and room >= MOST_CACHED:
+    fills_a_batch = geometry.steps == TILE_COUNTS[-1] + MOST_UNROLLED  # which more would leave half masked
+    if exact and wide and nearly_held and room >= MOST_CACHED and not fills_a_batch:
         return MOST_CACHED
     count = max((count for count in TILE_COUNTS if count <= room and count < geometry.steps), default=0)
     return min(count, _most_held(draft))

@@ -6,7 +6,7 @@ from typing import Any
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp, floor_pow2
 from heuristics.device import MAX_WARPS_PER_BLOCK, WARP_SIZE, Device
 from heuristics.display import counted
-from heuristics.model.resources import REGISTER_BYTES, can_stage, tile_room
+from heuristics.model.resources import REGISTER_BYTES, obstacle_to_staging, tile_room
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import choose_exchange
 from heuristics.pick.facts import (
@@ -32,8 +32,10 @@ LONGEST_ROW = 32 * MEDIUM_WARPS * WARP_SIZE
 
 def should_stage(problem: Problem, device: Device, pins: Mapping[str, Any]) -> tuple[bool, str]:
     """A question before the regime: are rows so odd, and so many, that narrow accesses bound the time?"""
-    if is_plain(problem) or not can_stage(problem, device):
-        return False, "it is for normalizations of aligned rows with no gaps, from sm_80 on"
+    if obstacle := obstacle_to_staging(problem, device):
+        return False, obstacle
+    if is_plain(problem):
+        return False, "with nothing to reduce, a block need not hold its rows"
     if (size := problem.max_vectorize_factor() * problem.itemsize) >= REGISTER_BYTES:
         return False, f"accesses of {size} bytes keep up with memory as they are"
     longest = SECOND_SUM_ELEMENTS * WARP_SIZE if problem.sums_across else LONGEST_ROW - 1

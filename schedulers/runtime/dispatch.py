@@ -78,7 +78,7 @@ class Scheduled:
         if copied_bytes(Geometry(self._problem, self.params)):
             with suppress(ValueError):
                 pins = {"shared_tiles": 0, "num_stages": 1, "clustered": False, "staged": False}
-                lean = schedule(self._problem, self._card, **pins | self._pins)
+                lean = schedule(self._problem, self._card, **{**pins, **self._pins})
                 if not copied_bytes(Geometry(self._problem, lean)):
                     return self._use(lean)
         if self._pins.get("cooperative"):

@@ -59,13 +59,19 @@ KINDS = {
     ),
     "peeled rows in clusters": (lambda: check_op("softmax", ODD_ROWS, 1), PEELED | CLUSTER),
     "peeled rows, last arriver": (lambda: check_op("argmax", ODD_ROWS, 1), PEELED | {"grid_splits": 2}),
-    "staged rows": (lambda: check_op("softmax", randn(21, 49, dtype=torch.bfloat16), 1), STAGED),
+    "staged rows": (
+        lambda: check_op("softmax", randn(20, 50, dtype=torch.bfloat16), 1),
+        STAGED | {"tile_width": 16},
+    ),
     "staged rows within a vector": (
-        lambda: check_op("log_softmax", randn(5, 3, dtype=torch.float16), 1),
+        lambda: check_op("log_softmax", randn(8, 3, dtype=torch.float16), 1),
         STAGED | {"tile_width": 32},
     ),
-    "staged rows in a loop": (_layer_norm(21, 25), STAGED | {"entrances": 3, "num_stages": 1}),
-    "staged rows, pipelined": (_layer_norm(75, 13), STAGED | {"entrances": 5, "num_stages": 3}),
+    "staged rows in a loop": (
+        _layer_norm(24, 25),
+        STAGED | {"entrances": 3, "num_stages": 1},
+    ),
+    "staged rows, pipelined": (_layer_norm(76, 14), STAGED | {"entrances": 5, "num_stages": 3}),
     "sums in a launch of their own": (_layer_norm(), {"finishes_sums": False}),
     "sums in registers": (_layer_norm(), SMALL | {"tile_width": 32, "entrances": 3, "persistent": True}),
     "sums, pipelined": (

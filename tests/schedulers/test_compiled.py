@@ -120,7 +120,7 @@ def test_picks_do_not_spill_and_load_what_they_say(compiler, problem):
     kernel = compiler("inspect", problem, params)
     assert kernel["spill_bytes"] == 0
     assert kernel["registers"] <= params.register_limit
-    width = params.vectorize_factor * ITEMSIZE[problem["dtype"]]
+    width = 16 if params.staged else params.vectorize_factor * ITEMSIZE[problem["dtype"]]
     # A pipeline of entrances also copies each row's fp32 statistics.
     loads = [
         size for size in kernel["loads"] if size != 4 or not (params.persistent and params.num_stages > 1)

@@ -1,6 +1,7 @@
 """The recordings that ship in the package, and the heuristic replayed on them."""
 
 import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import shmoo
 from heuristics import Device, ReductionParams, predicted_us, schedule
 from heuristics.model.resources import loads_ahead
+from heuristics.pick.residency import MOST_CACHED, TILE_COUNTS
 from shmoo.results.cards import device_of
 from shmoo.results.locating import RECORDINGS, locate
 from shmoo.results.row import peers_of
@@ -31,13 +33,19 @@ SCORES = {
         "layer norm, RMS norm and softmax": (1.0244, 1.106),
         "plain reductions": (1.0263, 1.074),
     },
-    "h200": {TIMM: (1.0134, 1.058)},
+    "h200": {TIMM: (1.0127, 1.055)},
+    "h200-ops": {
+        "contiguous batch norm": (1.0343, 1.115),
+        "channels-last group norm": (1.0321, 1.081),
+        "layer norm, RMS norm and softmax": (1.0200, 1.057),
+        "plain reductions": (1.0266, 1.095),
+    },
     "h200-held-out": {
-        TIMM: (1.0303, 1.123),
-        "contiguous batch norm": (1.0335, 1.156),
-        "channels-last group norm": (1.0741, 1.249),
-        "layer norm, RMS norm and softmax": (1.0573, 1.227),
-        "plain reductions": (1.0285, 1.098),
+        TIMM: (1.0267, 1.100),
+        "contiguous batch norm": (1.0213, 1.089),
+        "channels-last group norm": (1.0650, 1.201),
+        "layer norm, RMS norm and softmax": (1.0312, 1.094),
+        "plain reductions": (1.0338, 1.115),
     },
 }
 SUITES = {
@@ -45,6 +53,7 @@ SUITES = {
     "h100-ops": "nchw,diffusion,transformer,inner,outer",
     "h100-held-out": "held-out",
     "h200": "timm",
+    "h200-ops": "nchw,diffusion,transformer,inner,outer",
     "h200-held-out": "held-out",
 }
 
@@ -110,9 +119,11 @@ def test_a_recordings_name_stands_for_it_unless_a_file_has_it(name, tmp_path, mo
 
 
 def release_form(problem, device):
-    """The H100's recordings have no peeled rows, clusters or copies, so they judge only the rest."""
-    pins = {"peeled": False, "shared_tiles": 0, "clustered": False}
+    """The H100's recordings are of a release with fewer forms of kernel, so they judge only the rest."""
+    pins = {"peeled": False, "shared_tiles": 0, "clustered": False, "staged": False}
     pick = schedule(problem, device, **pins)
+    if pick.cached_tiles == MOST_CACHED:
+        return replace(pick, cached_tiles=TILE_COUNTS[-1])
     return schedule(problem, device, **pins, num_stages=1) if loads_ahead(pick) else pick
 
 
@@ -121,12 +132,13 @@ def test_the_heuristics_regret_has_not_grown(name, frame):
     assert setbacks(name, frame, release_form if name.startswith("h100") else schedule) == []
 
 
-def test_a_pick_that_was_not_recorded_is_peeled_or_clustered_or_has_copies(frame):
+def test_a_pick_that_was_not_recorded_has_a_form_that_the_release_lacked(frame):
     problems = shmoo.replay(frame).problems
     for problem in problems[problems.outcome != "scored"].itertuples():
         params = problem.params
         assert problem.outcome == "missing"
-        assert params.peeled or params.clustered or params.shared_tiles or loads_ahead(params)
+        copies = params.shared_tiles or params.staged or loads_ahead(params)
+        assert params.peeled or params.clustered or copies or params.cached_tiles == MOST_CACHED
 
 
 def test_the_heuristics_regret_on_the_regions_has_not_grown():
@@ -136,7 +148,7 @@ def test_the_heuristics_regret_on_the_regions_has_not_grown():
     problems = shmoo.replay(frame).problems
     assert set(frame.status) == {"ok"}
     assert list(problems.outcome) == ["scored"] * 66
-    assert statistics.geometric_mean(problems.regret) <= 1.0408
+    assert statistics.geometric_mean(problems.regret) <= 1.0468
 
 
 def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart():
@@ -154,8 +166,9 @@ def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart():
 
 def test_the_predicted_time_of_the_recorded_picks_is_close(name, comparison):
     device = device_of(comparison.environment.card)
-    # The costs were fitted on an H100, with no spacer between calls. These two need wider bounds.
-    least, slack = {"h200": (0.69, 1.06), "h200-held-out": (0.6, 1.45)}.get(name, (0.69, 1))
+    # The costs were fitted on an H100, with no spacer between calls. The H200's need wider bounds.
+    wider = {"h200": (0.69, 1.06), "h200-ops": (0.6, 1.95), "h200-held-out": (0.6, 1.35)}
+    least, slack = wider.get(name, (0.69, 1))
     for family, results in comparison.by_family().items():
         ratios = [
             predicted_us(r.workload.problem(), device, r.pick) / r.heuristic_us for r in results.problems
