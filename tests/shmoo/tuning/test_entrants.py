@@ -34,5 +34,5 @@ def test_each_card_gets_the_best_of_its_own_recording(recorded, entered):
 
 
 def test_a_problem_that_its_recording_lacks_gets_another_cards_best(recorded, entered):
-    result = shmoo.compare(RECORDINGS["h100-ops"])[0].by_family()["plain reductions"].problems[0]
-    assert entered(recorded["h200"].environment, "h200", result.workload) == [result.best]
+    result = shmoo.compare(RECORDINGS["h200-regions"])[0].problems[0]
+    assert entered(recorded["h100"].environment, "h100", result.workload) == [result.best]
