@@ -10,6 +10,7 @@ from heuristics.arithmetic import cdiv, ceil_pow2, clamp
 from heuristics.device import MAX_ACCESS_BYTES, MAX_REGISTERS_PER_THREAD, Device
 from heuristics.model.geometry import Geometry
 from heuristics.params import ReductionParams
+from heuristics.pick.draft import VIEW_FIELDS
 from heuristics.pick.facts import USUAL_REGISTER_LIMIT, is_plain
 from heuristics.pick.residency import PIPELINE_STAGES, PIPELINE_TILES, PIPELINED_UNROLL
 from heuristics.pick.scheduling import schedule
@@ -18,7 +19,6 @@ from heuristics.problem import Problem
 Pins = Mapping[str, Any]
 
 TILE_FIELDS = ("vectorize_factor", "tile_width", "num_warps")
-VIEW_FIELDS = ("grouped", "peeled", "staged")
 # With under half of the pick's lanes, loads queue up behind each other.
 MOST_STEPS_OVER_PICK = 2.5
 FEW_STEPS = 16

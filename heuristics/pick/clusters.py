@@ -1,11 +1,11 @@
 """Whether the blocks that share a result should be a cluster, whose exchange never leaves the SMs."""
 
-from heuristics.device import MAX_ACCESS_BYTES, MAX_CLUSTER_BLOCKS, WARP_SIZE, Device
+from heuristics.device import MAX_CLUSTER_BLOCKS, WARP_SIZE, Device
 from heuristics.model.geometry import Geometry
 from heuristics.model.resources import can_copy, resident_blocks
 from heuristics.params import varied
 from heuristics.pick.draft import Draft
-from heuristics.pick.facts import LARGE_WARPS, has_weights_along_rows, is_plain, is_variance
+from heuristics.pick.facts import LARGE_WARPS, has_weights_along_rows, is_plain, is_variance, is_widest
 
 # The card's SMs come in sets of about this many, called GPCs. A cluster runs on different SMs of one GPC.
 GPC_SMS = 16
@@ -48,7 +48,7 @@ def rows_suit_clusters(draft: Draft) -> bool:
     needed |= {"cached_tiles": 0, "shared_tiles": 0}
     return (
         problem.keep_size > device.sm_count
-        and vector * problem.itemsize == MAX_ACCESS_BYTES
+        and is_widest(problem, vector)
         and problem.kept_itemsizes == problem.loaded_itemsizes
         and can_copy(problem, device, varied(draft.params, needed))
         and all(pins.get(field, value) == value for field, value in needed.items())
@@ -72,7 +72,7 @@ def obstacle_to_clustered_tile(draft: Draft, geometry: Geometry) -> str | None:
 
 
 def obstacle_to_clustered_grid(draft: Draft, geometry: Geometry) -> str | None:
-    """The same for the whole grid. But for short waves, clusters that share SMs lose to a mailbox."""
+    """The same for the whole grid. Clusters that share SMs lose to a mailbox, except in short waves."""
     if obstacle := obstacle_to_clustered_tile(draft, geometry):
         return obstacle
     most = clusters_at_once(draft.device, geometry.params.grid_splits)

@@ -12,7 +12,9 @@ from heuristics.problem import Problem
 
 Value = TypeVar("Value", bound=int)
 
-_FIRST = ["fastest_dim", "grouped", "peeled", "staged"]
+# How the data is read, which is settled before the regime.
+VIEW_FIELDS = ("grouped", "peeled", "staged")
+_FIRST = ["fastest_dim", *VIEW_FIELDS]
 _TILE = ["vectorize_factor", "tile_width", "row_fold", "num_warps", "rows_per_thread", "register_limit"]
 _GRID = ["grid_splits", "cooperative", "exchange_hops", "reentrant", "entrances", "flip_grid", "clustered"]
 _RESIDENCY = ["persistent", "unroll_factor", "cached_tiles", "num_stages", "shared_tiles"]

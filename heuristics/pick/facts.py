@@ -58,6 +58,11 @@ def is_narrow(problem: Problem, vector: int) -> bool:
     return vector * problem.itemsize < MAX_ACCESS_BYTES // 2
 
 
+def is_widest(problem: Problem, vector: int) -> bool:
+    """Whether a load moves 16 bytes, the most that one can."""
+    return vector * problem.itemsize == MAX_ACCESS_BYTES
+
+
 def halving_masks_less(length: int, batch: int) -> bool:
     """Whether batches of half the size waste much less. For 9 items, batches of 8 cover 16, and of 4, 12."""
     half = batch // 2

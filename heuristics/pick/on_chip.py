@@ -4,7 +4,7 @@ from math import gcd
 from typing import NamedTuple
 
 from heuristics.arithmetic import cdiv, clamp, powers_of_two
-from heuristics.device import LINE_BYTES, MAX_ACCESS_BYTES, MAX_REGISTERS_PER_THREAD, SECTOR_BYTES, WARP_SIZE
+from heuristics.device import LINE_BYTES, MAX_REGISTERS_PER_THREAD, SECTOR_BYTES, WARP_SIZE
 from heuristics.model.resources import MOST_SLOTS_IN_FLIGHT
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import most_polled_per_thread
@@ -12,6 +12,7 @@ from heuristics.pick.facts import (
     MEDIUM_WARPS,
     SMALL_WARPS,
     is_variance,
+    is_widest,
 )
 from heuristics.pick.outer_tile import (
     Width,
@@ -87,7 +88,7 @@ def on_chip_width(draft: Draft, grid: Grid) -> Width:
     problem = draft.problem
     if grid.tiny:
         return width_for(draft, SECTOR_BYTES // 2, "a tiny input: half a sector leaves the fewest partials")
-    if grid.vector * problem.itemsize == MAX_ACCESS_BYTES:
+    if is_widest(problem, grid.vector):
         if problem.reduce_size * problem.keep_size <= grid.elements and _has_few_wide_tiles(draft):
             return width_for(
                 draft, SECTOR_BYTES, "short rows: wider tiles would have too many partials to poll"

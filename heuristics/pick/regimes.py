@@ -26,6 +26,7 @@ from heuristics.pick.facts import (
     is_latency_bound,
     is_narrow,
     is_plain,
+    is_widest,
     on_chip_bytes,
 )
 from heuristics.problem import Problem
@@ -149,7 +150,7 @@ def should_group(problem: Problem, device: Device) -> tuple[bool, str]:
     if vectors <= MEDIUM_BLOCK_VECTORS:
         if small:
             return False, "a small input: one block for each result spares an exchange"
-        if vector * problem.itemsize == MAX_ACCESS_BYTES and run >= 2 * SECTOR_BYTES:
+        if is_widest(problem, vector) and run >= 2 * SECTOR_BYTES:
             return False, f"one block holds a result, and its runs of {run} bytes waste little"
     every_sm_has_a_result = problem.keep_size >= device.sm_count
     if every_sm_has_a_result and vectors <= LARGE_BLOCK_VECTORS and run >= LINE_BYTES and not narrow:

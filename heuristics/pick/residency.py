@@ -3,7 +3,7 @@
 from bisect import bisect
 
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp, floor_pow2
-from heuristics.device import KIB, MAX_ACCESS_BYTES
+from heuristics.device import KIB
 from heuristics.display import counted
 from heuristics.model.geometry import Geometry
 from heuristics.model.legality import MAX_STAGES
@@ -28,6 +28,7 @@ from heuristics.pick.facts import (
     is_costly_plain,
     is_narrow,
     is_plain,
+    is_widest,
     writes_elements,
 )
 from heuristics.problem import Problem
@@ -299,7 +300,7 @@ def _wants_pipeline(draft: Draft) -> bool:
 def _crowds_l1(draft: Draft) -> bool:
     """Shared tiles take the memory of the L1, where plain loads land. Wide ones may then need a pipeline."""
     problem, p = draft.problem, draft.params
-    if problem.fastest_dim or p.vectorize_factor * problem.itemsize < MAX_ACCESS_BYTES:
+    if problem.fastest_dim or not is_widest(problem, p.vectorize_factor):
         return False
     if len(problem.loaded_itemsizes) == 1 and not p.grouped:  # all of a tile's registers are for its loads
         return False
@@ -317,9 +318,10 @@ def _cacheable_tiles(draft: Draft, pipelined: bool) -> int:
     elif draft.params.grouped and geometry.keep_tile > geometry.threads:
         room -= 1  # each thread keeps the results of several columns
     exact = draft.device.compute_capability == ESTIMATED_CAPABILITY
-    wide = draft.params.vectorize_factor * draft.problem.itemsize == MAX_ACCESS_BYTES
+    wide = is_widest(draft.problem, draft.params.vectorize_factor)
     nearly_held = fits_on_chip(draft.problem, draft.device) and geometry.steps >= MOST_CACHED
-    fills_a_batch = geometry.steps == TILE_COUNTS[-1] + MOST_UNROLLED  # which more would leave half masked
+    # If the streamed tiles are exactly one batch, holding more would only mask half of that batch.
+    fills_a_batch = geometry.steps == TILE_COUNTS[-1] + MOST_UNROLLED
     if exact and wide and nearly_held and room >= MOST_CACHED and not fills_a_batch:
         return MOST_CACHED
     count = max((count for count in TILE_COUNTS if count <= room and count < geometry.steps), default=0)

@@ -273,7 +273,7 @@ class Indexing:
         if self.folded:
             lines.append(f"{self._bounded} = position * columns + column[None, :]")
         within = f"({self._bounded}{tag} < {end})"
-        if self.params.staged:  # bound by its instructions, so the compiler is told which steps are full
+        if self.params.staged:  # only a row's last step needs its mask, and the others' would cost time
             within = f"({within} | ({step} < {self.geometry.steps - 1}))"
         return [*lines, f"mask{tag} = {within} & {self.per_result('in_range')}"]
 
