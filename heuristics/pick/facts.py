@@ -9,6 +9,7 @@ from heuristics.problem import Problem
 SMALL_WARPS = 4
 # With 255 registers a thread, one of these fills an SM's register file. With 128, two share it.
 MEDIUM_WARPS = 8
+MEDIUM_BLOCKS_PER_SM = 2
 # Merging results across more warps than this costs more than their loads gain.
 LARGE_WARPS = 16
 

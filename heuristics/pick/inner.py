@@ -22,6 +22,7 @@ from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import choose_exchange
 from heuristics.pick.facts import (
     LARGE_WARPS,
+    MEDIUM_BLOCKS_PER_SM,
     MEDIUM_WARPS,
     SMALL_WARPS,
     USUAL_REGISTER_LIMIT,
@@ -118,7 +119,8 @@ def rows_on_chip(draft: Draft) -> None:
     many_loads = inputs * cdiv(problem.reduce_size, LARGE_WARPS * WARP_SIZE * vector) > USUAL_LOADS
     medium |= inputs > 1 and many_loads and not (needs_large_block or has_its_own_sm)
 
-    _choose_tile(draft, most_warps=MEDIUM_WARPS if medium else LARGE_WARPS)
+    most_warps = MEDIUM_WARPS if medium else LARGE_WARPS
+    _choose_tile(draft, SMALL_WARPS if _suits_small_blocks(draft, vector) else most_warps)
     choose_usual_registers(draft)
     _choose_splits(draft)
     choose_exchange(draft)
@@ -303,6 +305,15 @@ def _suits_half_a_warp(draft: Draft, width: int) -> bool:
         return False
     threads = draft.device.sm_count * LARGE_WARPS * WARP_SIZE
     return width == WARP_SIZE * draft.params.vectorize_factor and problem.keep_size * lanes >= threads
+
+
+def _suits_small_blocks(draft: Draft, vector: int) -> bool:
+    """Whether a variance's rows outnumber the medium blocks that run at once, and small ones hold them."""
+    problem = draft.problem
+    queued = problem.keep_size > MEDIUM_BLOCKS_PER_SM * draft.device.sm_count
+    loads = cdiv(problem.reduce_size, SMALL_WARPS * WARP_SIZE * vector)
+    held = problem.reduce_size <= longest_row_held(draft, vector, SMALL_WARPS)
+    return is_variance(problem) and queued and held and loads < MOST_LOADS
 
 
 def _fewest_rows(problem: Problem) -> int:

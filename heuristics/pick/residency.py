@@ -267,6 +267,10 @@ def _loads_in_flight(draft: Draft, cached: int) -> tuple[int, str]:
         return floor_pow2(room), "as many loads in flight as there are registers for"
     if count == MOST_UNROLLED and is_plain(problem) and halving_masks_less(steps, count):
         return count // 2, f"{count} at a time would leave much of the last batch masked"
+    costly_rows = is_costly_plain(problem) and problem.fastest_dim and not finds_an_index(problem)
+    fills_the_card = geometry.blocks >= resident_blocks(device, p)
+    if count == MOST_UNROLLED and costly_rows and fills_the_card and is_widest(problem, p.vectorize_factor):
+        return count // 2, "a shorter batch takes fewer registers, so more blocks hide each other's work"
     if count >= steps:
         return count, "one batch of loads covers all that a block streams"
     return count, "enough loads in flight to cover memory latency"

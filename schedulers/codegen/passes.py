@@ -14,6 +14,7 @@ from schedulers.codegen.summed import SumsAlong
 from schedulers.ir.value import Value
 
 LAST_USE = ', eviction_policy="evict_first"'
+USED_AGAIN = ', eviction_policy="evict_last"'
 HALVES = ("float16", "bfloat16")
 
 
@@ -384,7 +385,11 @@ class Passes:
 
     def _policy(self, tiles: Tiles, value: Value, operand: Operand) -> str:
         if operand not in self.problem.full_size or self.indexing.is_coarse(operand):
-            return ""  # a broadcast input is read again by other tiles
+            # A broadcast input is read again by other tiles. Every block waits for a row's weights, so
+            # those ask to stay in the caches. One block's worth takes little room there.
+            one_block = tiles is self._held and self.params.grid_splits == 1
+            weights = operand.late and self.indexing.is_same_in_all_entrances(operand)
+            return USED_AGAIN if one_block and weights and not self.params.reentrant else ""
         only_now = (
             (tiles is self._forwards or tiles is self._filling)
             and self._read_back

@@ -1,5 +1,6 @@
 """What the generator makes of params, with nothing compiled or run."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -98,6 +99,20 @@ def test_a_kernel_that_starts_early_first_waits_for_its_predecessor(card, overla
     ).chain:
         first_statement = program.code.source.partition("LAST: tl.constexpr,\n):")[2].split()[0]
         assert program.code.overlapped == (first_statement == "await_predecessor()") == overlapped
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "kept"),
+    [
+        ("layer_norm", (8192, 1024), {"weight", "bias"}),
+        ("rms_norm", (8192, 1024), {"weight"}),
+        ("layer_norm", (2, 4_000_000), set()),  # these weights would fill much of the L2
+        ("softmax", (8192, 1024), set()),
+    ],
+)
+def test_only_the_weights_that_one_block_holds_ask_to_stay_in_the_caches(op, shape, kept):
+    source = named_program(Problem.of(op, shape, "bfloat16"), H100).source
+    assert set(re.findall(r"tl.load\((\w+)_ptr.*evict_last", source)) == kept
 
 
 def test_offsets_beyond_32_bits_reach_the_right_rows():
