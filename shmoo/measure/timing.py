@@ -16,6 +16,7 @@ from shmoo.measure.footprint import L2_MULTIPLE, MOST_SETS
 WARM_UP_SHARE = 0.2
 FEWEST_ROUNDS = 3  # for a median
 MOST_ROUNDS = 2000
+MOST_TRIES = 20  # at getting rounds that no other process has spoiled
 # Launching a graph leaves a gap of a few µs, so a graph must run much longer than that.
 SHORTEST_GRAPH_US = 100
 # Inputs up to this share of the L2 stay in it, beside their outputs.
@@ -128,10 +129,16 @@ class GraphTimer(Timer):
         return self._round_us / 1e6
 
     def rounds(self, count: int) -> list[float]:
-        times = self._replays(count)
-        if self.before:
-            times = [both - before for both, before in zip(times[::2], times[1::2], strict=True)]
-        return [total / self._calls_a_graph for total in times]
+        found: list[float] = []
+        for _ in range(MOST_TRIES):
+            times = self._replays(count)
+            if self.before:
+                times = [both - before for both, before in zip(times[::2], times[1::2], strict=True)]
+            # If another process interrupts the second graph, the difference is negative, and would win.
+            found += [total / self._calls_a_graph for total in times if total > 0]
+            if len(found) >= min(count, FEWEST_ROUNDS):
+                return found
+        raise RuntimeError("another process keeps interrupting the timer: use a GPU that is otherwise idle")
 
 
 class EventTimer(Timer):

@@ -1,4 +1,5 @@
 import weakref
+from itertools import cycle
 from types import SimpleNamespace
 
 import pytest
@@ -68,6 +69,7 @@ class PaperCard:
 
     def __init__(self, monkeypatch):
         self.now, self.captured, self.graphs = 0.0, [], []
+        self.interruptions_us = iter(())  # of each replay that has only spacers
         monkeypatch.setattr(timing, "_capture", self.capture)
         monkeypatch.setattr(timing, "_spacer", lambda: self.kernel("spacer"))
         monkeypatch.setattr(timing, "_flush", lambda: self.kernel("flush"))
@@ -83,6 +85,7 @@ class PaperCard:
         self.graphs.append(kernels)
 
         def replay():
+            self.now += next(self.interruptions_us, 0) if set(kernels) == {"spacer"} else 0
             for last, name in zip([kernels[-1], *kernels], kernels, strict=False):
                 self.now += dict(self.COSTS_US)[name] - self.OVERLAP_US * (last == name == "ours")
 
@@ -111,6 +114,19 @@ def test_the_default_timer_counts_neither_an_overlap_nor_its_own_kernel(
     for name, time_us in expected.items():
         samples = timing.timer_factory(kind, l2)([card.kernel(name)] * sets).sample(1)
         assert timing.summarize(samples) == pytest.approx((time_us, 0), abs=1e-6)
+
+
+def test_an_interruption_by_another_process_never_gives_a_negative_time(monkeypatch):
+    card = PaperCard(monkeypatch)
+    timer = timing.timer_factory(Settings.timer, "warm")([card.kernel("ours")])
+    card.interruptions_us = cycle([2000, 2000, 0])
+    samples = timer.sample(1, hopeless_us=1)
+    assert samples == pytest.approx([2] * len(samples))
+    assert timing.summarize(timer.sample(1)) == pytest.approx((2, 0), abs=1e-6)
+
+    card.interruptions_us = cycle([2000])
+    with pytest.raises(RuntimeError, match="another process"):
+        timer.sample(1)
 
 
 @pytest.mark.parametrize("kind", [Settings.timer, "graph"])
@@ -144,7 +160,7 @@ def test_every_timer_gives_a_time_and_a_spread(station, timer, l2):
     workload = Workload("batch_norm", "float16", 64, 72, 14, 14)
     pick = schedule(workload.problem(), CARD)
     rows = [runner.measure(workload, pick, None), *runner.final(workload, [pick, LIMIT])]
-    assert all(row.status == "ok" and row.time_us > 0 and row.spread_us >= 0 for row in rows)
+    assert all(row.status == "ok" and row.time_us > 0 and row.spread_us >= 0 for row in rows), rows
 
 
 @pytest.mark.gpu
