@@ -4,7 +4,7 @@ A tile is `tile_width` elements of one row or of several. A block steps along it
 and each thread loads one vector in each step. So a narrower tile means more loads for each thread.
 """
 
-from heuristics.arithmetic import cdiv, ceil_pow2, clamp, floor_pow2
+from heuristics.arithmetic import cdiv, ceil_pow2, clamp, floor_pow2, is_pow2
 from heuristics.device import (
     MAX_ACCESS_BYTES,
     MAX_CLUSTER_BLOCKS,
@@ -254,6 +254,8 @@ def _choose_width(draft: Draft, most_warps: int) -> None:
         reason = f"a row takes each of its threads {counted(cdiv(length, width), 'load')}"
     if width > narrowest and _suits_half_a_warp(draft, width):
         width, reason = width // 2, "half a warp a row: the rows still fill the card, with fewer slow merges"
+    if width > narrowest and length <= USUAL_LOADS * width and _groups_wait_in_waves(draft, width):
+        width, reason = width // 2, "a group's blocks wait for each other, so each holds twice the rows"
     draft.choose("tile_width", width, reason)
     draft.choose("row_fold", 1, "only outer reductions fold rows")
 
@@ -307,6 +309,16 @@ def _suits_half_a_warp(draft: Draft, width: int) -> bool:
     return width == WARP_SIZE * draft.params.vectorize_factor and problem.keep_size * lanes >= threads
 
 
+def _groups_wait_in_waves(draft: Draft, width: int) -> bool:
+    """Whether a group of rows would span several small blocks, and the card could not hold them all."""
+    problem, lanes = draft.problem, width // draft.params.vectorize_factor
+    # Heavy arithmetic needs the threads more than it needs fewer waves.
+    if problem.group_size == 1 or is_plain(problem) or problem.body.extra_instructions:
+        return False
+    whole = is_pow2(problem.group_size) and problem.group_size * lanes <= SMALL_WARPS * WARP_SIZE
+    return not whole and problem.keep_size * lanes > draft.device.sm_count * LARGE_WARPS * WARP_SIZE
+
+
 def _suits_small_blocks(draft: Draft, vector: int) -> bool:
     """Whether a variance's rows outnumber the medium blocks that run at once, and small ones hold them."""
     problem = draft.problem
@@ -330,6 +342,10 @@ def _choose_warps(draft: Draft, shared_by_rows: int) -> None:
         draft.choose(
             "num_warps", warps, "a transposed operand needs a tile of several rows, for whole sectors"
         )
+        return
+    fills_a_block = draft.problem.group_size * lanes == MEDIUM_WARPS * WARP_SIZE
+    if fills_a_block and _groups_wait_in_waves(draft, 2 * draft.params.tile_width):
+        draft.choose("num_warps", MEDIUM_WARPS, "a block then holds a whole group, and waits for no other")
         return
     if lanes >= shared_by_rows * WARP_SIZE:
         draft.choose("num_warps", lanes // WARP_SIZE, "as many as span the tile, which is one row tall")

@@ -34,7 +34,15 @@ from heuristics.pick.on_chip import (
     on_chip_width,
     smallest_grid,
 )
-from heuristics.pick.outer_tile import Width, choose_fold, choose_warps, fills, widest_vector, width_for
+from heuristics.pick.outer_tile import (
+    Width,
+    choose_fold,
+    choose_warps,
+    fills,
+    has_columns_to_spare,
+    widest_vector,
+    width_for,
+)
 from heuristics.pick.residency import choose_residency, choose_usual_registers, most_held_tiles
 from heuristics.pick.short import (
     choose_no_split,
@@ -49,6 +57,8 @@ from heuristics.pick.splits import choose_splits_by_model
 DRAM_BOUND_L2S = 4
 # Tiles that share sectors and cache lines with their neighbours take about this much longer to read.
 UNFOLDED_SLOWDOWN = 0.1
+# The same for rows whose width allows loads of only so many bytes. Issuing those then bounds the time.
+NARROW_SLOWDOWNS = {4: 0.4, 2: 2.5, 1: 5.0}
 # A cluster saves a trip to L2, but its tiles cannot fold. With more input than this for each SM, their ragged
 # reads cost more than that trip. A variance, which is slow to merge, gains for longer.
 CLUSTERED_BYTES_PER_SM, CLUSTERED_VARIANCE_BYTES_PER_SM = 6 * KIB, 9 * KIB
@@ -71,21 +81,18 @@ def short_columns(draft: Draft) -> None:
 
 def plain_columns(draft: Draft) -> None:
     """A sum, a variance or an argmax down long columns. The last block to finish merges the partials."""
-    problem = draft.problem
-    vector = draft.choose("vectorize_factor", *widest_vector(draft))
-    if fits_on_chip(problem, draft.device):
-        width, reason = width_for(draft, 2 * SECTOR_BYTES, "a small input: two sectors leave few partials")
-    elif writes_elements(problem):
-        width, reason = width_for(draft, 2 * LINE_BYTES, "DRAM turns between reads and writes: long bursts")
-    else:
-        width, reason = _stream_width(draft)
+    overloads = _folding_overloads_last_block(draft)
+    vector = draft.choose("vectorize_factor", *widest_vector(draft, may_fold=not overloads))
+    width, reason = _plain_width(draft)
     draft.choose("tile_width", max(vector, width), reason)
-    uneven = problem.foldable and problem.keep_size % draft.params.tile_width
-    if uneven and problem.keep_size % vector == 0 and _folding_overloads_last_block(draft):
+    if overloads and draft.problem.keep_size % vector == 0:
         draft.choose("row_fold", 1, "folding would leave one block to merge every result")
     else:
         choose_fold(draft)
-    choose_warps(draft, MEDIUM_WARPS, "a block of this size keeps enough loads in flight")
+    if has_columns_to_spare(draft):
+        choose_warps(draft, SMALL_WARPS, "small blocks fill the card, and have fewer rows to merge")
+    else:
+        choose_warps(draft, MEDIUM_WARPS, "a block of this size keeps enough loads in flight")
     choose_usual_registers(draft)
     choose_splits_by_model(draft)
     choose_exchange(draft)
@@ -233,10 +240,22 @@ def choose_registers_to_stream(draft: Draft) -> None:
         choose_usual_registers(draft)
 
 
+def _plain_width(draft: Draft) -> Width:
+    if fits_on_chip(draft.problem, draft.device):
+        return width_for(draft, 2 * SECTOR_BYTES, "a small input: two sectors leave few partials")
+    if writes_elements(draft.problem):
+        return width_for(draft, 2 * LINE_BYTES, "DRAM turns between reads and writes: long bursts")
+    return _stream_width(draft)
+
+
 def _folding_overloads_last_block(draft: Draft) -> bool:
     """With folded rows, a plain reduction's last block merges every result, a tile's width at a time."""
     problem, device = draft.problem, draft.device
-    extra_merges = (cdiv(problem.keep_size, draft.params.tile_width) - 1) * problem.state_size
+    width = draft.pins.get("tile_width") or _plain_width(draft)[0]
+    if not problem.foldable or problem.keep_size % width == 0:
+        return False
+    extra_merges = (cdiv(problem.keep_size, width) - 1) * problem.state_size
     merging_us = extra_merges * device.costs.arrival_us / 2  # of an arrival's two trips to L2, each takes one
     reading_us = 1e6 * problem.input_bytes / device.dram_bandwidth
-    return merging_us > UNFOLDED_SLOWDOWN * reading_us
+    load_bytes = problem.max_vectorize_factor() * problem.itemsize
+    return merging_us > NARROW_SLOWDOWNS.get(load_bytes, UNFOLDED_SLOWDOWN) * reading_us

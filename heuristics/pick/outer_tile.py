@@ -9,12 +9,15 @@ from heuristics.pick.facts import (
     SMALL_WARPS,
     fits_on_chip,
     is_plain,
+    is_widest,
 )
 
 # With fewer loads for each thread, a block takes longer to start and to merge than to read.
 FEWEST_COLUMN_LOADS = 4
 # All tiles have the same number of splits, which leaves some SMs idle. This share of them must have work.
 LEAST_FILL = 0.8
+# An SM runs four small blocks. With three, their loads still cover DRAM latency.
+UNSPLIT_BLOCKS_PER_SM = 3
 
 
 Width = tuple[int, str]
@@ -43,6 +46,8 @@ def width_for(draft: Draft, wanted_bytes: int, reason: str, may_fold: bool = Tru
         lanes = min(threads, FEWEST_COLUMN_LOADS * threads // ceil_pow2(problem.reduce_size))
         width = max(LINE_BYTES // problem.itemsize, lanes * draft.params.vectorize_factor)
         reason = "rows are long enough for whole cache lines, and a tile for every SM"
+        if has_columns_to_spare(draft) and width * problem.itemsize == LINE_BYTES:
+            width, reason = 2 * width, "tiles of two cache lines still fill the card, with fewer merges"
     filled_by_folding = may_fold and problem.foldable and not is_pow2(row)
     if ceil_pow2(row) < width and not filled_by_folding:
         return ceil_pow2(row), "short rows: one tile spans a whole row"
@@ -79,6 +84,13 @@ def choose_warps(draft: Draft, warps: int, reason: str) -> None:
     """This completes an outer tile."""
     draft.choose("num_warps", warps, reason)
     draft.choose("rows_per_thread", 1, "an outer tile's rows are reduced, so unrolling gives a thread more")
+
+
+def has_columns_to_spare(draft: Draft) -> bool:
+    """Whether a plain reduction fills the card with small blocks, two cache lines wide, and no split."""
+    problem = draft.problem
+    many = row_bytes(draft) >= UNSPLIT_BLOCKS_PER_SM * draft.device.sm_count * 2 * LINE_BYTES
+    return many and is_plain(problem) and is_widest(problem, problem.max_vectorize_factor())
 
 
 def fills(tiles: int, blocks: int, share: float = LEAST_FILL) -> bool:

@@ -296,7 +296,8 @@ def _wants_pipeline(draft: Draft) -> bool:
         # A block that is one row tall has too few threads to keep several inputs in flight by itself.
         p, inputs = draft.params, len(problem.loaded_itemsizes)
         thin = p.grouped and p.cooperative and draft.geometry.reduce_tile == 1 and inputs > 1
-        return misses_l2 or thin or finds_an_index(problem) or _crowds_l1(draft)
+        cramped = tile_room(problem, p) < 2 * PIPELINED_UNROLL  # registers allow no more loads in flight
+        return misses_l2 or thin or cramped or finds_an_index(problem) or _crowds_l1(draft)
     # Five or six tiles would be one batch of eight, with costly arithmetic on the masked ones.
     return is_costly_plain(problem) and steps in (5, 6)
 

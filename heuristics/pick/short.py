@@ -8,6 +8,7 @@ from heuristics.pick.draft import Draft
 from heuristics.pick.facts import (
     LARGE_WARPS,
     MEDIUM_WARPS,
+    SMALL_WARPS,
     USUAL_REGISTER_LIMIT,
     fits_on_chip,
     is_plain,
@@ -22,6 +23,7 @@ from heuristics.pick.outer_tile import (
     FEWEST_COLUMN_LOADS,
     Width,
     choose_warps,
+    has_columns_to_spare,
     row_bytes,
     widest_vector,
     width_for,
@@ -84,7 +86,8 @@ def choose_short_warps(draft: Draft) -> None:
     wanted = ceil_pow2(cdiv(vectors, loads * WARP_SIZE))
     # A block that has its SM to itself needs more warps to keep as many loads in flight.
     alone = is_plain(problem) and draft.geometry.tiles <= draft.device.sm_count
-    warps = min(wanted, LARGE_WARPS if alone else MEDIUM_WARPS)
+    most = SMALL_WARPS if has_columns_to_spare(draft) else MEDIUM_WARPS
+    warps = min(wanted, LARGE_WARPS if alone else most)
     warps = max(warps, cdiv(p.tile_width, p.vectorize_factor * WARP_SIZE))
     reason = f"few rows: the fewest warps that leave a thread at most {loads} loads"
     if warps != wanted:
