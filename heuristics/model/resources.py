@@ -161,7 +161,7 @@ def obstacle_to_staging(problem: Problem, device: Device) -> str | None:
     if problem.passes == 1 and not problem.is_elementwise:
         return "it needs a normalization, since a plain reduction never holds its rows"
     if problem.reduced != tuple(sorted(problem.reduced)) or problem.reduce_size == 1:
-        return "it needs rows: only the innermost axes may be reduced, over more than one element"
+        return "it needs rows in one piece: only the innermost axes may be reduced, over several elements"
     if main.itemsize not in COPIED_ITEMSIZES:
         return f"it needs elements of 16 or 32 bits, and {main.name} is {main.dtype}"
     if main.alignment < MAX_ACCESS_BYTES:

@@ -255,7 +255,7 @@ def _choose_width(draft: Draft, most_warps: int) -> None:
     if width > narrowest and _suits_half_a_warp(draft, width):
         width, reason = width // 2, "half a warp a row: the rows still fill the card, with fewer slow merges"
     if width > narrowest and length <= USUAL_LOADS * width and _groups_wait_in_waves(draft, width):
-        width, reason = width // 2, "a group's blocks wait for each other, so each holds twice the rows"
+        width, reason = width // 2, "a narrow tile has more rows, so that a group spans fewer blocks"
     draft.choose("tile_width", width, reason)
     draft.choose("row_fold", 1, "only outer reductions fold rows")
 
@@ -345,14 +345,14 @@ def _choose_warps(draft: Draft, shared_by_rows: int) -> None:
         return
     fills_a_block = draft.problem.group_size * lanes == MEDIUM_WARPS * WARP_SIZE
     if fills_a_block and _groups_wait_in_waves(draft, 2 * draft.params.tile_width):
-        draft.choose("num_warps", MEDIUM_WARPS, "a block then holds a whole group, and waits for no other")
+        draft.choose("num_warps", MEDIUM_WARPS, "as many as make a tile one whole group tall")
         return
     if lanes >= shared_by_rows * WARP_SIZE:
         draft.choose("num_warps", lanes // WARP_SIZE, "as many as span the tile, which is one row tall")
         return
     warps_per_sm = floor_pow2(draft.problem.keep_size * lanes // (draft.device.sm_count * WARP_SIZE))
     warps = clamp(warps_per_sm, cdiv(lanes, WARP_SIZE), shared_by_rows)
-    reason = "short rows share a block, as far as that leaves a block for every SM"
+    reason = "several rows share a block, as far as that leaves a block for every SM"
     if warps * WARP_SIZE == lanes:
         reason = "rows are too few to share blocks and still leave one for every SM"
     draft.choose("num_warps", warps, reason)

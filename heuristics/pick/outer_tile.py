@@ -30,9 +30,11 @@ def widest_vector(draft: Draft, may_fold: bool = True) -> tuple[int, str]:
     unfolded = problem.max_vectorize_factor()
     folded = problem.max_vectorize_factor(draft.pins.get("row_fold", MAX_ACCESS_BYTES))
     if folded > unfolded:
+        # A normalization's folded tiles wait for each other, so each needs an SM.
         few_tiles = row_bytes(draft) * (folded // unfolded) <= draft.device.sm_count * LINE_BYTES
-        if "row_fold" in draft.pins or (may_fold and few_tiles):
+        if "row_fold" in draft.pins or (may_fold and (few_tiles or is_plain(problem))):
             return folded, "the widest access that alignment allows once rows are folded"
+        return unfolded, "the widest access for single rows: folding them would cost more than it gains"
     return unfolded, "the widest access that types, alignment, strides and the row length allow"
 
 
@@ -73,8 +75,10 @@ def choose_fold(draft: Draft) -> None:
         fold, reason = exact, f"{exact} rows make a whole number of tiles: no masked lanes, and whole sectors"
     elif row % vector:
         fold, reason = vector // gcd(row, vector), "the fewest rows that hold whole vectors"
+    elif misaligned and problem.reduce_size % 2 and not is_widest(problem, vector):
+        fold, reason = 1, "with an odd number of rows, a wider vector would pass the tensor's end"
     elif misaligned:
-        fold, reason = 1, f"folding {exact} rows would make too many tiles"
+        fold, reason = 1, f"only {exact} rows make a whole number of tiles, and those would be too many"
     else:
         fold, reason = 1, "rows are whole cache lines already"
     draft.choose("row_fold", fold, reason)

@@ -226,7 +226,7 @@ def choose_pipeline(draft: Draft) -> None:
     elif draft.problem.is_elementwise:
         draft.choose("num_stages", 1, "a pipeline pays only for several tiles a block, beyond the L2's size")
     elif draft.geometry.steps < FEWEST_PIPELINED_STEPS:
-        draft.choose("num_stages", 1, f"a block has too few tiles to fill a pipeline: {draft.geometry.steps}")
+        draft.choose("num_stages", 1, f"a pipeline needs {FEWEST_PIPELINED_STEPS} tiles a block to pay")
     else:
         draft.choose("num_stages", 1, f"a pipeline pays only beyond {PIPELINED_L2S} times the L2's size")
 

@@ -53,7 +53,7 @@ def ranked_splits(draft: Draft) -> dict[int, str]:
     order = sorted(times, key=lambda splits: max(as_good_as_best, times[splits]))
     told = ", ".join(f"{time:.1f} us for {splits}" for splits, time in times.items())
     if times[order[0]] > min(times.values()):
-        told += f"; within {MODEL_ERROR:.0%}, the more usual count wins"
+        told += f"; within {MODEL_ERROR:.0%}, the one listed first wins"
     return {splits: f"{options[splits]} (the model gives {told})" for splits in order}
 
 
@@ -91,7 +91,7 @@ def _sensible_splits(draft: Draft) -> dict[int, str]:
     else:
         options = {filling: f"{filling * tiles} blocks share the work, of {resident} that can be resident"}
         if 1 < one_each != filling:
-            options[one_each] = f"one block for each of {one_each * tiles} SMs; more would only add partials"
+            options[one_each] = f"{one_each * tiles} blocks, at most one an SM; more would only add partials"
         hopeless = tiles < LEAST_BUSY_SHARE * sms and problem.input_bytes > tiles * MOST_UNSPLIT_BYTES
         if problem.accumulators and p.row_fold == 1 and not p.reentrant and not hopeless:
             options[1] = "one block reads a whole reduction sooner than several could exchange their results"
