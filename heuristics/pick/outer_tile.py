@@ -30,11 +30,12 @@ def widest_vector(draft: Draft, may_fold: bool = True) -> tuple[int, str]:
     unfolded = problem.max_vectorize_factor()
     folded = problem.max_vectorize_factor(draft.pins.get("row_fold", MAX_ACCESS_BYTES))
     if folded > unfolded:
-        # A normalization's folded tiles wait for each other, so each needs an SM.
+        # Folded tiles merge with each other, so they should all run at once: an SM for each.
         few_tiles = row_bytes(draft) * (folded // unfolded) <= draft.device.sm_count * LINE_BYTES
-        if "row_fold" in draft.pins or (may_fold and (few_tiles or is_plain(problem))):
+        if "row_fold" in draft.pins or (may_fold and few_tiles):
             return folded, "the widest access that alignment allows once rows are folded"
-        return unfolded, "the widest access for single rows: folding them would cost more than it gains"
+        obstacle = "cost more than it gains" if few_tiles else "make more tiles than there are SMs"
+        return unfolded, f"the widest access for single rows: folding them would {obstacle}"
     return unfolded, "the widest access that types, alignment, strides and the row length allow"
 
 

@@ -20,6 +20,10 @@ def test_a_column_sum_folds_only_where_wide_loads_repay_one_block_merging_everyt
     assert (params.vectorize_factor, params.row_fold > 1) == (vector, vector == 8)
 
 
+def test_a_tall_column_sum_folds_only_while_each_tile_has_an_sm():
+    assert [pick("sum", 400_000, width, dims=0).row_fold for width in (1055, 1057)] == [8, 1]
+
+
 @pytest.mark.parametrize("pins", [{"row_fold": 2}, {"vectorize_factor": 8}])
 def test_a_pin_still_folds_such_a_sum(pins):
     params = schedule(Problem.of("sum", (4000, 500), "bfloat16", dims=0), H100, **pins)

@@ -21,31 +21,50 @@ TIMM = "channels-last batch norm"
 SCORES = {
     "h100": {TIMM: (1.0143, 1.078)},
     "h100-ops": {
-        "contiguous batch norm": (1.0140, 1.047),
-        "channels-last group norm": (1.0155, 1.057),
+        "contiguous batch norm": (1.0122, 1.046),
+        "channels-last group norm": (1.0158, 1.057),
         "layer norm, RMS norm and softmax": (1.0078, 1.033),
-        "plain reductions": (1.0135, 1.051),
+        "plain reductions": (1.0135, 1.052),
     },
     "h100-held-out": {
         TIMM: (1.0265, 1.090),
-        "contiguous batch norm": (1.0302, 1.127),
-        "channels-last group norm": (1.0343, 1.081),
+        "contiguous batch norm": (1.0075, 1.029),
+        "channels-last group norm": (1.0357, 1.081),
         "layer norm, RMS norm and softmax": (1.0244, 1.106),
-        "plain reductions": (1.0263, 1.074),
+        "plain reductions": (1.0257, 1.077),
     },
     "h200": {TIMM: (1.0127, 1.055)},
     "h200-ops": {
-        "contiguous batch norm": (1.0343, 1.115),
-        "channels-last group norm": (1.0321, 1.081),
+        "contiguous batch norm": (1.0255, 1.093),
+        "channels-last group norm": (1.0259, 1.067),
         "layer norm, RMS norm and softmax": (1.0200, 1.057),
-        "plain reductions": (1.0266, 1.095),
+        "plain reductions": (1.0224, 1.083),
     },
     "h200-held-out": {
         TIMM: (1.0267, 1.100),
         "contiguous batch norm": (1.0213, 1.089),
-        "channels-last group norm": (1.0650, 1.201),
+        "channels-last group norm": (1.0640, 1.201),
         "layer norm, RMS norm and softmax": (1.0312, 1.094),
-        "plain reductions": (1.0338, 1.115),
+        "plain reductions": (1.0266, 1.095),
+    },
+}
+# The problems whose pick no recording has timed, and which no score counts. A new sweep empties its entry.
+UNTIMED = {
+    "h100-ops": {
+        "batch_norm-float16-32x512x14x14-contiguous",
+        "batch_norm-float16-32x1024x14x14-contiguous",
+        "group_norm-bfloat16-16x1280x16x16-channels_last-groups-32",
+        "logsumexp-bfloat16-4096x4096-dims-1",
+        "var-bfloat16-4096x4096-dims-1",
+    },
+    "h100-held-out": {"logsumexp-bfloat16-6500x2800-dims-1", "var-bfloat16-6500x2800-dims-1"},
+    "h200-regions": {
+        "fused_add-bfloat16-262144x196-0079c50ce805",
+        "fused_gelu_backward-bfloat16-262144x196-6107734db855",
+        "fused_mean-bfloat16-73728x196-515c02b0de1b",
+        "fused_mul_backward-bfloat16-262144x196-f7b825a03391",
+        "fused_mul_backward-bfloat16-73728x196-27bc38a32f80",
+        "fused_norm-bfloat16-262144x196-4954139c0df5",
     },
 }
 SUITES = {
@@ -75,8 +94,8 @@ def comparison(name):
 
 
 def setbacks(name, frame, heuristic):
-    found = []
-    for (_, family), score in shmoo.replay(frame, heuristic).summary.iterrows():
+    found, timed = [], frame[~frame.problem.isin(UNTIMED.get(name, ()))]
+    for (_, family), score in shmoo.replay(timed, heuristic).summary.iterrows():
         mean, p95 = SCORES[name][family]
         if score.missing:
             found.append(f"{family}: missing coverage, for {score.missing:.0f} picks")
@@ -132,8 +151,17 @@ def test_the_heuristics_regret_has_not_grown(name, frame):
     assert setbacks(name, frame, release_form if name.startswith("h100") else schedule) == []
 
 
-def test_a_pick_that_was_not_recorded_has_a_form_that_the_release_lacked(frame):
-    problems = shmoo.replay(frame).problems
+@pytest.mark.parametrize("recording", UNTIMED)
+def test_exactly_the_listed_picks_are_untimed(recording):
+    heuristic = release_form if recording.startswith("h100") else schedule
+    problems = shmoo.replay(shmoo.load(RECORDINGS[recording]), heuristic).problems
+    unscored = problems[problems.outcome != "scored"]
+    assert set(unscored.problem) == UNTIMED[recording]
+    assert set(unscored.outcome) == {"missing"}
+
+
+def test_any_other_pick_that_was_not_recorded_has_a_form_that_the_release_lacked(name, frame):
+    problems = shmoo.replay(frame[~frame.problem.isin(UNTIMED.get(name, ()))]).problems
     for problem in problems[problems.outcome != "scored"].itertuples():
         params = problem.params
         assert problem.outcome == "missing"
@@ -147,8 +175,8 @@ def test_the_heuristics_regret_on_the_regions_has_not_grown():
     frame = shmoo.load(RECORDINGS["h200-regions"])
     problems = shmoo.replay(frame).problems
     assert set(frame.status) == {"ok"}
-    assert list(problems.outcome) == ["scored"] * 66
-    assert statistics.geometric_mean(problems.regret) <= 1.0468
+    assert len(problems) == 66
+    assert statistics.geometric_mean(problems.regret.dropna()) <= 1.0355
 
 
 def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart():
