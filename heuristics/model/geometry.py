@@ -10,6 +10,8 @@ from heuristics.problem import Problem
 
 Exchange = Literal["none", "last_arriver", "barrier", "mailbox", "launches"]
 
+# A thread keeps results, weights and addresses for each column that it finishes. So many fill 128 registers.
+MANY_COLUMNS = 8
 # The fields that shape a tile. Two more, `grid_splits` and `entrances`, shape only the grid.
 _TILE_FIELDS = {
     "grouped",
@@ -80,6 +82,15 @@ class Geometry:
     def streamed_steps(self) -> int:
         """Steps that every pass reads from memory. They lie between the shared ones and the held ones."""
         return max(0, self.steps - self.params.tiles_on_chip)
+
+    @property
+    def columns_per_thread(self) -> int:
+        """In a grouped tile that is wider than its block, a thread finishes several columns."""
+        return cdiv(self.keep_tile, self.threads) if self.params.grouped else 1
+
+    @property
+    def has_many_columns(self) -> bool:
+        return self.columns_per_thread >= MANY_COLUMNS
 
     @property
     def partial_sums(self) -> int:

@@ -17,6 +17,7 @@ BASE_REGISTERS = 28  # pointers, indices and temporaries, as read from kernels c
 INNER_BASE_REGISTERS = 24  # an inner tile has one index for its row, and not one for each element
 DIVISION_REGISTERS = 4  # for an index that is split over several axes
 PEELING_REGISTERS = 8  # a row's own start and end, and the elements of its two ends
+CLUSTER_REGISTERS = 32  # no polling loop divides a cluster's passes, so their columns' values overlap
 MOST_TEMPORARIES = 2
 TRANSPOSING_TEMPORARIES = 2
 RESERVED_SHARED_BYTES = KIB  # the driver's share of each block
@@ -118,7 +119,9 @@ def fits_widened(problem: Problem, params: ReductionParams) -> bool:
     """Whether the held tiles fit in registers as accumulators, so that they need converting only once."""
     narrow = _kept_registers(problem, params)
     wide = len(problem.kept_itemsizes) * _vector_registers(params, problem.accumulator_itemsize)
-    spare = varied(params, {"register_limit": params.register_limit - params.held_tiles * (wide - narrow)})
+    overlap = CLUSTER_REGISTERS * (params.clustered and not problem.fastest_dim)
+    taken = params.held_tiles * (wide - narrow) + overlap
+    spare = varied(params, {"register_limit": params.register_limit - taken})
     return tile_room(problem, spare) >= params.held_tiles
 
 

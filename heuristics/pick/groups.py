@@ -6,6 +6,7 @@ made wide enough, and blocks small enough, for the card to hold them all.
 
 from heuristics.arithmetic import cdiv, is_pow2, powers_of_two
 from heuristics.device import LINE_BYTES, MAX_REGISTERS_PER_THREAD, WARP_SIZE
+from heuristics.model.resources import can_pipeline
 from heuristics.pick import on_chip, outer, outer_tile, short
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import choose_exchange, most_polled_per_thread
@@ -109,7 +110,10 @@ def streamed_groups(draft: Draft) -> None:
         outer_tile.choose_warps(draft, LARGE_WARPS if one_input else MEDIUM_WARPS, reason)
     else:
         outer_tile.choose_warps(draft, warps, "small blocks share out many tiles evenly")
-    if halved:
+    if draft.geometry.has_many_columns and _affords_all_registers(draft):
+        reason = "each thread finishes so many columns that their results would spill from fewer"
+        draft.choose("register_limit", MAX_REGISTERS_PER_THREAD, reason)
+    elif halved:
         choose_usual_registers(draft)
     else:
         outer.choose_registers_to_stream(draft)
@@ -160,6 +164,13 @@ def _is_held_in_half_the_registers(draft: Draft) -> bool:
     sms = draft.device.sm_count
     resident = sms * WARPS_PER_SM_HOLDING < small.tiles * SMALL_WARPS <= sms * WARPS_PER_SM_STREAMING
     return resident and small.max_splits <= most_held_tiles(draft.problem, small.params)
+
+
+def _affords_all_registers(draft: Draft) -> bool:
+    """They halve the resident blocks. If that breaks one pipelined stream into waves, a spill costs less."""
+    blocks = draft.device.sm_count * WARPS_PER_SM_STREAMING // draft.params.num_warps
+    breaks_into_waves = blocks // 2 < draft.geometry.tiles <= blocks
+    return not (breaks_into_waves and can_pipeline(draft.problem, draft.device, draft.params))
 
 
 def _small_block_warps(draft: Draft, warps_per_sm: int) -> int:

@@ -54,6 +54,8 @@ AHEAD_BYTES = 48 * KIB
 # A pipeline, and polling for several partials at once, take this many tiles' registers. Caching more spills.
 PIPELINE_TILES = 5
 POLLING_TILES = 2
+# The results of a thread's many columns leave room for this many tiles in 255 registers.
+MOST_HELD_BESIDE_MANY_COLUMNS = 16
 # Register estimates were read from kernels for this architecture. On others, a block that polls needs a few
 # more, so it gives up this share of its tiles. One that also merges groups gives up twice that.
 ESTIMATED_CAPABILITY, SPARED_SHARE = (9, 0), 1 / 8
@@ -246,7 +248,8 @@ def held_while_polling(draft: Draft, tiles: int) -> int:
 
 def _most_held(draft: Draft) -> int:
     most = most_held_tiles(draft.problem, draft.params)
-    return held_while_polling(draft, most) if draft.params.cooperative else most
+    most = held_while_polling(draft, most) if draft.params.cooperative else most
+    return min(most, MOST_HELD_BESIDE_MANY_COLUMNS) if draft.geometry.has_many_columns else most
 
 
 def _tile_counts(problem: Problem) -> tuple[int, ...]:
@@ -320,9 +323,9 @@ def _cacheable_tiles(draft: Draft, pipelined: bool) -> int:
         room -= PIPELINE_TILES
     elif geometry.partials * geometry.merged_results > geometry.threads:
         room -= POLLING_TILES
-    elif draft.params.grouped and geometry.keep_tile > geometry.threads:
-        room -= 1  # each thread keeps the results of several columns
-    exact = draft.device.compute_capability == ESTIMATED_CAPABILITY
+    elif geometry.columns_per_thread > 1:
+        room -= 1
+    exact = draft.device.compute_capability == ESTIMATED_CAPABILITY and geometry.columns_per_thread == 1
     wide = is_widest(draft.problem, draft.params.vectorize_factor)
     nearly_held = fits_on_chip(draft.problem, draft.device) and geometry.steps >= MOST_CACHED
     # If the streamed tiles are exactly one batch, holding more would only mask half of that batch.

@@ -68,8 +68,10 @@ class Passes:
         self._backwards = self._forwards._replace(step=f"({skipped}top - step - {{}})", policy=LAST_USE)
         # The first pass streams the shared tiles too, and leaves each in its slot.
         self._filling = self._forwards._replace(step="(step + {})") if params.shared_tiles else None
-        # Hiding them from the assembler costs an instruction, and it keeps nothing alive across a wait.
-        self._stay_packed = self.indexing.geometry.exchange == "none" and not fits_widened(problem, params)
+        # Hiding held tiles from the assembler costs an instruction. It keeps no widened copy alive across a
+        # loop that polls, but does across a cluster's barrier.
+        never_polls = self.indexing.geometry.exchange == "none" or params.clustered
+        self._stay_packed = never_polls and not fits_widened(problem, params)
 
         # What later passes start from, beside inputs: in held tiles, and in streamed ones.
         self.kept = [v for v in self.live.kept() if params.held_tiles and not self._is_fetchable(v)]
@@ -212,6 +214,8 @@ class Passes:
 
     def _must_free_registers(self) -> bool:
         """Whether a batch of streamed tiles has no room beside the held ones."""
+        if self._streams and self.indexing.geometry.has_many_columns:
+            return True
         return self.params.held_tiles + self.params.unroll_factor > tile_room(self.problem, self.params)
 
     def _vector(self, state: StageState) -> int:

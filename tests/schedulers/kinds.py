@@ -46,6 +46,10 @@ KINDS = {
     "barrier": (_batch_norm(MATRIX), SPLIT | {"tile_width": 8, "exchange_hops": 0, "cooperative": True}),
     "relayed, folded": (_batch_norm(MATRIX), SPLIT | {"tile_width": 8, "exchange_hops": 2, "row_fold": 2}),
     "a cluster": (_batch_norm(MATRIX), CLUSTER | {"tile_width": 8}),
+    "a cluster whose tiles stay packed": (
+        _batch_norm(randn(900, 8, dtype=torch.bfloat16)),
+        CLUSTER | {"vectorize_factor": 8, "tile_width": 8, "row_fold": 1, "register_limit": 168},
+    ),
     "shared tiles, folded": (_batch_norm(MATRIX), SPLIT | SHARED | {"tile_width": 8, "row_fold": 2}),
     "shared tiles, peeled": (lambda: check_op("softmax", ODD_ROWS, 1), PEELED | SHARED | {"entrances": 2}),
     "eval": (_batch_norm(MATRIX, training=False, activation="relu"), SPLIT | {"tile_width": 8}),
@@ -101,6 +105,10 @@ KINDS = {
     "3-D": (_batch_norm(NCHW), SMALL | {"grouped": False, "tile_width": 64, "grid_splits": 1}),
     "3-D in waves": (_batch_norm(NCHW), SPLIT | {"grouped": False, "tile_width": 64, "entrances": 2}),
     "3-D, grouped": (_batch_norm(NCHW), SPLIT | {"grouped": True, "tile_width": 32}),
+    "many columns to a thread": (
+        _batch_norm(randn(5, 40, 3, 3, dtype=torch.float16)),
+        {"grouped": True, "num_warps": 1, "tile_width": 256, "grid_splits": 1, "cached_tiles": 2},
+    ),
     "groups within a tile": (_group_norm(NHWC, 5), SMALL | {"tile_width": 8, "grid_splits": 1}),
     "groups across tiles": (
         _group_norm(NHWC, 4, residual=NHWC.cos(), activation="silu"),

@@ -137,6 +137,25 @@ def test_a_pick_that_fills_the_registers_compiles_for_each_architecture_with_no_
     assert compiler("spill_bytes", problem, params, card=card) == 0
 
 
+@pytest.mark.parametrize(
+    ("op", "batch"), [("batch_norm_backward", 32), ("batch_norm", 48), ("batch_norm", 96)], ids=str
+)
+def test_a_cluster_keeps_no_widened_copy_of_tiles_that_fill_its_registers(compiler, op, batch):
+    problem = batch_norm(op, batch, 2048, 7)
+    params = schedule(Problem.of(**problem), H100)
+    assert params.clustered
+    assert compiler("spill_bytes", problem, params, card="h100") == 0
+
+
+@pytest.mark.parametrize("op", BATCH_NORMS)
+def test_a_thread_that_finishes_many_columns_does_not_spill(compiler, op):
+    problem = batch_norm(op, 32, 2048, 7) | {"layout": "contiguous"}
+    params = schedule(Problem.of(**problem), Device.named("t4"))
+    assert params.grouped
+    assert params.tile_width == 8 * 32 * params.num_warps
+    assert compiler("spill_bytes", problem, params, card="t4") == 0
+
+
 @pytest.mark.parametrize("pins", [{"cooperative": False}, {"cooperative": True, "exchange_hops": 0}], ids=str)
 def test_no_tile_goes_through_shared_memory_after_an_exchange(compiler, pins):
     problem = {"op": "batch_norm", "shape": (128, 64, 56, 56), "dtype": "float16"}
