@@ -1,11 +1,7 @@
-"""Compile the heuristic's picks, and list those that spill registers to memory. Needs no GPU.
+"""Compile the heuristic's picks, and list those that spill registers to memory. Needs no GPU."""
 
-python benchmarks/spills.py SUITES [CARD ...]
-
-SUITES has commas between several, as in `timm,held-out`. With no CARD, every built-in one is compiled for.
-"""
-
-import sys
+import argparse
+import os
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from typing import NamedTuple
@@ -34,16 +30,19 @@ def spill_bytes(kernel: Kernel) -> int:
 
 
 def main() -> None:
-    if len(sys.argv) < 2:
-        sys.exit(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suite", help="one or several, as in timm,held-out; by default timm")
+    parser.add_argument("--shapes", help="a file of your own sizes, as `shmoo sweep` takes")
+    parser.add_argument("--cards", nargs="+", choices=BUILT_IN, default=list(BUILT_IN), help="by default all")
+    options = parser.parse_args()
     try:
-        problems = workloads(shmoo.shapes(suite=sys.argv[1]), DIRECTIONS, None)
-        devices = [Device.named(card) for card in sys.argv[2:] or BUILT_IN]
-    except ValueError as error:
-        sys.exit(str(error))
+        problems = workloads(shmoo.shapes(suite=options.suite, file=options.shapes), DIRECTIONS, None)
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
+    os.environ.pop("TRITON_INTERPRET", None)  # the workers must compile
     spilled: dict[Kernel, int] = {}  # sizes and cards share kernels
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-        for device in devices:
+        for device in map(Device.named, options.cards):
             picks = {problem: kernels_of(problem, device) for problem in problems}
             new = list({kernel for kernels in picks.values() for kernel in kernels} - spilled.keys())
             spilled.update(zip(new, pool.map(spill_bytes, new), strict=True))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from heuristics.arithmetic import is_pow2
+from heuristics.arithmetic import clamp, is_pow2
 from heuristics.device import (
     MAX_ACCESS_BYTES,
     MAX_CLUSTER_BLOCKS,
@@ -398,7 +398,7 @@ def _one_launch(problem: Problem, device: Device, p: ReductionParams, g: Geometr
 
 @rule("registers", f"{_TILE} register_limit grid_splits persistent")
 def _fits_on_chip(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    room = min(tile_room(problem, p), MAX_TILES_IN_REGISTERS)
+    room = clamp(tile_room(problem, p), 0, MAX_TILES_IN_REGISTERS)
     if not p.persistent or g.steps <= room:
         return None
     return f"persistent=True would keep {g.steps} tiles in each block, and its registers hold {room}"

@@ -51,3 +51,10 @@ def test_a_contiguous_group_norms_backward_holds_whole_groups_rather_than_wait_i
         problem = Problem.of("group_norm_backward", shape, "bfloat16", groups=32)
         params = schedule(problem, H100)
         assert (params.num_warps, params.entrances, Tiling.of(problem, params).exchange) == (warps, 1, "none")
+
+
+def test_a_refusal_never_counts_fewer_than_no_tiles():
+    problem = Problem.of("batch_norm", (7, 24, 17, 17), "float16", layout="channels_last")
+    pins = {"clustered": True, "register_limit": 32, "persistent": True, "unroll_factor": 32}
+    with pytest.raises(ValueError, match=r"its registers hold 0\b"):
+        schedule(problem, H100, **pins)
