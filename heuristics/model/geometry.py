@@ -10,7 +10,8 @@ from heuristics.problem import Problem
 
 Exchange = Literal["none", "last_arriver", "barrier", "mailbox", "launches"]
 
-# A thread keeps results, weights and addresses for each column that it finishes. So many fill 128 registers.
+# A thread keeps results, weights and addresses for each of its columns. With this many, those alone fill
+# 128 registers.
 MANY_COLUMNS = 8
 # The fields that shape a tile. Two more, `grid_splits` and `entrances`, shape only the grid.
 _TILE_FIELDS = {
@@ -85,7 +86,7 @@ class Geometry:
 
     @property
     def columns_per_thread(self) -> int:
-        """In a grouped tile that is wider than its block, a thread finishes several columns."""
+        """The columns whose results one thread works out: several, in a grouped tile wider than its block."""
         return cdiv(self.keep_tile, self.threads) if self.params.grouped else 1
 
     @property

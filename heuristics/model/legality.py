@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from heuristics.arithmetic import clamp, is_pow2
+from heuristics.arithmetic import is_pow2
 from heuristics.device import (
     MAX_ACCESS_BYTES,
     MAX_CLUSTER_BLOCKS,
@@ -161,7 +161,7 @@ _staged_needs("shared_tiles", 0, "registers hold every tile")
 def _staged_length(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     if not p.staged or g.max_splits <= (room := min(tile_room(problem, p), MAX_TILES_IN_REGISTERS)):
         return None
-    held = max(0, room) * p.tile_width
+    held = room * p.tile_width
     return f"staged=True, but a row of {problem.reduce_size:,} is too long: its threads hold {held:,}"
 
 
@@ -398,7 +398,7 @@ def _one_launch(problem: Problem, device: Device, p: ReductionParams, g: Geometr
 
 @rule("registers", f"{_TILE} register_limit grid_splits persistent")
 def _fits_on_chip(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    room = clamp(tile_room(problem, p), 0, MAX_TILES_IN_REGISTERS)
+    room = min(tile_room(problem, p), MAX_TILES_IN_REGISTERS)
     if not p.persistent or g.steps <= room:
         return None
     return f"persistent=True would keep {g.steps} tiles in each block, and its registers hold {room}"
@@ -413,7 +413,7 @@ def _covers(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -
 
 @rule("registers", "vectorize_factor rows_per_thread register_limit unroll_factor cached_tiles")
 def _registers(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    room = max(0, tile_room(problem, p))
+    room = tile_room(problem, p)
     if max(p.unroll_factor, p.cached_tiles) <= room:
         return None
     return (

@@ -17,7 +17,6 @@ BASE_REGISTERS = 28  # pointers, indices and temporaries, as read from kernels c
 INNER_BASE_REGISTERS = 24  # an inner tile has one index for its row, and not one for each element
 DIVISION_REGISTERS = 4  # for an index that is split over several axes
 PEELING_REGISTERS = 8  # a row's own start and end, and the elements of its two ends
-CLUSTER_REGISTERS = 32  # no polling loop divides a cluster's passes, so their columns' values overlap
 MOST_TEMPORARIES = 2
 TRANSPOSING_TEMPORARIES = 2
 RESERVED_SHARED_BYTES = KIB  # the driver's share of each block
@@ -25,6 +24,9 @@ SHARED_GRANULE = 128  # a block's shared memory is allocated in pieces of this s
 RUN_ALIGNMENT = 8  # a staged run is copied from a multiple of this many elements: 16 bytes or more
 MIN_ASYNC_COPY_BYTES = 4  # cp.async moves 4, 8 or 16 bytes
 ASYNC_COPY_CAPABILITY = (8, 0)
+# In a cluster, the assembler starts a pass before the one before it ends. An outer tile then needs this
+# many more registers.
+CLUSTER_REGISTERS = 32
 # Tiles of a late input that are in flight together: enough to overlap, and few registers.
 LATE_TILES = 2
 # The same for an input that only the first pass reads, where the block holds something made of it.
@@ -103,7 +105,7 @@ def register_demand(problem: Problem, params: ReductionParams) -> tuple[int, int
 def tile_room(problem: Problem, params: ReductionParams) -> int:
     """Tiles that fit in a thread's registers at once."""
     fixed, each = register_demand(problem, params)
-    return (params.register_limit - fixed) // each
+    return max(0, params.register_limit - fixed) // each
 
 
 def tiles_in_flight(problem: Problem, params: ReductionParams, tiles: int) -> int:

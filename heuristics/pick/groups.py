@@ -111,7 +111,7 @@ def streamed_groups(draft: Draft) -> None:
     else:
         outer_tile.choose_warps(draft, warps, "small blocks share out many tiles evenly")
     if draft.geometry.has_many_columns and _affords_all_registers(draft):
-        reason = "each thread finishes so many columns that their results would spill from fewer"
+        reason = "each thread finishes so many columns that their results would spill from 128 registers"
         draft.choose("register_limit", MAX_REGISTERS_PER_THREAD, reason)
     elif halved:
         choose_usual_registers(draft)
@@ -161,16 +161,20 @@ def _choose_width(draft: Draft, width: int, reason: str) -> None:
 def _is_held_in_half_the_registers(draft: Draft) -> bool:
     """Whether small blocks are all resident only with 128 registers, and then still hold their tiles."""
     small = draft.geometry.varied(num_warps=SMALL_WARPS, register_limit=USUAL_REGISTER_LIMIT)
-    sms = draft.device.sm_count
-    resident = sms * WARPS_PER_SM_HOLDING < small.tiles * SMALL_WARPS <= sms * WARPS_PER_SM_STREAMING
-    return resident and small.max_splits <= most_held_tiles(draft.problem, small.params)
+    needs_half = _is_resident_only_in_half_the_registers(draft, SMALL_WARPS)
+    return needs_half and small.max_splits <= most_held_tiles(draft.problem, small.params)
 
 
 def _affords_all_registers(draft: Draft) -> bool:
-    """They halve the resident blocks. If that breaks one pipelined stream into waves, a spill costs less."""
-    blocks = draft.device.sm_count * WARPS_PER_SM_STREAMING // draft.params.num_warps
-    breaks_into_waves = blocks // 2 < draft.geometry.tiles <= blocks
-    return not (breaks_into_waves and can_pipeline(draft.problem, draft.device, draft.params))
+    """Not if a pipelined grid would stop being resident. Waves would then be slower, by the cost model."""
+    needs_half = _is_resident_only_in_half_the_registers(draft, draft.params.num_warps)
+    return not (needs_half and can_pipeline(draft.problem, draft.device, draft.params))
+
+
+def _is_resident_only_in_half_the_registers(draft: Draft, warps: int) -> bool:
+    """Whether the card runs a block for every tile at once with 128 registers a thread, but not with 255."""
+    sms = draft.device.sm_count
+    return sms * WARPS_PER_SM_HOLDING < draft.geometry.tiles * warps <= sms * WARPS_PER_SM_STREAMING
 
 
 def _small_block_warps(draft: Draft, warps_per_sm: int) -> int:

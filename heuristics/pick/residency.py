@@ -324,7 +324,8 @@ def _cacheable_tiles(draft: Draft, pipelined: bool) -> int:
     elif geometry.partials * geometry.merged_results > geometry.threads:
         room -= POLLING_TILES
     elif geometry.columns_per_thread > 1:
-        room -= 1
+        room -= 1  # each thread keeps the results of several columns
+    # Only then is the register estimate close enough to leave none spare.
     exact = draft.device.compute_capability == ESTIMATED_CAPABILITY and geometry.columns_per_thread == 1
     wide = is_widest(draft.problem, draft.params.vectorize_factor)
     nearly_held = fits_on_chip(draft.problem, draft.device) and geometry.steps >= MOST_CACHED

@@ -68,8 +68,8 @@ class Passes:
         self._backwards = self._forwards._replace(step=f"({skipped}top - step - {{}})", policy=LAST_USE)
         # The first pass streams the shared tiles too, and leaves each in its slot.
         self._filling = self._forwards._replace(step="(step + {})") if params.shared_tiles else None
-        # Hiding held tiles from the assembler costs an instruction. It keeps no widened copy alive across a
-        # loop that polls, but does across a cluster's barrier.
+        # The assembler keeps a held tile's fp32 copy from one pass to the next, unless a polling loop lies
+        # between them. Preventing that costs an instruction, so it is done only where the copy would not fit.
         never_polls = self.indexing.geometry.exchange == "none" or params.clustered
         self._stay_packed = never_polls and not fits_widened(problem, params)
 
