@@ -226,7 +226,9 @@ def _tile_shape(problem: Problem, device: Device, p: ReductionParams, g: Geometr
         return None
     return (
         f"tile_width={p.tile_width} must lie between one vector of {p.vectorize_factor} "
-        f"and the block's {g.threads * p.vectorize_factor} elements"
+        f"and the block's {g.threads * p.vectorize_factor} elements, one vector for each thread; "
+        "pointer alignment, strides and the contiguous extent allow vectors of "
+        f"{problem.max_vectorize_factor(MAX_ROW_FOLD)} at most"
     )
 
 

@@ -147,6 +147,13 @@ def test_an_illegal_pin_names_its_rule(problem, pins, rule):
             function(problem, H100, **pins)
 
 
+@pytest.mark.parametrize(("side", "widest"), [(7, 1), (14, 4), (28, 8)])
+def test_a_tile_too_wide_for_its_block_says_how_wide_a_vector_can_be(side, widest):
+    problem = Problem.of("batch_norm", (32, 64, side, side), "float16")
+    with pytest.raises(ValueError, match=f"allow vectors of {widest} at most"):
+        schedule(problem, H100, tile_width=2048, num_warps=1, grouped=False)
+
+
 @pytest.mark.parametrize(
     ("pins", "cause"), [({"warps": 4}, "no field"), ({"flip_grid": "yes"}, "True or False")]
 )
