@@ -95,7 +95,7 @@ def serve():
     for size in map(json.loads, sys.stdin):
         if size:
             cases.clear()
-            gc.freeze()  # each capture collects garbage, and would walk all of torch
+            gc.freeze()  # a collection that destroyed an old graph would fail the capture under way
             cases += graphs(size)
             torch.cuda.synchronize()
         answer = torch.cuda.get_device_name() if size else [timed(graph, count) for graph, count, _ in cases]

@@ -12,6 +12,7 @@ from triton.language.extra.cuda import globaltimer
 
 import schedulers
 from schedulers import functional
+from shmoo.measure.garbage import collector_paused
 
 SHAPES = [(128, 512, 7, 7), (128, 256, 28, 28), (128, 256, 56, 56)]
 FREE_SMS = (0, 16, 32)
@@ -33,7 +34,7 @@ def backward_graph(shape, calls):
     y = functional.batch_norm(x.requires_grad_(), None, None, weight, weight, True)
     torch.autograd.grad(y, x, dy, retain_graph=True)  # compiles
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+    with collector_paused(), torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         for _ in range(calls):
             torch.autograd.grad(y, x, dy, retain_graph=True)
     return graph, (y, dy)

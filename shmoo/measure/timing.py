@@ -12,6 +12,7 @@ import torch
 from heuristics.arithmetic import clamp
 from shmoo.measure.case import Call, Case
 from shmoo.measure.footprint import L2_MULTIPLE, MOST_SETS
+from shmoo.measure.garbage import collector_paused
 
 WARM_UP_SHARE = 0.2
 FEWEST_ROUNDS = 3  # for a median
@@ -89,10 +90,10 @@ def _capture_stream() -> Any:
 
 
 def _capture(body: Call, pool: Any) -> torch.cuda.CUDAGraph:
-    # torch.cuda.graph would collect garbage and empty the allocator's cache, which costs more than timing.
+    # torch.cuda.graph would empty the allocator's cache, which costs more than timing.
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
-    with torch.cuda.stream(_capture_stream()):
+    with collector_paused(), torch.cuda.stream(_capture_stream()):
         graph.capture_begin(pool)
         try:
             body()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shmoo.contest.working import release
+from shmoo.measure.garbage import collector_paused
 from shmoo.training.models import subject_of
 from shmoo.training.recipe import Recipe
 
@@ -94,7 +95,7 @@ class Trainer:
         self._drop_step()
         graph = torch.cuda.CUDAGraph()
         torch.cuda.reset_peak_memory_stats()
-        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        with collector_paused(), torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
             self._compute()
         self._graph = graph
         return torch.cuda.max_memory_allocated()

@@ -16,6 +16,7 @@ from schedulers.runtime import flags
 from schedulers.runtime.launch import Launcher, TooManyBlocks
 from shmoo import Size
 from shmoo.measure.case import Case
+from shmoo.measure.garbage import collector_paused
 from shmoo.workload import DIRECTIONS, Workload, workloads
 from tests.schedulers import kinds
 from tests.schedulers.support import CARD, assert_close, channels_last, check_batch_norm, problem_for, randn
@@ -51,7 +52,7 @@ def kernel(kind, x):
 def captured(call, repeats=1):
     call()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with collector_paused(), torch.cuda.graph(graph):
         outputs = [call() for _ in range(repeats)]
     return graph, outputs
 

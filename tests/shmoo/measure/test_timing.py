@@ -1,3 +1,4 @@
+import gc
 import weakref
 from itertools import cycle
 from types import SimpleNamespace
@@ -190,3 +191,22 @@ def test_each_peer_gives_the_reference_and_can_be_timed(station, workload):
     for peer in (*peers_of(workload, station.info["liger"]), LIMIT):
         row = runner.measure(workload, peer, None)
         assert row.time, (peer, row.message)
+
+
+@pytest.mark.gpu
+def test_a_graph_that_is_garbage_does_not_fail_the_next_capture():
+    x = torch.zeros(8, device="cuda")
+    old = [timing.GraphTimer([x.neg_], None)]
+
+    def littering():
+        if old and torch.cuda.is_current_stream_capturing():
+            loop = [old.pop()]
+            loop.append(loop)
+            del loop
+            # Enough new objects to set off a collection of every generation.
+            assert [[] for _ in range(10**6)]
+        return x.neg_()
+
+    assert min(timing.GraphTimer([littering], None).rounds(3)) > 0
+    assert not old
+    assert gc.isenabled()
