@@ -33,19 +33,19 @@ SCORES = {
         "layer norm, RMS norm and softmax": (1.0244, 1.106),
         "plain reductions": (1.0257, 1.077),
     },
-    "h200": {TIMM: (1.0127, 1.055)},
+    "h200": {TIMM: (1.0134, 1.053)},
     "h200-ops": {
-        "contiguous batch norm": (1.0255, 1.093),
-        "channels-last group norm": (1.0259, 1.067),
-        "layer norm, RMS norm and softmax": (1.0200, 1.057),
-        "plain reductions": (1.0224, 1.083),
+        "contiguous batch norm": (1.0308, 1.102),
+        "channels-last group norm": (1.0243, 1.069),
+        "layer norm, RMS norm and softmax": (1.0189, 1.052),
+        "plain reductions": (1.0215, 1.077),
     },
     "h200-held-out": {
-        TIMM: (1.0267, 1.100),
-        "contiguous batch norm": (1.0213, 1.089),
-        "channels-last group norm": (1.0640, 1.201),
-        "layer norm, RMS norm and softmax": (1.0312, 1.094),
-        "plain reductions": (1.0266, 1.095),
+        TIMM: (1.0298, 1.132),
+        "contiguous batch norm": (1.0194, 1.082),
+        "channels-last group norm": (1.0647, 1.193),
+        "layer norm, RMS norm and softmax": (1.0269, 1.086),
+        "plain reductions": (1.0271, 1.094),
     },
 }
 # The problems whose pick no recording has timed, and which no score counts. A new sweep empties its entry.
@@ -58,14 +58,6 @@ UNTIMED = {
         "var-bfloat16-4096x4096-dims-1",
     },
     "h100-held-out": {"logsumexp-bfloat16-6500x2800-dims-1", "var-bfloat16-6500x2800-dims-1"},
-    "h200-regions": {
-        "fused_add-bfloat16-262144x196-0079c50ce805",
-        "fused_gelu_backward-bfloat16-262144x196-6107734db855",
-        "fused_mean-bfloat16-73728x196-515c02b0de1b",
-        "fused_mul_backward-bfloat16-262144x196-f7b825a03391",
-        "fused_mul_backward-bfloat16-73728x196-27bc38a32f80",
-        "fused_norm-bfloat16-262144x196-4954139c0df5",
-    },
 }
 SUITES = {
     "h100": "timm",
@@ -153,8 +145,7 @@ def test_the_heuristics_regret_has_not_grown(name, frame):
 
 @pytest.mark.parametrize("recording", UNTIMED)
 def test_exactly_the_listed_picks_are_untimed(recording):
-    heuristic = release_form if recording.startswith("h100") else schedule
-    problems = shmoo.replay(shmoo.load(RECORDINGS[recording]), heuristic).problems
+    problems = shmoo.replay(shmoo.load(RECORDINGS[recording]), release_form).problems
     unscored = problems[problems.outcome != "scored"]
     assert set(unscored.problem) == UNTIMED[recording]
     assert set(unscored.outcome) == {"missing"}
@@ -175,8 +166,8 @@ def test_the_heuristics_regret_on_the_regions_has_not_grown():
     frame = shmoo.load(RECORDINGS["h200-regions"])
     problems = shmoo.replay(frame).problems
     assert set(frame.status) == {"ok"}
-    assert len(problems) == 66
-    assert statistics.geometric_mean(problems.regret.dropna()) <= 1.0355
+    assert list(problems.outcome) == ["scored"] * 66
+    assert statistics.geometric_mean(problems.regret) <= 1.0376
 
 
 def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart():
