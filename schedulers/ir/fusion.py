@@ -1,7 +1,7 @@
 """A fusion: named outputs, and what follows from their graph alone."""
 
 from schedulers.ir.graph import operand_of, walk
-from schedulers.ir.value import Value, checked_name
+from schedulers.ir.value import SUM_HINT, Value, checked_name
 
 
 class Fusion:
@@ -52,7 +52,7 @@ class Fusion:
         if any(map(is_second_sum, reduced)) or any(map(_needs_a_block, beside)):
             return (
                 "a sum over a second set of axes can only be an output, alone or in arithmetic with "
-                "numbers and other such sums: no block has all of it"
+                f"numbers and other such sums: no block has all of it. {SUM_HINT}"
             )
         for name, sums in self.summed.items():
             if len(set(map(axis_set, sums))) > 1:

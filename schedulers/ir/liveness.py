@@ -44,7 +44,13 @@ class Liveness:
         self._later = self.needed(root for roots in self.roots[1:] for root in roots)
         large = {operand.name for operand in full_size if not operand.late}
         gathered = [value for value in self._first if value.op == "load"]
-        self._inputs = [value for value in self._later if operand_of(value) in large or value in gathered]
+        # The first pass can load a later one's gather ahead, unless the index must itself be loaded.
+        ahead = [v for v in self._later if operand_of(v) in large and not self._waits_for_a_load(v)]
+        self._inputs = [value for value in self._later if value in ahead or value in gathered]
+
+    def _waits_for_a_load(self, value: Value) -> bool:
+        names = filter(None, map(operand_of, self.needed(value.args)))
+        return any(not name.startswith(INDEX) for name in names)
 
     def needed(self, roots: Iterable[Value], leaves: Collection[Value] = ()) -> list[Value]:
         """The tiled values that a pass works out, each after its arguments."""

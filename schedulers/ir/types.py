@@ -66,7 +66,9 @@ class Types:
 
     def _index(self, value: Value) -> str:
         if self.stored[value] not in (*INTEGER_ITEMSIZE, WHOLE):
-            raise ValueError(f"an index or a seed must be an integer, not {self.held(value)}")
+            raise ValueError(
+                f'an index or a seed must be an integer, not {self.held(value)}: cast it with .to("int64")'
+            )
         return "int64"
 
     def _reduction(self, value: Value) -> tuple[str, tuple[str, ...]]:

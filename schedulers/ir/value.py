@@ -244,7 +244,7 @@ class Value:
     def sum(self, axis_set: int = 0) -> "Value":
         """Over the plan's `dims`; or with `axis_set=n`, over the nth of its `second_dims`."""
         if _whole("axis_set", axis_set) < 0:
-            raise ValueError(f"sets of axes are counted from 0, not {axis_set}: {SUM_HINT}")
+            raise ValueError(f"{SUM_HINT}. Sets of axes are counted from 0, not {axis_set}")
         return reduce(SUM, self, axis_set=axis_set)[0]
 
     def prod(self) -> "Value":

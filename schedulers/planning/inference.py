@@ -10,7 +10,7 @@ from schedulers.ir.fusion import Fusion, axis_set, summand
 from schedulers.ir.graph import operand_of, walk
 from schedulers.ir.types import FLOATS, Types
 from schedulers.ir.value import SUM_HINT, Value, is_index
-from schedulers.planning.resolving import Resolver, broadcast_shapes, tensor_behind
+from schedulers.planning.resolving import Resolver, broadcast_shapes, indexed_axes, tensor_behind
 from schedulers.planning.subject import Axes, Subject
 from schedulers.planning.tensors import Layout, TensorSpec, layout_of
 
@@ -35,6 +35,9 @@ def infer_subject(fusion: Fusion, tensors: Mapping[str, Any], dims: Dims, second
     )
     resolver = Resolver(shapes, shape, reduced)
     resolved = resolver.resolve(fusion)
+    # An output settles the length of each axis that is not reduced.
+    unsettled = range(rank) if given.keys().isdisjoint(fusion.outputs) else reduced if fusion.stages else ()
+    _check_index_lengths(fusion, shapes, [axis for axis in unsettled if shape[axis] == 1], rank)
     tiled = resolver.tiled(resolved.values)
     types = Types(fusion, {name: layout.dtype for name, layout in given.items()})
 
@@ -64,7 +67,8 @@ def _checked_names(fusion: Fusion, tensors: Mapping[str, Any]) -> list[str]:
     if missing := [name for name in names if name not in tensors]:
         raise ValueError(f"{fusion.name} reads {', '.join(missing)}, which tensors lacks")
     if unknown := [name for name in tensors if name not in names and name not in fusion.outputs]:
-        raise ValueError(f"{fusion.name} has no tensor named {unknown[0]!r}")
+        hint = ": it is a scalar, which only run takes" if unknown[0] in fusion.scalars else ""
+        raise ValueError(f"{fusion.name} has no tensor named {unknown[0]!r}{hint}")
     return names
 
 
@@ -80,6 +84,20 @@ def _checked_sets(fusion: Fusion, second_dims: Any, rank: int) -> tuple[Axes, ..
             f"{fusion.name} has a sum(axis_set={most}), so second_dims must be a list of {most} tuples"
         )
     return sets
+
+
+def _check_index_lengths(fusion: Fusion, shapes: Mapping[str, Axes], short: Sequence[int], rank: int) -> None:
+    """A flip's tensor is only gathered from, so it leaves its axis `short`, and would give one element."""
+    for value in fusion.values:
+        if value.op != "gather" or (axis := value.detail % rank) not in short:
+            continue
+        source, place = (list(walk([arg], through_reductions=False)) for arg in value.args)
+        tables = [n for n in map(operand_of, source) if n and n in shapes and shapes[n][axis] > 1]
+        if tables and any(each % rank == axis for v in place for each in indexed_axes(v)):
+            raise ValueError(
+                f"nothing gives the length of index({axis}), since {tables[0]} is only gathered from along "
+                "that axis: put an output with the length that you mean among tensors"
+            )
 
 
 def _widened(shape: Axes, outputs: Iterable[Axes]) -> Axes:

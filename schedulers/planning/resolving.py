@@ -36,13 +36,26 @@ def broadcast_shapes(fusion: Fusion, shapes: Mapping[str, Shape]) -> dict[str, S
         for position, arg in enumerate(value.args):
             axes = set() if value.op == "reduce" else set(gathered[value])
             if value.op == "gather" and position == 0:
-                axes.add(_checked_axis(value.detail, rank))
+                axes |= {_checked_axis(value.detail, rank)} - _lengths_used(arg, rank)
             gathered[arg] = gathered.get(arg, axes) & axes
     return {
         value.detail: tuple(1 if axis in axes else n for axis, n in enumerate(shapes[value.detail]))
         for value, axes in gathered.items()
         if value.op == "input" and value.detail in shapes
     }
+
+
+def _lengths_used(source: Value, rank: int) -> set[int]:
+    """The axes whose length `source` depends on, through a roll or an index over several axes."""
+    values = list(walk([source], through_reductions=False))
+    rolled = [value.detail[1] for value in values if value.op == "roll"]
+    flattened = [axis for value in values for axis in indexed_axes(value)[1:]]
+    return {_checked_axis(axis, rank) for axis in (*rolled, *flattened)}
+
+
+def indexed_axes(value: Value) -> tuple[int, ...]:
+    """The arguments of an `index`, and nothing for any other value."""
+    return index_axes(value.detail) if value.op == "input" and value.detail.startswith(INDEX) else ()
 
 
 class Resolver:
@@ -74,7 +87,7 @@ class Resolver:
 
     def _placed(self, value: Value) -> Value | None:
         """Axes are counted from 0, and gathers and rolls become loads."""
-        if value.op == "input" and value.detail.startswith(INDEX) and (axes := index_axes(value.detail)):
+        if axes := indexed_axes(value):
             placed = [*map(self._axis, axes)]
             checked_dims(placed, len(self.shape))  # none may come twice
             return index(*placed)
@@ -97,8 +110,9 @@ class Resolver:
                     raise ValueError(f"cannot gather or roll a reduction's results along their axis {axis}")
             elif name and name.startswith(INDEX):
                 if axis in (axes := index_axes(name)):
-                    step = dense_strides(self.shape, axes)[axis]
-                    moved[value] = value + (place - index(axis)) * step
+                    steps = dense_strides(self.shape, axes)
+                    terms = [_repeated(place if each == axis else index(each), steps[each]) for each in axes]
+                    moved[value] = sum(terms[1:], terms[0])
             elif value.op == "input" and (axis in self.axes_of(value.detail) or value is source):
                 known, length = place.op == "constant", self.shapes[value.detail][axis]
                 if known and not 0 <= place.detail < length:

@@ -132,6 +132,7 @@ def test_each_pointwise_op_is_torchs():
         (Fusion("f", y=x + w), {"w": TensorSpec((40,), "complex64")}, "w has type 'complex64'"),
         (Fusion("f", y=x + w), {"w": TensorSpec((0,), "float32")}, "no elements"),
         (Fusion("f", y=x), {"w": TensorSpec((40,), "float32")}, "no tensor named 'w'"),
+        (Fusion("f", y=x * scalar("w")), {"w": TensorSpec((40,), "float32")}, "it is a scalar"),
         (Fusion("f", y=x.sum()), {"y": TensorSpec((6,), "float32")}, r"has shape \(6, 1\)"),
         (Fusion("f", y=x), {"y": TensorSpec((6, 40), "float32", (0, 1))}, "share memory"),
         (Fusion("f", y=x), {"y": TensorSpec((6, 40), "float32", (20, 1))}, "share memory"),

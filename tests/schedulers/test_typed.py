@@ -108,6 +108,33 @@ def test_a_roll_gives_a_rotary_embeddings_other_half():
     assert_close(rotated, torch.cat([-second, first], 1))
 
 
+def test_a_gather_of_a_roll_or_of_a_flat_index_uses_its_tensors_length():
+    data, target = randn(3, 5), on_device([[2], [0], [4]])
+    assert_close(run(x.roll(1, 1).gather(1, i), x=data, i=target), data.roll(1, 1).gather(1, target))
+    numbered = data + torch.arange(15, device=DEVICE).view(3, 5)
+    assert_close(run((x + index(0, 1)).gather(-1, i), x=data, i=target), numbered.gather(1, target))
+    assert_close(run((x + index(0, 1)).roll(2, 1), x=data), numbered.roll(2, 1))
+    with pytest.raises(ValueError, match="does not broadcast"):
+        run(x.roll(1, 1).gather(1, i), x=data, i=target.repeat(1, 2))
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_one_tensor_is_rolled_for_a_reduction_and_gathered_from_after_it(persistent):
+    data, places = randn(3, 5), on_device([[4, 0, 0, 2, 1]] * 3)
+    result = run(x.gather(1, i) - x.roll(1, 1).amax(), options={"persistent": persistent}, x=data, i=places)
+    assert_close(result, data.gather(1, places) - data.amax(1, True))
+
+
+def test_a_flip_needs_an_output_to_give_its_length():
+    data, flipped = randn(2, 4), x.gather(1, 3 - index(-1))
+    for value, outputs in ((flipped, {}), (flipped.sum(), {}), (flipped.sum(), {"y": randn(2, 1)})):
+        with pytest.raises(ValueError, match=r"nothing gives the length of index\(1\), since x is only"):
+            run(value, x=data, **outputs)
+    assert_close(run(flipped, x=data, y=randn(2, 4)), data.flip(1))
+    assert_close(run(flipped, x=data, y=randn(2, 1)), data[:, 3:])
+    assert_close(run(flipped + x, x=data), data.flip(1) + data)
+
+
 @pytest.mark.skipif(HAS_GPU, reason="a device-side assert ends the CUDA context")
 @pytest.mark.parametrize("place", [-1, 4, 2**40])
 def test_an_index_out_of_range_is_reported_and_not_followed(place):
@@ -123,6 +150,7 @@ def test_an_index_out_of_range_is_reported_and_not_followed(place):
         (lambda: x.gather(2, 0), "names axis 2"),
         (lambda: x + index(0, -3), "names axis -3"),
         (lambda: x.sum(1), "takes no axis"),
+        (lambda: x - x.sum(1), "takes no axis"),
         (lambda: x.sum(-1), "takes no axis"),
     ],
 )
