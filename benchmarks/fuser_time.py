@@ -5,7 +5,6 @@ python benchmarks/fuser_time.py [LAYERS ...]
 It times only the fuser's own steps, forward and backward. Dynamo, autograd and Inductor take far longer.
 """
 
-import gc
 import sys
 import time
 from collections import Counter
@@ -16,6 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import schedulers
 from schedulers import fuser
 from schedulers.fuser import hooks
+from shmoo.measure.garbage import collector_paused
 
 DEPTHS = (4, 40)
 WIDTHS = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -27,13 +27,12 @@ totals = Counter()
 def timed(function):
     def run(graph, settings):
         totals["nodes"] += len(graph.nodes) if function.__name__ == "rewrite" else 0
-        gc.disable()  # a collection walks all that torch has traced
-        start = time.process_time()
-        try:
-            return function(graph, settings)
-        finally:
-            totals["seconds"] += time.process_time() - start
-            gc.enable()
+        with collector_paused():  # a collection walks all that torch has traced
+            start = time.process_time()
+            try:
+                return function(graph, settings)
+            finally:
+                totals["seconds"] += time.process_time() - start
 
     return run
 

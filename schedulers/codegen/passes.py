@@ -231,8 +231,7 @@ class Passes:
         operand = self.expressions.operand(value)
         if operand is None or operand.virtual or value.stage:
             return False
-        read = map(self.expressions.operand, self.live.needed(value.args))
-        return all(other is None or other.virtual for other in read)
+        return not self.live.waits_for_a_load(value)
 
     def _fetched(self, roots: Iterable[Value], known: Collection[Value] = ()) -> list[Value]:
         return [v for v in self.live.needed(roots, known) if v not in known and self._is_fetchable(v)]

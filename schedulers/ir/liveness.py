@@ -44,11 +44,15 @@ class Liveness:
         self._later = self.needed(root for roots in self.roots[1:] for root in roots)
         large = {operand.name for operand in full_size if not operand.late}
         gathered = [value for value in self._first if value.op == "load"]
-        # The first pass can load a later one's gather ahead, unless the index must itself be loaded.
-        ahead = [v for v in self._later if operand_of(v) in large and not self._waits_for_a_load(v)]
-        self._inputs = [value for value in self._later if value in ahead or value in gathered]
+        # What later passes read from memory, and the first pass can load for them.
+        self._inputs = [
+            value
+            for value in self._later
+            if value in gathered or (operand_of(value) in large and not self.waits_for_a_load(value))
+        ]
 
-    def _waits_for_a_load(self, value: Value) -> bool:
+    def waits_for_a_load(self, value: Value) -> bool:
+        """Whether it is a gather whose index must itself be loaded for each element."""
         names = filter(None, map(operand_of, self.needed(value.args)))
         return any(not name.startswith(INDEX) for name in names)
 

@@ -35,9 +35,7 @@ def infer_subject(fusion: Fusion, tensors: Mapping[str, Any], dims: Dims, second
     )
     resolver = Resolver(shapes, shape, reduced)
     resolved = resolver.resolve(fusion)
-    # An output settles the length of each axis that is not reduced.
-    unsettled = range(rank) if given.keys().isdisjoint(fusion.outputs) else reduced if fusion.stages else ()
-    _check_index_lengths(fusion, shapes, [axis for axis in unsettled if shape[axis] == 1], rank)
+    _check_index_lengths(fusion, resolver, has_output=not given.keys().isdisjoint(fusion.outputs))
     tiled = resolver.tiled(resolved.values)
     types = Types(fusion, {name: layout.dtype for name, layout in given.items()})
 
@@ -86,8 +84,12 @@ def _checked_sets(fusion: Fusion, second_dims: Any, rank: int) -> tuple[Axes, ..
     return sets
 
 
-def _check_index_lengths(fusion: Fusion, shapes: Mapping[str, Axes], short: Sequence[int], rank: int) -> None:
-    """A flip's tensor is only gathered from, so it leaves its axis `short`, and would give one element."""
+def _check_index_lengths(fusion: Fusion, resolver: Resolver, has_output: bool) -> None:
+    """A flip only gathers from its tensor, so nothing sets its axis's length: it would give one element."""
+    shapes, rank = resolver.shapes, len(resolver.shape)
+    short = {axis for axis, length in enumerate(resolver.shape) if length == 1}
+    if has_output:  # its shape confirms a length of 1, except along an axis that was reduced
+        short &= set(resolver.dims if fusion.stages else ())
     for value in fusion.values:
         if value.op != "gather" or (axis := value.detail % rank) not in short:
             continue

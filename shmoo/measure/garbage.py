@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector out of the capture of a CUDA graph."""
+"""Keeps Python's garbage collector out of a measurement."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A collection may destroy an old graph. CUDA forbids that during a capture, and fails the capture."""
+    """Capture CUDA graphs inside this: a collection may destroy an old graph, which fails the capture."""
     was_on = gc.isenabled()
     gc.disable()
     try:
