@@ -10,7 +10,8 @@ from schedulers.ir.fusion import Fusion, axis_set, summand
 from schedulers.ir.graph import operand_of, walk
 from schedulers.ir.types import FLOATS, Types
 from schedulers.ir.value import SUM_HINT, Value, is_index
-from schedulers.planning.resolving import Resolver, broadcast_shapes, indexed_axes, tensor_behind
+from schedulers.planning.gathers import check_gathers
+from schedulers.planning.resolving import Resolver, broadcast_shapes, tensor_behind
 from schedulers.planning.subject import Axes, Subject
 from schedulers.planning.tensors import Layout, TensorSpec, layout_of
 
@@ -35,7 +36,7 @@ def infer_subject(fusion: Fusion, tensors: Mapping[str, Any], dims: Dims, second
     )
     resolver = Resolver(shapes, shape, reduced)
     resolved = resolver.resolve(fusion)
-    _check_index_lengths(fusion, resolver, has_output=not given.keys().isdisjoint(fusion.outputs))
+    check_gathers(fusion, resolver, {n: t.shape for n, t in given.items() if n in fusion.outputs}, sets)
     tiled = resolver.tiled(resolved.values)
     types = Types(fusion, {name: layout.dtype for name, layout in given.items()})
 
@@ -82,24 +83,6 @@ def _checked_sets(fusion: Fusion, second_dims: Any, rank: int) -> tuple[Axes, ..
             f"{fusion.name} has a sum(axis_set={most}), so second_dims must be a list of {most} tuples"
         )
     return sets
-
-
-def _check_index_lengths(fusion: Fusion, resolver: Resolver, has_output: bool) -> None:
-    """A flip only gathers from its tensor, so nothing sets its axis's length: it would give one element."""
-    shapes, rank = resolver.shapes, len(resolver.shape)
-    short = {axis for axis, length in enumerate(resolver.shape) if length == 1}
-    if has_output:  # its shape confirms a length of 1, except along an axis that was reduced
-        short &= set(resolver.dims if fusion.stages else ())
-    for value in fusion.values:
-        if value.op != "gather" or (axis := value.detail % rank) not in short:
-            continue
-        source, place = (list(walk([arg], through_reductions=False)) for arg in value.args)
-        tables = [n for n in map(operand_of, source) if n and n in shapes and shapes[n][axis] > 1]
-        if tables and any(each % rank == axis for v in place for each in indexed_axes(v)):
-            raise ValueError(
-                f"nothing gives the length of index({axis}), since {tables[0]} is only gathered from along "
-                "that axis: put an output with the length that you mean among tensors"
-            )
 
 
 def _widened(shape: Axes, outputs: Iterable[Axes]) -> Axes:

@@ -36,21 +36,13 @@ def broadcast_shapes(fusion: Fusion, shapes: Mapping[str, Shape]) -> dict[str, S
         for position, arg in enumerate(value.args):
             axes = set() if value.op == "reduce" else set(gathered[value])
             if value.op == "gather" and position == 0:
-                axes |= {_checked_axis(value.detail, rank)} - _lengths_used(arg, rank)
+                axes.add(_checked_axis(value.detail, rank))
             gathered[arg] = gathered.get(arg, axes) & axes
     return {
         value.detail: tuple(1 if axis in axes else n for axis, n in enumerate(shapes[value.detail]))
         for value, axes in gathered.items()
         if value.op == "input" and value.detail in shapes
     }
-
-
-def _lengths_used(source: Value, rank: int) -> set[int]:
-    """The axes whose length `source` depends on, through a roll or an index over several axes."""
-    values = list(walk([source], through_reductions=False))
-    rolled = [value.detail[1] for value in values if value.op == "roll"]
-    flattened = [axis for value in values for axis in indexed_axes(value)[1:]]
-    return {_checked_axis(axis, rank) for axis in (*rolled, *flattened)}
 
 
 def indexed_axes(value: Value) -> tuple[int, ...]:

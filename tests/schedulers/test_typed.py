@@ -108,14 +108,37 @@ def test_a_roll_gives_a_rotary_embeddings_other_half():
     assert_close(rotated, torch.cat([-second, first], 1))
 
 
-def test_a_gather_of_a_roll_or_of_a_flat_index_uses_its_tensors_length():
+def test_a_flat_index_is_gathered_or_rolled_with_the_plans_length():
     data, target = randn(3, 5), on_device([[2], [0], [4]])
-    assert_close(run(x.roll(1, 1).gather(1, i), x=data, i=target), data.roll(1, 1).gather(1, target))
-    numbered = data + torch.arange(15, device=DEVICE).view(3, 5)
-    assert_close(run((x + index(0, 1)).gather(-1, i), x=data, i=target), numbered.gather(1, target))
-    assert_close(run((x + index(0, 1)).roll(2, 1), x=data), numbered.roll(2, 1))
-    with pytest.raises(ValueError, match="does not broadcast"):
-        run(x.roll(1, 1).gather(1, i), x=data, i=target.repeat(1, 2))
+    numbered, value = data + torch.arange(15, device=DEVICE).view(3, 5), x + index(0, 1)
+    assert_close(run(value.gather(-1, i) + x, x=data, i=target), numbered.gather(1, target) + data)
+    assert_close(run(value.roll(2, 1), x=data), numbered.roll(2, 1))
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (x.roll(1, 1).gather(1, i), "gather once"),
+        (x.roll(1, -1).log_softmax().gather(1, 99), "gather once"),
+        ((x + index(1).roll(1, 1)).gather(1, i), "gather once"),
+        (x.gather(1, 4 - index(1)).log_softmax().gather(1, i), "nothing gives the length"),
+        (x.gather(1, i).gather(-1, 0), "gather once"),
+        ((x + w).gather(1, i), "x has 5 and w has 9"),
+        ((x + index(0, 1)).gather(1, i), "x has 5 and an index over several axes has 2"),
+        (x.gather(1, 4 - index(1)).sum() + x.gather(1, i), "nothing gives the length"),
+    ],
+)
+def test_a_gather_that_needs_two_lengths_along_its_axis_is_refused(value, cause):
+    tensors = {"x": randn(3, 5), "w": randn(3, 9), "i": on_device([[0, 4]] * 3)}
+    read = Fusion("f", y=value).inputs
+    with pytest.raises(ValueError, match=cause):
+        run(value, **{name: tensor for name, tensor in tensors.items() if name in read})
+
+
+def test_a_second_sums_output_does_not_give_the_length_of_a_flip():
+    fusion = Fusion("f", y=x.gather(0, 2 - index(0)).sum(axis_set=1))
+    with pytest.raises(ValueError, match="nothing gives the length"):
+        plan(fusion, {"x": half(3, 5), "y": half(1, 5)}, 1, second_dims=0)
 
 
 @pytest.mark.parametrize("persistent", [True, False])
