@@ -76,9 +76,15 @@ def obstacle_to_clustered_grid(draft: Draft, geometry: Geometry) -> str | None:
     if obstacle := obstacle_to_clustered_tile(draft, geometry):
         return obstacle
     most = clusters_at_once(draft.device, geometry.params.grid_splits)
-    if geometry.groups > most and not (draft.pins.get("clustered") or rows_suit_clusters(draft)):
+    in_waves = rows_suit_clusters(draft) or (_has_short_waves(draft) and geometry.params.entrances > 1)
+    if geometry.groups > most and not (draft.pins.get("clustered") or in_waves):
         return f"the grid would have {geometry.groups} clusters, and about {most} get SMs of their own"
     return None
+
+
+def _has_short_waves(draft: Draft) -> bool:
+    """Whether each block of a wave holds only its part of one row, so that exchanges follow quickly."""
+    return draft.problem.fastest_dim and not draft.problem.sums_across
 
 
 def clusters_in_a_wave(draft: Draft, geometry: Geometry, size: int) -> int | None:
@@ -89,7 +95,7 @@ def clusters_in_a_wave(draft: Draft, geometry: Geometry, size: int) -> int | Non
     """
     per_sm = resident_blocks(draft.device, geometry.params) // draft.device.sm_count
     wanted = draft.pins.get("clustered") or (draft.problem.sums_across and per_sm == 1)
-    wanted = wanted or rows_suit_clusters(draft)
+    wanted = wanted or _has_short_waves(draft)
     if not wanted or size > MAX_CLUSTER_BLOCKS or geometry.period > 1 or obstacle_to_any_cluster(draft):
         return None
     return per_sm * clusters_at_once(draft.device, size)

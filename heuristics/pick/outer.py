@@ -50,6 +50,7 @@ from heuristics.pick.short import (
     choose_short_vector,
     choose_short_warps,
     short_width,
+    wide_strip,
 )
 from heuristics.pick.splits import choose_splits_by_model
 
@@ -110,6 +111,20 @@ def clustered_columns(draft: Draft) -> None:
     choose_registers_to_hold(draft)
     splits = min(MAX_CLUSTER_BLOCKS, draft.geometry.max_splits)
     draft.choose("grid_splits", splits, "as many blocks as a cluster can have, and keep busy")
+    choose_exchange(draft)
+    choose_residency(draft)
+
+
+def wide_columns(draft: Draft) -> None:
+    """A small normalization with so many columns that they keep the card busy with no split."""
+    strip = wide_strip(draft)
+    assert strip is not None
+    vector = choose_vector_up_to(draft, strip[0], may_fold=False)
+    draft.choose("tile_width", max(vector, strip[1]), "whole sectors, and at most one tile for each SM")
+    draft.choose("row_fold", 1, "folding would need an exchange between blocks")
+    choose_warps(draft, MEDIUM_WARPS, "one block an SM, which holds whole columns")
+    choose_registers_to_hold(draft)
+    choose_no_split(draft)
     choose_exchange(draft)
     choose_residency(draft)
 

@@ -49,6 +49,9 @@ PIPELINE_STAGES = 4
 PIPELINED_UNROLL = 2
 # Enough to repay filling and draining it.
 FEWEST_PIPELINED_STEPS = 2 * PIPELINE_STAGES * PIPELINED_UNROLL
+# Blocks that all start together also pause together between batches of loads. Beyond this many tiles a block,
+# those pauses cost more than a pipeline, whatever the input's size.
+MOST_STEPS_IN_BATCHES = 4 * MOST_UNROLLED
 # A block with running sums has its SM to itself, so it loads this much ahead, and at least two entrances.
 AHEAD_BYTES = 48 * KIB
 # A pipeline, and polling for several partials at once, take this many tiles' registers. Caching more spills.
@@ -61,6 +64,8 @@ MOST_HELD_BESIDE_MANY_COLUMNS = 16
 ESTIMATED_CAPABILITY, SPARED_SHARE = (9, 0), 1 / 8
 # Up to this share of the L2, what is read twice mostly hits there, and shared memory only adds a step.
 REREAD_L2_SHARE = 0.45
+# Loads land in the L1, which has what shared memory leaves. This share holds those in flight.
+L1_SHARE = 0.25
 
 _NO_COPIES = "a pipeline needs asynchronous copies, which this card or so narrow a load lacks"
 
@@ -180,7 +185,9 @@ def _shareable_tiles(draft: Draft, geometry: Geometry) -> int:
         return draft.params.shared_tiles
     if _l2_holds_the_rest(draft, geometry):
         return 0
-    room = _spare_shared_bytes(draft, geometry) // slot_bytes(geometry)
+    p = geometry.params
+    needs_l1 = p.num_stages == 1 and not is_widest(draft.problem, p.vectorize_factor)  # see `_crowds_l1`
+    room = _spare_shared_bytes(draft, geometry, L1_SHARE * needs_l1) // slot_bytes(geometry)
     return max(0, min(room, geometry.streamed_steps))
 
 
@@ -192,18 +199,18 @@ def _l2_holds_the_rest(draft: Draft, geometry: Geometry) -> bool:
     return streamed <= REREAD_L2_SHARE * device.l2_bytes
 
 
-def _spare_shared_bytes(draft: Draft, geometry: Geometry) -> int:
+def _spare_shared_bytes(draft: Draft, geometry: Geometry, left_to_l1: float = 0) -> int:
     """What a block can take and still leave room for all the others that its SM would run."""
     device = draft.device
     blocks = cdiv(min(geometry.blocks, resident_blocks(device, geometry.params)), device.sm_count)
-    return device.shared_memory_per_sm // blocks - shared_bytes(geometry)
+    return int(device.shared_memory_per_sm * (1 - left_to_l1)) // blocks - shared_bytes(geometry)
 
 
 def _stream_tiles(draft: Draft) -> None:
     pipelined = _wants_pipeline(draft)
     cached = 0 if is_plain(draft.problem) else _cacheable_tiles(draft, pipelined)
     if pipelined:
-        draft.choose("unroll_factor", PIPELINED_UNROLL, "the pipeline keeps the other loads in flight")
+        draft.choose("unroll_factor", *_tiles_in_a_stage(draft))
     else:
         draft.choose("unroll_factor", *_loads_in_flight(draft, cached))
 
@@ -224,7 +231,7 @@ def choose_pipeline(draft: Draft) -> None:
     elif not can_pipeline(draft.problem, draft.device, draft.params):
         draft.choose("num_stages", 1, _NO_COPIES)
     elif _stores_hide_loads(draft.problem):
-        draft.choose("num_stages", 1, "the stores of a tall tile already leave the loads time to land")
+        draft.choose("num_stages", 1, "a tall tile's stores already leave one input's loads time to land")
     elif draft.problem.is_elementwise:
         draft.choose("num_stages", 1, "a pipeline pays only for several tiles a block, beyond the L2's size")
     elif draft.geometry.steps < FEWEST_PIPELINED_STEPS:
@@ -279,9 +286,31 @@ def _loads_in_flight(draft: Draft, cached: int) -> tuple[int, str]:
     return count, "enough loads in flight to cover memory latency"
 
 
+def _reduces_columns_once(problem: Problem) -> bool:
+    return is_plain(problem) and not (problem.fastest_dim or problem.is_elementwise)
+
+
 def _stores_hide_loads(problem: Problem) -> bool:
-    sums_and_writes = is_plain(problem) and writes_elements(problem) and not problem.is_elementwise
-    return sums_and_writes and not problem.fastest_dim
+    return _reduces_columns_once(problem) and writes_elements(problem) and len(problem.loaded_itemsizes) == 1
+
+
+def _tiles_in_a_stage(draft: Draft) -> tuple[int, str]:
+    problem, p = draft.problem, draft.params
+    wide_inputs = len(problem.loaded_itemsizes) > 1 and is_widest(problem, p.vectorize_factor)
+    if _reduces_columns_once(problem) and wide_inputs and draft.geometry.blocks > draft.device.sm_count:
+        return 1, "with several inputs and several blocks an SM, one tile a stage keeps enough in flight"
+    return PIPELINED_UNROLL, "the pipeline keeps the other loads in flight"
+
+
+def _pauses_between_batches(draft: Draft) -> bool:
+    """Whether memory would idle without a pipeline, even if the input is small."""
+    problem, geometry = draft.problem, draft.geometry
+    if not _reduces_columns_once(problem):
+        return False
+    if writes_elements(problem):  # no load moves above a store
+        return True
+    starts_together = geometry.blocks <= resident_blocks(draft.device, draft.params)
+    return starts_together and geometry.steps > MOST_STEPS_IN_BATCHES
 
 
 def _wants_pipeline(draft: Draft) -> bool:
@@ -300,7 +329,8 @@ def _wants_pipeline(draft: Draft) -> bool:
         p, inputs = draft.params, len(problem.loaded_itemsizes)
         thin = p.grouped and p.cooperative and draft.geometry.reduce_tile == 1 and inputs > 1
         cramped = tile_room(problem, p) < 2 * PIPELINED_UNROLL  # registers allow no more loads in flight
-        return misses_l2 or thin or cramped or finds_an_index(problem) or _crowds_l1(draft)
+        stalls = finds_an_index(problem) or _pauses_between_batches(draft)
+        return misses_l2 or thin or cramped or stalls or _crowds_l1(draft)
     # Five or six tiles would be one batch of eight, with costly arithmetic on the masked ones.
     return is_costly_plain(problem) and steps in (5, 6)
 

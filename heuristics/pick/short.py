@@ -1,7 +1,7 @@
 """Steps for columns or groups with so few rows that one block reads them all."""
 
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp
-from heuristics.device import LINE_BYTES, SECTOR_BYTES, WARP_SIZE
+from heuristics.device import LINE_BYTES, MAX_REGISTERS_PER_THREAD, SECTOR_BYTES, WARP_SIZE
 from heuristics.model.resources import REGISTER_BYTES
 from heuristics.params import varied
 from heuristics.pick.draft import Draft
@@ -15,6 +15,7 @@ from heuristics.pick.facts import (
 )
 from heuristics.pick.on_chip import (
     ON_CHIP_LOADS,
+    TRANSPOSED_VECTOR,
     choose_registers_to_hold,
     choose_vector_up_to,
     smallest_grid,
@@ -37,16 +38,45 @@ SHORT_COLUMN = 512
 SHORT_PLAIN_COLUMN = 1024
 # A cluster's exchange costs half as much as polling.
 SHORT_CLUSTER_COLUMN = 256
+# A strip of whole sectors wastes no reads, so in that time one block reads this many rows, of all inputs.
+SHORT_WIDE_COLUMN = 1600
+# With fewer such strips than this share of the SMs, too few loads are in flight.
+LEAST_STRIP_SHARE = 0.25
 
 
 def are_columns_short(draft: Draft, beside_clusters: bool = False) -> bool:
     """With `beside_clusters`, the alternative is a cluster's quick exchange, so fewer rows are short."""
-    problem, pins = draft.problem, draft.pins
-    waits = pins.get("cooperative") or pins.get("clustered")
-    if waits or pins.get("grid_splits", 1) > 1 or not problem.accumulators:
+    problem = draft.problem
+    if not _may_go_unsplit(draft):
         return False
     longest = SHORT_CLUSTER_COLUMN if beside_clusters else SHORT_COLUMN
     return problem.reduce_size <= (SHORT_PLAIN_COLUMN if is_plain(problem) else longest)
+
+
+def wide_strip(draft: Draft) -> tuple[int, int] | None:
+    """The vector and width with which each SM holds at most one strip of whole columns. None if unsuited."""
+    problem, sms, inputs = draft.problem, draft.device.sm_count, len(draft.problem.loaded_itemsizes)
+    if not _may_go_unsplit(draft) or problem.reduce_size * inputs > SHORT_WIDE_COLUMN:
+        return None
+    size, widest = ceil_pow2(cdiv(row_bytes(draft), sms)), problem.max_vectorize_factor()
+    too_few = row_bytes(draft) <= LEAST_STRIP_SHARE * sms * SECTOR_BYTES
+    if too_few or size > 2 * SECTOR_BYTES or widest < TRANSPOSED_VECTOR:
+        return None
+    vector = widest if size > SECTOR_BYTES and inputs == 1 else TRANSPOSED_VECTOR
+    width = max(vector, max(size, SECTOR_BYTES) // problem.itemsize)
+    block = draft.geometry.varied(
+        vectorize_factor=vector,
+        tile_width=width,
+        num_warps=MEDIUM_WARPS,
+        register_limit=MAX_REGISTERS_PER_THREAD,
+    )
+    return (vector, width) if block.max_splits <= most_held_tiles(problem, block.params) else None
+
+
+def _may_go_unsplit(draft: Draft) -> bool:
+    pins = draft.pins
+    waits = pins.get("cooperative") or pins.get("clustered")
+    return bool(draft.problem.accumulators) and not waits and pins.get("grid_splits", 1) == 1
 
 
 def choose_short_vector(draft: Draft) -> int:

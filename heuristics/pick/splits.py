@@ -10,7 +10,15 @@ from heuristics.model.resources import resident_blocks
 from heuristics.pick.clusters import clusters_in_a_wave, obstacle_to_clustered_grid
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import fewest_entrances, hops_for
-from heuristics.pick.facts import is_narrow, is_plain
+from heuristics.pick.facts import (
+    LARGE_WARPS,
+    USUAL_REGISTER_LIMIT,
+    has_weights_along_rows,
+    is_narrow,
+    is_plain,
+    is_widest,
+    on_chip_bytes,
+)
 from heuristics.pick.residency import MOST_UNROLLED, held_while_polling, most_held_tiles
 
 # The model's usual error between two schedules. Within it, the more usual of them wins.
@@ -19,6 +27,11 @@ MODEL_ERROR = 0.03
 # not be asked.
 MOST_UNSPLIT_BYTES = 512 * KIB
 LEAST_BUSY_SHARE = 0.25
+# Beyond this many times what the registers hold, waves of clusters beat a stream, by more than the model
+# predicts. A stream of several inputs has fewer registers for each, and loses sooner.
+MOST_STREAMED, MOST_STREAMED_OF_SEVERAL = 2, 1.5
+# A wave whose rows have weights holds this many tiles in 128 registers. With more, a cluster's kernel spills.
+MOST_HELD_BESIDE_WEIGHTS = 13
 
 
 class Waves(NamedTuple):
@@ -26,6 +39,7 @@ class Waves(NamedTuple):
 
     splits: int
     tiles: int
+    clustered: bool
 
     @property
     def reason(self) -> str:
@@ -62,6 +76,10 @@ def waves_for(draft: Draft, geometry: Geometry) -> Waves | None:
     held = most_held_tiles(draft.problem, geometry.params)
     if geometry.max_splits <= held or not _may_wait(draft):
         return None
+    if draft.problem.fastest_dim and has_weights_along_rows(draft.problem):
+        held = min(
+            held, cdiv(MOST_HELD_BESIDE_WEIGHTS * geometry.params.register_limit, USUAL_REGISTER_LIMIT)
+        )
     holders = cdiv(geometry.max_splits, held_while_polling(draft, held))
     resident, period = resident_blocks(draft.device, geometry.params), geometry.period
     most_tiles = resident // (holders * period) * period  # a wave takes whole results
@@ -72,7 +90,7 @@ def waves_for(draft: Draft, geometry: Geometry) -> Waves | None:
     most_tiles = clusters or most_tiles
     count = cdiv(geometry.tiles, most_tiles)
     tiles = cdiv(geometry.tiles, count * period) * period  # as even as can be
-    return Waves(size if clusters else min(resident // tiles, geometry.max_splits), tiles)
+    return Waves(size if clusters else min(resident // tiles, geometry.max_splits), tiles, bool(clusters))
 
 
 def _sensible_splits(draft: Draft) -> dict[int, str]:
@@ -99,8 +117,18 @@ def _sensible_splits(draft: Draft) -> dict[int, str]:
     # Waves need long runs of memory, as rows are, and loads that fill their registers.
     worth_holding = draft.pins.get("persistent", not is_narrow(problem, p.vectorize_factor))
     if problem.fastest_dim and worth_holding and not p.shared_tiles and (waves := waves_for(draft, geometry)):
+        if waves.clustered and _clusters_beat_a_stream(draft):
+            return {waves.splits: waves.reason}
         options.setdefault(waves.splits, waves.reason)
     return options
+
+
+def _clusters_beat_a_stream(draft: Draft) -> bool:
+    problem, p = draft.problem, draft.params
+    if p.num_warps >= LARGE_WARPS and not is_widest(problem, p.vectorize_factor):
+        return False  # such a block has its SM to itself, and is slow to issue its wave's copies
+    most = MOST_STREAMED_OF_SEVERAL if len(problem.loaded_itemsizes) > 1 else MOST_STREAMED
+    return problem.input_bytes > most * on_chip_bytes(draft.device)
 
 
 def _predicted_us(draft: Draft, splits: int) -> float:

@@ -26,6 +26,8 @@ THREAD_BYTES = 56
 FEWEST_ELEMENTS = 12
 # With a second sum each element has a running sum, which it must write out in the end.
 SECOND_SUM_ELEMENTS = 8
+# Beyond this many times the L2, a block with a second sum loops about a hundred times.
+TWO_ROWS_BEYOND_L2S = 2
 # A medium block holds this much, at 32 elements a thread.
 LONGEST_ROW = 32 * MEDIUM_WARPS * WARP_SIZE
 
@@ -61,8 +63,11 @@ def staged_rows(draft: Draft) -> None:
     draft.choose("row_fold", 1, "only outer reductions fold rows")
     reason = "small blocks share an SM, so that some copy while others compute"
     draft.choose("num_warps", max(SMALL_WARPS, width // WARP_SIZE), reason)
-    rows = 1 if problem.sums_across else floor_pow2(clamp(FEWEST_ELEMENTS // length, 1, room))
-    draft.choose("rows_per_thread", rows, f"with {counted(rows, 'row')}, a thread has enough to do")
+    if _loops_long_enough_for_two_rows(draft):
+        draft.choose("rows_per_thread", 2, "a long loop: twice the rows make half as many trips")
+    else:
+        rows = 1 if problem.sums_across else floor_pow2(clamp(FEWEST_ELEMENTS // length, 1, room))
+        draft.choose("rows_per_thread", rows, f"with {counted(rows, 'row')}, a thread has enough to do")
     choose_usual_registers(draft)
     draft.choose("grid_splits", 1, "a block copies whole rows")
     choose_exchange(draft)
@@ -75,3 +80,12 @@ def staged_rows(draft: Draft) -> None:
     else:
         draft.choose("num_stages", 1, "there is no loop to pipeline")
     draft.choose("shared_tiles", 0, "registers hold every tile")
+
+
+def _loops_long_enough_for_two_rows(draft: Draft) -> bool:
+    """With a second sum, a second row also doubles the partial sums, which only a large input repays."""
+    problem = draft.problem
+    if not problem.sums_across or problem.input_bytes <= TWO_ROWS_BEYOND_L2S * draft.device.l2_bytes:
+        return False
+    doubled = draft.geometry.varied(rows_per_thread=2, register_limit=USUAL_REGISTER_LIMIT)
+    return doubled.max_splits <= tile_room(problem, doubled.params)

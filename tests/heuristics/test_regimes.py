@@ -34,6 +34,7 @@ EXAMPLES = {
     "short columns": channels_last("batch_norm", 4, 1024, 7, 7),
     "plain columns": Problem.of("sum", (4096, 768), "float32", dims=0),
     "clustered columns": channels_last("batch_norm", 8, 72, 14, 14),
+    "wide columns": channels_last("batch_norm", 24, 1280, 7, 7),
     "columns on chip": channels_last("batch_norm", 64, 72, 28, 28),
     "streamed columns": channels_last("batch_norm", 256, 72, 56, 56),
     "short groups": Problem.of("batch_norm", (256, 2048, 4, 4), "float16"),

@@ -2,7 +2,9 @@
 
 import pytest
 
-from heuristics import Device, Problem, Tiling, schedule
+from heuristics import Device, Operand, Problem, Tiling, schedule
+from heuristics.model.geometry import Geometry
+from heuristics.model.resources import shared_bytes
 
 H100 = Device.named("h100")
 
@@ -58,3 +60,61 @@ def test_a_refusal_never_counts_fewer_than_no_tiles():
     pins = {"clustered": True, "register_limit": 32, "persistent": True, "unroll_factor": 32}
     with pytest.raises(ValueError, match=r"its registers hold 0\b"):
         schedule(problem, H100, **pins)
+
+
+@pytest.mark.parametrize(("op", "rows"), [("batch_norm", 1600), ("batch_norm_backward", 800)])
+def test_a_block_holds_whole_columns_where_there_are_many_and_they_are_short(op, rows):
+    def is_split(rows, channels):
+        return pick(op, rows, channels, 1, 1, layout="channels_last").cooperative
+
+    assert [is_split(rows, 1280), is_split(rows + 8, 1280), is_split(rows, 512)] == [False, True, True]
+
+
+def test_resident_blocks_with_long_columns_get_a_pipeline_whatever_the_size():
+    assert [pick("sum", rows, 1024, dims=0).num_stages for rows in (16_384, 20_000)] == [1, 4]
+    assert pick("sum", 1200, 32_768, dims=0).num_stages == 1  # its blocks are not all resident
+
+
+@pytest.mark.parametrize(("inputs", "unroll", "stages"), [("x", 8, 1), ("xz", 1, 4)])
+def test_a_column_sum_that_also_writes_its_elements_pipelines_only_several_inputs(inputs, unroll, stages):
+    full = [
+        Operand(name, "bfloat16", (3072, 1), output=name == "y", early=name == "y") for name in inputs + "y"
+    ]
+    total = Operand("total", "bfloat16", (0, 1), output=True)
+    params = schedule(Problem.fused((8192, 3072), (0,), [*full, total], (1,)), H100)
+    assert (params.unroll_factor, params.num_stages) == (unroll, stages)
+
+
+def test_long_rows_beyond_the_registers_run_in_waves_of_clusters():
+    problem = Problem.of("batch_norm_backward", (76, 368, 28, 28), "float16")
+    params = schedule(problem, H100)
+    assert (params.clustered, params.reentrant, params.persistent) == (True, True, True)
+    assert not schedule(problem, Device.named("a100")).clustered
+    assert not pick("batch_norm_backward", 76, 64, 28, 28).reentrant
+    assert not pick("batch_norm", 116, 680, 22, 22).clustered  # a large block with 8-byte loads
+    assert pick("rms_norm", 241, 116_864).unroll_factor <= 13  # its weights take registers too
+
+
+def test_shared_tiles_leave_the_l1_room_for_loads_that_no_pipeline_takes():
+    problem = Problem.of(
+        "group_norm_backward", (16, 320, 56, 56), "bfloat16", layout="channels_last", groups=32
+    )
+    h200 = Device.named("h200")
+    params = schedule(problem, h200)
+    blocks_an_sm = 16 // params.num_warps
+    share = blocks_an_sm * shared_bytes(Geometry(problem, params)) / h200.shared_memory_per_sm
+    assert params.num_stages == 1
+    assert 0.7 < share <= 0.75
+
+
+def test_a_long_loop_over_staged_rows_with_a_second_sum_takes_two_at_a_time():
+    def rows_per_thread(windows):
+        full = [
+            Operand(name, "bfloat16", (81 * 81, 81, 1), output=name == "dx") for name in ("x", "dy", "dx")
+        ]
+        bias = Operand("dbias", "float32", (0, 81, 1), output=True, summed=True)
+        params = schedule(Problem.fused((windows, 81, 81), (2,), [*full, bias], (1,)), H100)
+        assert params.staged
+        return params.rows_per_thread
+
+    assert [rows_per_thread(windows) for windows in (2048, 8192)] == [1, 2]
