@@ -124,6 +124,19 @@ def _feeds_a_reduction(node: Node) -> bool:
     )
 
 
+def _ends_a_reduction(node: Node) -> bool:
+    """Whether it follows, element by element, from a reduction that is still in the graph."""
+    waiting, seen = [node], set[Node]()
+    while waiting and len(seen) < MOST_RECOMPUTED:
+        if aten.is_reduction(source := waiting.pop()):
+            return True
+        follows = op_of(source) is operator.getitem or aten.is_view(source) or aten.is_pointwise(source)
+        if follows and source not in seen:
+            seen.add(source)
+            waiting += source.all_input_nodes
+    return False
+
+
 def _elements(node: Node) -> int:
     tensor = value_of(node)
     return prod(map(compiling.size_hint, tensor.shape)) if isinstance(tensor, Tensor) else 0
@@ -338,6 +351,10 @@ class _Growth:
             if large_inputs + sum(map(self.grown.is_large, arguments.values())) > MOST_LARGE_INPUTS:
                 return None
         elif arguments and op not in aten.LIGHT and any(axis.reduced for axis in axes_of(place)):
+            return None
+        elif aten.is_stored(node) and _ends_a_reduction(node):
+            # Inductor's kernel would also have to store what this is made from. For a batch norm's variance,
+            # Triton 3.6 then fails to compile that kernel.
             return None
         others = [user for user in aten.final_users(node) if user not in joining and user not in self.members]
         sooner = [user for user in others if not ready < user]

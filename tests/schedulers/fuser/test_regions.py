@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import schedulers
-from schedulers.fuser import regions
+from schedulers.fuser import op, policy, regions
 from shmoo.regions.definitions import CASES
 from tests.conftest import DEVICE
 from tests.schedulers.fuser.support import assert_all_taken, checked, decisions, fast, images, randn
@@ -196,3 +196,17 @@ def test_dropout_compares_its_random_numbers_unrounded_as_inductor_does(monkeypa
     forward, _ = schedulers.capture(lambda x: F.layer_norm(F.dropout(x, 0.3), (32,)), x, force=True)
     values = forward.fusion.values
     assert [value.op for value in values if any(arg.op == "random" for arg in value.args)] == ["lt"]
+
+
+def test_a_region_reads_what_inductors_reduction_stores_anyway(monkeypatch):
+    """Triton 3.6 cannot compile some of Inductor's batch norms if they must also store the variance."""
+
+    def squeezed(x):
+        y = F.silu(norm(x))
+        return y * y.mean((2, 3), keepdim=True)
+
+    monkeypatch.setattr(policy, "unable", lambda seed: "left" if "var_mean" in seed.name else None)
+    graphs = []
+    checked(squeezed, images(), **fast(graphs))
+    first = next(node for node in graphs[0].graph.nodes if node.target is op.REGION)
+    assert torch.ops.aten.rsqrt.default in [node.target for node in first.all_input_nodes]
