@@ -23,29 +23,29 @@ SCORES = {
     "h100-ops": {
         "contiguous batch norm": (1.0122, 1.046),
         "channels-last group norm": (1.0158, 1.057),
-        "layer norm, RMS norm and softmax": (1.0078, 1.033),
-        "plain reductions": (1.0135, 1.052),
+        "layer norm, RMS norm and softmax": (1.0074, 1.033),
+        "plain reductions": (1.0128, 1.052),
     },
     "h100-held-out": {
-        TIMM: (1.0265, 1.090),
+        TIMM: (1.0216, 1.075),
         "contiguous batch norm": (1.0075, 1.029),
         "channels-last group norm": (1.0357, 1.081),
-        "layer norm, RMS norm and softmax": (1.0244, 1.106),
-        "plain reductions": (1.0257, 1.077),
+        "layer norm, RMS norm and softmax": (1.0240, 1.105),
+        "plain reductions": (1.0149, 1.071),
     },
     "h200": {TIMM: (1.0134, 1.053)},
     "h200-ops": {
-        "contiguous batch norm": (1.0308, 1.102),
-        "channels-last group norm": (1.0243, 1.069),
+        "contiguous batch norm": (1.0188, 1.072),
+        "channels-last group norm": (1.0215, 1.061),
         "layer norm, RMS norm and softmax": (1.0189, 1.052),
-        "plain reductions": (1.0215, 1.077),
+        "plain reductions": (1.0194, 1.077),
     },
     "h200-held-out": {
-        TIMM: (1.0298, 1.132),
-        "contiguous batch norm": (1.0194, 1.082),
-        "channels-last group norm": (1.0647, 1.193),
+        TIMM: (1.0232, 1.089),
+        "contiguous batch norm": (1.0204, 1.087),
+        "channels-last group norm": (1.0554, 1.159),
         "layer norm, RMS norm and softmax": (1.0269, 1.086),
-        "plain reductions": (1.0271, 1.094),
+        "plain reductions": (1.0176, 1.052),
     },
 }
 # The problems whose pick no recording has timed, and which no score counts. A new sweep empties its entry.
@@ -57,7 +57,11 @@ UNTIMED = {
         "logsumexp-bfloat16-4096x4096-dims-1",
         "var-bfloat16-4096x4096-dims-1",
     },
-    "h100-held-out": {"logsumexp-bfloat16-6500x2800-dims-1", "var-bfloat16-6500x2800-dims-1"},
+    "h100-held-out": {
+        "batch_norm-float16-1176x1392",
+        "logsumexp-bfloat16-6500x2800-dims-1",
+        "var-bfloat16-6500x2800-dims-1",
+    },
 }
 SUITES = {
     "h100": "timm",
@@ -167,7 +171,7 @@ def test_the_heuristics_regret_on_the_regions_has_not_grown():
     problems = shmoo.replay(frame).problems
     assert set(frame.status) == {"ok"}
     assert list(problems.outcome) == ["scored"] * 66
-    assert statistics.geometric_mean(problems.regret) <= 1.0376
+    assert statistics.geometric_mean(problems.regret) <= 1.0323
 
 
 def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart():
