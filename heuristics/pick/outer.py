@@ -50,7 +50,7 @@ from heuristics.pick.short import (
     choose_short_vector,
     choose_short_warps,
     short_width,
-    wide_strip,
+    wide_tile,
 )
 from heuristics.pick.splits import choose_splits_by_model
 
@@ -102,10 +102,7 @@ def plain_columns(draft: Draft) -> None:
 
 def clustered_columns(draft: Draft) -> None:
     """A normalization so small that its exchange would take longest. One cluster holds each tile."""
-    tile = cluster_tile(draft)
-    assert tile is not None
-    vector = choose_vector_up_to(draft, tile[0], may_fold=False)
-    draft.choose("tile_width", max(vector, tile[1]), "the narrowest with which all clusters run at once")
+    _choose_unfolded_tile(draft, cluster_tile(draft), "the narrowest with which all clusters run at once")
     draft.choose("row_fold", 1, "a cluster serves one tile, and folding would spread a result over several")
     choose_warps(draft, SMALL_WARPS, "a small input: few warps merge their results sooner")
     choose_registers_to_hold(draft)
@@ -117,10 +114,7 @@ def clustered_columns(draft: Draft) -> None:
 
 def wide_columns(draft: Draft) -> None:
     """A small normalization with so many columns that they keep the card busy with no split."""
-    strip = wide_strip(draft)
-    assert strip is not None
-    vector = choose_vector_up_to(draft, strip[0], may_fold=False)
-    draft.choose("tile_width", max(vector, strip[1]), "whole sectors, and at most one tile for each SM")
+    _choose_unfolded_tile(draft, wide_tile(draft), "whole sectors, and at most one tile for each SM")
     draft.choose("row_fold", 1, "folding would need an exchange between blocks")
     choose_warps(draft, MEDIUM_WARPS, "one block an SM, which holds whole columns")
     choose_registers_to_hold(draft)
@@ -186,7 +180,14 @@ def columns_with_a_second_sum(draft: Draft) -> None:
     choose_residency(draft)
 
 
-# Steps for clustered columns
+# Steps for clustered and wide columns
+
+
+def _choose_unfolded_tile(draft: Draft, tile: tuple[int, int] | None, reason: str) -> None:
+    """`tile` is a vector and a width, and `reason` is for the width."""
+    assert tile is not None, "a problem is in its regime only if it has such a tile"
+    vector = choose_vector_up_to(draft, tile[0], may_fold=False)
+    draft.choose("tile_width", max(vector, tile[1]), reason)
 
 
 def cluster_tile(draft: Draft) -> tuple[int, int] | None:

@@ -90,7 +90,7 @@ def _outer_regime(draft: Draft) -> Regime:
     if clustered:
         why = f"{MAX_CLUSTER_BLOCKS} small blocks read {problem.reduce_size:,} rows in one batch of loads"
         return Regime("clustered columns", outer.clustered_columns, why)
-    if short.wide_strip(draft):
+    if short.wide_tile(draft):
         why = f"{problem.keep_size:,} columns keep the card busy, and one block holds all of their rows"
         return Regime("wide columns", outer.wide_columns, why)
     if fits_on_chip(problem, draft.device):

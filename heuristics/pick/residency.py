@@ -64,7 +64,7 @@ MOST_HELD_BESIDE_MANY_COLUMNS = 16
 ESTIMATED_CAPABILITY, SPARED_SHARE = (9, 0), 1 / 8
 # Up to this share of the L2, what is read twice mostly hits there, and shared memory only adds a step.
 REREAD_L2_SHARE = 0.45
-# Loads land in the L1, which has what shared memory leaves. This share holds those in flight.
+# Loads in flight land in the L1, which has only what shared memory leaves. Shared tiles leave it this share.
 L1_SHARE = 0.25
 
 _NO_COPIES = "a pipeline needs asynchronous copies, which this card or so narrow a load lacks"
@@ -186,8 +186,9 @@ def _shareable_tiles(draft: Draft, geometry: Geometry) -> int:
     if _l2_holds_the_rest(draft, geometry):
         return 0
     p = geometry.params
-    needs_l1 = p.num_stages == 1 and not is_widest(draft.problem, p.vectorize_factor)  # see `_crowds_l1`
-    room = _spare_shared_bytes(draft, geometry, L1_SHARE * needs_l1) // slot_bytes(geometry)
+    # A pipeline's copies go to shared memory instead, and `_crowds_l1` decides that for the widest loads.
+    needs_l1 = p.num_stages == 1 and not is_widest(draft.problem, p.vectorize_factor)
+    room = _spare_shared_bytes(draft, geometry, L1_SHARE if needs_l1 else 0) // slot_bytes(geometry)
     return max(0, min(room, geometry.streamed_steps))
 
 

@@ -38,10 +38,10 @@ SHORT_COLUMN = 512
 SHORT_PLAIN_COLUMN = 1024
 # A cluster's exchange costs half as much as polling.
 SHORT_CLUSTER_COLUMN = 256
-# A strip of whole sectors wastes no reads, so in that time one block reads this many rows, of all inputs.
+# A tile of whole sectors wastes no reads, so one block beats an exchange up to this many rows, of all inputs.
 SHORT_WIDE_COLUMN = 1600
-# With fewer such strips than this share of the SMs, too few loads are in flight.
-LEAST_STRIP_SHARE = 0.25
+# With fewer such tiles than this share of the SMs, too few loads are in flight.
+LEAST_WIDE_TILES_SHARE = 0.25
 
 
 def are_columns_short(draft: Draft, beside_clusters: bool = False) -> bool:
@@ -53,13 +53,13 @@ def are_columns_short(draft: Draft, beside_clusters: bool = False) -> bool:
     return problem.reduce_size <= (SHORT_PLAIN_COLUMN if is_plain(problem) else longest)
 
 
-def wide_strip(draft: Draft) -> tuple[int, int] | None:
-    """The vector and width with which each SM holds at most one strip of whole columns. None if unsuited."""
+def wide_tile(draft: Draft) -> tuple[int, int] | None:
+    """The vector and width with which each SM holds at most one tile of whole columns. None if unsuited."""
     problem, sms, inputs = draft.problem, draft.device.sm_count, len(draft.problem.loaded_itemsizes)
     if not _may_go_unsplit(draft) or problem.reduce_size * inputs > SHORT_WIDE_COLUMN:
         return None
     size, widest = ceil_pow2(cdiv(row_bytes(draft), sms)), problem.max_vectorize_factor()
-    too_few = row_bytes(draft) <= LEAST_STRIP_SHARE * sms * SECTOR_BYTES
+    too_few = row_bytes(draft) <= LEAST_WIDE_TILES_SHARE * sms * SECTOR_BYTES
     if too_few or size > 2 * SECTOR_BYTES or widest < TRANSPOSED_VECTOR:
         return None
     vector = widest if size > SECTOR_BYTES and inputs == 1 else TRANSPOSED_VECTOR

@@ -26,7 +26,7 @@ THREAD_BYTES = 56
 FEWEST_ELEMENTS = 12
 # With a second sum each element has a running sum, which it must write out in the end.
 SECOND_SUM_ELEMENTS = 8
-# Beyond this many times the L2, a block with a second sum loops about a hundred times.
+# Beyond this many times the L2, a block with a second sum loops so often that two rows at a time pay.
 TWO_ROWS_BEYOND_L2S = 2
 # A medium block holds this much, at 32 elements a thread.
 LONGEST_ROW = 32 * MEDIUM_WARPS * WARP_SIZE

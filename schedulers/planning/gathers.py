@@ -5,13 +5,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from schedulers.ir.fusion import Fusion, axis_set
 from schedulers.ir.graph import operand_of, walk
 from schedulers.ir.value import Value
-from schedulers.planning.resolving import Resolver, Shape, broadcast_shapes, indexed_axes
+from schedulers.planning.resolving import Resolver, Shape, indexed_axes
 
 
 def check_gathers(
-    fusion: Fusion, resolver: Resolver, outputs: Mapping[str, Shape], sets: Sequence[Sequence[int]]
+    fusion: Fusion,
+    resolver: Resolver,
+    spread: Mapping[str, Shape],
+    outputs: Mapping[str, Shape],
+    sets: Sequence[Sequence[int]],
 ) -> None:
-    """`outputs` has the shapes of those that the caller gave, and `sets` the axes of the second sums."""
+    """`spread` is from `broadcast_shapes`, `outputs` are those given, and `sets` the second sums' axes."""
     gathers = [value for value in fusion.values if value.op == "gather"]
     indices = set(walk(gather.args[1] for gather in gathers))
     shown = _axes_shown_by_outputs(fusion, outputs, resolver.dims, sets)
@@ -21,9 +25,10 @@ def check_gathers(
         place = list(walk([gather.args[1]], through_reductions=False))
         if along.axis in shown or not any(along.axis in along.indexed(value) for value in place):
             continue
-        # As in a flip, the index counts along the axis. Another gather's index must not say how far.
+        # The index uses `index(axis)`, as in a flip. Some tensor must give that a length, and one that is
+        # only another gather's index does not count.
         others = (value for value in fusion.values if value not in indices)
-        if along.long_tensors([*place, *others], broadcast_shapes(fusion, resolver.shapes)):
+        if along.long_tensors([*place, *others], spread):
             continue
         for name, length in lengths.items():
             if length != resolver.shape[along.axis]:
@@ -62,7 +67,7 @@ class _Axis:
         return {name: shapes[name][self.axis] for name in names if shapes[name][self.axis] > 1}
 
     def source_lengths(self, source: Value) -> dict[str, int]:
-        """Those of its tensors. An index is checked only against them, so the source must be as long."""
+        """The lengths of the tensors in `source`. They must agree: the index is checked only against them."""
         moves = {value for value in walk([source], through_reductions=False) if self._moves(value)}
         if not all(map(self._picks_one, moves)):
             raise ValueError(

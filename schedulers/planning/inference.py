@@ -36,7 +36,8 @@ def infer_subject(fusion: Fusion, tensors: Mapping[str, Any], dims: Dims, second
     )
     resolver = Resolver(shapes, shape, reduced)
     resolved = resolver.resolve(fusion)
-    check_gathers(fusion, resolver, {n: t.shape for n, t in given.items() if n in fusion.outputs}, sets)
+    given_outputs = {name: t.shape for name, t in given.items() if name in fusion.outputs}
+    check_gathers(fusion, resolver, spread, given_outputs, sets)
     tiled = resolver.tiled(resolved.values)
     types = Types(fusion, {name: layout.dtype for name, layout in given.items()})
 
