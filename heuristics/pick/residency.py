@@ -296,9 +296,10 @@ def _stores_hide_loads(problem: Problem) -> bool:
 
 
 def _tiles_in_a_stage(draft: Draft) -> tuple[int, str]:
-    problem, p = draft.problem, draft.params
+    problem, geometry, p = draft.problem, draft.geometry, draft.params
     wide_inputs = len(problem.loaded_itemsizes) > 1 and is_widest(problem, p.vectorize_factor)
-    if _reduces_columns_once(problem) and wide_inputs and draft.geometry.blocks > draft.device.sm_count:
+    long_columns = _reduces_columns_once(problem) and geometry.steps >= FEWEST_PIPELINED_STEPS
+    if long_columns and wide_inputs and geometry.blocks > draft.device.sm_count:
         return 1, "with several inputs and several blocks an SM, one tile a stage keeps enough in flight"
     return PIPELINED_UNROLL, "the pipeline keeps the other loads in flight"
 

@@ -85,6 +85,14 @@ def test_a_column_sum_that_also_writes_its_elements_pipelines_only_several_input
     assert (params.unroll_factor, params.num_stages) == (unroll, stages)
 
 
+@pytest.mark.parametrize(("rows", "unroll"), [(132, 2), (2000, 1)])
+def test_only_a_long_pipeline_over_several_inputs_takes_one_tile_a_stage(rows, unroll):
+    inputs = [Operand(name, "float32", (6144, 1)) for name in "xz"]
+    totals = [Operand(name, "bfloat16", (0, 1), output=True) for name in "ab"]
+    params = schedule(Problem.fused((rows, 6144), (0,), inputs + totals, (2,)), H100)
+    assert (params.unroll_factor, params.num_stages) == (unroll, 4)
+
+
 def test_long_rows_beyond_the_registers_run_in_waves_of_clusters():
     problem = Problem.of("batch_norm_backward", (76, 368, 28, 28), "float16")
     params = schedule(problem, H100)
