@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from heuristics import Operand
+from schedulers.codegen.grouping import BY_GROUP
 from schedulers.codegen.indexing import Indexing
 from schedulers.codegen.numbers import converted, literal, triton_type
 from schedulers.codegen.state import StageState
@@ -18,8 +19,13 @@ from schedulers.ir.value import Value, is_index
 class Expressions:
     """Each value is a variable, of the type that `types.held` gives."""
 
-    def __init__(self, fusion: Fusion, types: Types, indexing: Indexing, write: Writer) -> None:
-        problem = indexing.problem
+    def __init__(
+        self, fusion: Fusion, types: Types, indexing: Indexing, write: Writer, by_group: bool = False
+    ) -> None:
+        """`by_group` gives a result one element for each group of a tile, and not for each of its columns."""
+        problem, suffix = indexing.problem, BY_GROUP * by_group
+        self._keep, self._in_range = f"keep{suffix}", f"in_range{suffix}"
+        self._length = indexing.geometry.tile_results if by_group else indexing.geometry.keep_tile
         self.types, self.indexing, self.write = types, indexing, write
         self.operands = {operand.name: operand for operand in problem.operands}
         self.liveness = Liveness(fusion, types, problem.tiled, problem.full_size)
@@ -31,11 +37,11 @@ class Expressions:
             for n, stage in enumerate(fusion.stages)
         ]
         parts = {node: list(parts.values()) for state in self.states for node, parts in state.parts.items()}
-        self._names = {value: f"v{number}" for value, number in numbers.items()}
+        self._names = {value: f"v{number}{suffix}" for value, number in numbers.items()}
         for value in numbers:
             if value.op == "state" and (node := value.args[0]) in parts:
                 given = f"int{bits}" if is_index(value) else types.arguments[node][0]
-                self._names[value] = converted(parts[node][value.detail], given, types.held(value))
+                self._names[value] = converted(parts[node][value.detail] + suffix, given, types.held(value))
         self._written: set[Value] = set()
 
     def forget(self) -> None:
@@ -89,7 +95,7 @@ class Expressions:
         """The source that reads a table. An index that is out of range is reported, and never followed."""
         operand, in_tile = self.operands[load.detail.operand], load in self.tiled
         place = (self.in_tile if in_tile else self.name)(load.args[0], "int64")
-        mask, offset = "mask" if in_tile else "in_range", f"({self.indexing.result_offset(operand)})"
+        mask, offset = "mask" if in_tile else self._in_range, self._offset(operand)
         if operand in self.indexing.problem.tiled:
             offset = self.indexing.offset_name(operand)
         elif in_tile:
@@ -106,21 +112,22 @@ class Expressions:
     def _per_result(self, value: Value) -> str:
         held = self.types.held(value)
         if operand := self.operand(value):
-            offset = f"({self.indexing.result_offset(operand)})"
+            offset = self._offset(operand)
             if operand.virtual:
                 return f"{offset}.to(tl.int64)"
-            load = (
-                self.gathered(value) if operand.table else f"tl.load({operand.name}_ptr + {offset}, in_range)"
-            )
-            return converted(load, operand.dtype, held)
+            load = f"tl.load({operand.name}_ptr + {offset}, {self._in_range})"
+            return converted(self.gathered(value) if operand.table else load, operand.dtype, held)
         if value.args:
             return self._computed(value)
         return self._filled(
             literal(value.detail, held) if value.op == "constant" else f"{value.detail}_value", held
         )
 
+    def _offset(self, operand: Operand) -> str:
+        return f"({self.indexing.result_offset(operand, self._keep)})"
+
     def _filled(self, number: str, dtype: str) -> str:
-        return f"tl.full(({self.indexing.geometry.keep_tile},), {number}, {triton_type(dtype)})"
+        return f"tl.full(({self._length},), {number}, {triton_type(dtype)})"
 
     def _computed(self, value: Value) -> str:
         taken, stored, held = self.types.arguments[value], self.types.stored[value], self.types.held(value)

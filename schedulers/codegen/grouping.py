@@ -5,6 +5,13 @@ from schedulers.codegen.indexing import Indexing, Size
 from schedulers.codegen.state import StageState
 from schedulers.codegen.writer import Writer
 
+# Ends the name of a variable that has one element for each of a tile's groups, and not for each column.
+BY_GROUP = "_by_group"
+# To merge groups, a thread gathers the states of some columns. More than this many spill from its registers.
+MOST_GATHERED = 16
+# It then gathers a few in each round. Every round passes through shared memory, but larger ones spill too.
+GATHERED_IN_A_ROUND = 2
+
 
 class Grouping:
     """A block merges its columns into the groups that its tile touches, which are `result` in the source.
@@ -15,7 +22,14 @@ class Grouping:
     def __init__(self, indexing: Indexing) -> None:
         self.geometry = geometry = indexing.geometry
         size = geometry.problem.group_size
+        # The columns of one group that are gathered at once.
         self.members = min(ceil_pow2(size), geometry.keep_tile)
+        self._in_rounds = self.members * geometry.tile_results > MOST_GATHERED * geometry.threads
+        if self._in_rounds:
+            self.members = max(1, GATHERED_IN_A_ROUND * geometry.threads // geometry.tile_results)
+        # A group's outputs, such as a running mean, are usually worked out in each of its columns. A thread
+        # with several columns would need registers for each, so then they come from the group's own state.
+        self.finishes_groups = geometry.columns_per_thread > 1 and geometry.problem.passes > 1
         self.sizes = {"group_size": Size(size), "reach": Size(geometry.reach)}
         # The number of this block's partial, among those of its result.
         self.part = f"split * reach + tile - result * group_size // {geometry.keep_tile}"
@@ -27,17 +41,42 @@ class Grouping:
             f"result = {first} // group_size + tl.arange(0, {self.geometry.tile_results})",
             f"begins = result * group_size - {first}",
             f"present = (begins < {width}) & (result * group_size < columns)",
-            f"member = tl.maximum(begins, 0)[:, None] + tl.arange(0, {self.members})[None, :]",
+        )
+        if not self._in_rounds:
+            self._locate_members(write, "")
+        write(f"home = column // group_size - {first} // group_size")
+        if self.finishes_groups:  # the tile in which a group begins stores its outputs
+            write(
+                f"keep{BY_GROUP} = result * group_size",
+                f"in_range{BY_GROUP} = (begins >= 0) & (begins < {width}) & (keep{BY_GROUP} < column_end)",
+            )
+
+    def _locate_members(self, write: Writer, skipped: str) -> None:
+        width = self.geometry.keep_tile
+        write(
+            f"member = tl.maximum(begins, 0)[:, None] + {skipped}tl.arange(0, {self.members})[None, :]",
             f"is_member = present[:, None] & (member < tl.minimum(begins + group_size, {width})[:, None])",
-            f"home = column // group_size - {first} // group_size",
         )
 
     def merge(self, write: Writer, state: StageState) -> None:
-        for name, identity in zip(state.names, state.identities, strict=True):
-            write(f"{name}_members = tl.where(is_member, pick({name}, member * is_member), {identity})")
+        if self._in_rounds:
+            state.start(write, (self.geometry.tile_results, self.members), "_members")
+            longest = f"tl.minimum(group_size, {self.geometry.keep_tile})"
+            with write.block(f"for skipped in loop(0, {longest}, {self.members}, num_stages=1)"):
+                self._locate_members(write, "skipped + ")
+                self._gather(write, state, "_round")
+                state.absorb(write, "_members", "_round")
+        else:
+            self._gather(write, state, "_members")
         state.reduce(write, "_members", axis=1)
 
+    def _gather(self, write: Writer, state: StageState, suffix: str) -> None:
+        for name, identity in zip(state.names, state.identities, strict=True):
+            write(f"{name}{suffix} = tl.where(is_member, pick({name}, member * is_member), {identity})")
+
     def spread(self, write: Writer, state: StageState) -> None:
+        if self.finishes_groups:
+            write(*(f"{name}{BY_GROUP} = {name}" for name in state.names))
         write(*(f"{name} = pick({name}, home)" for name in state.names))
 
     def overlap(self, write: Writer, result: str) -> None:

@@ -165,8 +165,8 @@ class Indexing:
     def offset_name(self, operand: Operand) -> str:
         return f"offset{self.layouts.index(operand.strides)}"
 
-    def result_offset(self, operand: Operand) -> str:
-        return self._offset(operand, "keep", reduced=False) or "keep * 0"
+    def result_offset(self, operand: Operand, keep: str = "keep") -> str:
+        return self._offset(operand, keep, reduced=False) or f"{keep} * 0"
 
     def table_factor(self, operand: Operand) -> str:
         """What turns an index into an offset."""

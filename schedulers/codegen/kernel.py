@@ -6,6 +6,7 @@ from schedulers.codegen.exchanges.exchange import Exchange
 from schedulers.codegen.expressions import Expressions
 from schedulers.codegen.indexing import Indexing
 from schedulers.codegen.passes import Passes
+from schedulers.codegen.results import Results
 from schedulers.codegen.state import StageState
 from schedulers.codegen.summed import SumsAcross, SumsAlong, store_factored
 from schedulers.codegen.writer import Writer
@@ -47,14 +48,11 @@ class KernelWriter:
         summed = {name: fusion.outputs[name] for name in fusion.summed if name not in free}
         kind = SumsAcross if problem.sums_across else SumsAlong
         self.sums = kind(self.expressions, summed) if summed else None
-        self.results = {n: v for n, v in fusion.outputs.items() if n not in tiled and n not in fusion.summed}
-        for name, value in self.results.items():
-            if value in self.expressions.tiled:
-                raise ValueError(f"{name} varies along the reduced axes, but its tensor does not")
+        self.results = Results(fusion, dtypes, self.expressions, exchange.grouping)
         self.passes = Passes(self.expressions, self.sums)
         # What each phase computes: its pass, and at last the outputs that have one value for each result.
         self.roots = [list(roots) for roots in self.passes.roots]
-        self.roots[-1] += self.results.values()
+        self.roots[-1] += self.results.of_columns.values()
         self.roots[0] += [summand(total).args[1] for total in self.factored.values()]
         self.roots[0] += [factor for stage in fusion.stages[:1] for node in stage for factor in node.args[1:]]
         self.phased = self.geometry.exchange not in ("none", "last_arriver")
@@ -167,6 +165,7 @@ class KernelWriter:
                 self.sums.end_tile()
             if self.passes.staging:
                 self.passes.staging.end_tile()
+            self.results.work_out_groups(len(self.fusion.stages))
             # Last, and in few blocks: each of these stores takes a trip through shared memory.
             owns = "(split == 0) & (first_column < keep_size)"
             shared = self.phased or self.params.grid_splits * self.params.row_fold > 1
@@ -174,9 +173,7 @@ class KernelWriter:
                 # A thread has only seven predicate registers. If `in_range` stayed alive for several rows,
                 # it would take them all, and the assembler would issue the loads one by one.
                 many_masks = self.params.rows_per_thread > 1 and not self.geometry.problem.slab
-                self._store_results(
-                    "column < keep_size" if self.indexing.folded or many_masks else "in_range"
-                )
+                self.results.store("column < keep_size" if self.indexing.folded or many_masks else "in_range")
 
     def _in_phase(self, stage: int) -> str | None:
         phase = stage * self.exchange.phases_per_stage
@@ -193,8 +190,10 @@ class KernelWriter:
                 self.expressions.write_per_result(self.roots[stage], stage)
         else:
             # With no long wait ahead, small loads hide behind the first tiles.
-            early = self.roots[-1] if self.geometry.exchange == "none" or self.params.clustered else []
-            self.expressions.write_per_result([*self.roots[0], *early], 0)
+            self.expressions.write_per_result(self.roots[0], 0)
+            if self.geometry.exchange == "none" or self.params.clustered:
+                self.expressions.write_per_result(self.roots[-1], 0)
+                self.results.work_out_groups(0)
         with write.block(self._in_phase(stage)):
             self.passes.stream_into(state)
         if stage == 0:
@@ -219,6 +218,7 @@ class KernelWriter:
         write.section("Exchange: wait for the other blocks, and merge everyone's partial results.")
         # Small loads for the next phase hide behind the wait.
         self.expressions.write_per_result(self.roots[stage + 1], 0)
+        self.results.work_out_groups(0)
         self.exchange.wait(write, state)
         with write.block(self._from_phase(stage + 1)):
             self.exchange.gather(write, state)
@@ -237,16 +237,4 @@ class KernelWriter:
                     self.expressions.forget()
                 self.exchange.gather(write, state)
                 self.expressions.write_per_result(self.roots[-1], 1)
-                self._store_results("in_range")
-
-    def _store_results(self, owner: str) -> None:
-        per_column = {operand.name for operand in self.geometry.whole.tiled}
-        for name, value in self.results.items():
-            source = self.expressions.for_storing(value, self.dtypes[name], in_tile=False)
-            once = self.params.grouped and name not in per_column
-            mask = f"({owner}) & (column % group_size == 0)" if once else owner
-            if operand := self.expressions.operands.get(name):
-                offset = self.indexing.result_offset(operand)
-            else:  # the terms of a second sum
-                offset = "keep // group_size" if once else "keep"
-            self.write(f"tl.store({name}_ptr + ({offset}), {source}, {mask})")
+                self.results.store("in_range")

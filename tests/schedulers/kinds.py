@@ -37,6 +37,7 @@ SHARED = {"cached_tiles": 1, "shared_tiles": 2}
 CLUSTER = SMALL | {"grid_splits": 3, "clustered": True}
 PEELED = {"peeled": True, "num_warps": 1, "tile_width": 64}
 STAGED = {"staged": True, "num_warps": 1, "tile_width": 4}
+WIDE_GROUPS = {"grouped": True, "num_warps": 1, "vectorize_factor": 8, "tile_width": 256}
 
 KINDS = {
     "one block": (lambda: check_op("var_mean", MATRIX, 0), SMALL | {"grid_splits": 1}),
@@ -108,6 +109,14 @@ KINDS = {
     "many columns to a thread": (
         _batch_norm(randn(5, 40, 3, 3, dtype=torch.float16)),
         {"grouped": True, "num_warps": 1, "tile_width": 256, "grid_splits": 1, "cached_tiles": 2},
+    ),
+    "groups gathered in rounds": (
+        _batch_norm(randn(3, 16, 5, 13, dtype=torch.float16) + 1),
+        WIDE_GROUPS | {"grid_splits": 2, "cooperative": True},
+    ),
+    "channels gathered in rounds": (
+        _group_norm(channels_last(2, 520, 2, 2, dtype=torch.bfloat16) + 1, 8),
+        WIDE_GROUPS | {"grid_splits": 1},
     ),
     "groups within a tile": (_group_norm(NHWC, 5), SMALL | {"tile_width": 8, "grid_splits": 1}),
     "groups across tiles": (

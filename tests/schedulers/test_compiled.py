@@ -156,6 +156,15 @@ def test_a_thread_that_finishes_many_columns_does_not_spill(compiler, op):
     assert compiler("spill_bytes", problem, params, card="t4") == 0
 
 
+@pytest.mark.parametrize(("n", "c", "side"), [(192, 2336, 13), (96, 1824, 13), (32, 1624, 17)])
+def test_many_columns_of_large_groups_do_not_spill_from_128_registers(compiler, n, c, side):
+    problem = batch_norm("batch_norm", n, c, side) | {"layout": "contiguous"}
+    params = schedule(Problem.of(**problem), H100)
+    assert (params.grouped, params.register_limit) == (True, 128)
+    assert params.tile_width == 8 * 32 * params.num_warps
+    assert compiler("spill_bytes", problem, params, card="h100") == 0
+
+
 @pytest.mark.parametrize("pins", [{"cooperative": False}, {"cooperative": True, "exchange_hops": 0}], ids=str)
 def test_no_tile_goes_through_shared_memory_after_an_exchange(compiler, pins):
     problem = {"op": "batch_norm", "shape": (128, 64, 56, 56), "dtype": "float16"}
