@@ -99,7 +99,7 @@ def _grouping(problem: Problem, device: Device, p: ReductionParams, g: Geometry)
     if p.grouped:
         if g.whole.group_axes:
             return None
-        return "grouped=True needs a normalization with reduced axes both inside and outside a kept one"
+        return "grouped=True needs several passes, and reduced axes both inside and outside a kept one"
     if not problem.needs_groups:
         return None
     return "a summed output keeps a reduced axis, which needs grouped=True"
@@ -271,7 +271,8 @@ def _folded_loop(problem: Problem, device: Device, p: ReductionParams, g: Geomet
 def _even_entrances(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
     if (p.entrances - 1) * g.groups < g.tiles:
         return None
-    return f"entrances={p.entrances}, but with {g.tiles} output tiles no block would enter that often"
+    cause = f"entrances={p.entrances}, but with {g.tiles} output tiles no block would enter that often"
+    return cause if g.period == 1 else f"{cause}: results stay whole only in runs of {g.period} tiles"
 
 
 @rule("grid limits", f"{_GRID} flip_grid")

@@ -62,6 +62,8 @@ MOST_HELD_BESIDE_MANY_COLUMNS = 16
 # Register estimates were read from kernels for this architecture. On others, a block that polls needs a few
 # more, so it gives up this share of its tiles. One that also merges groups gives up twice that.
 ESTIMATED_CAPABILITY, SPARED_SHARE = (9, 0), 1 / 8
+# From this many columns a thread, a streamed block on those others gives up some cached tiles besides.
+SEVERAL_COLUMNS, SPARED_BESIDE_COLUMNS = 4, 2
 # Up to this share of the L2, what is read twice mostly hits there, and shared memory only adds a step.
 REREAD_L2_SHARE = 0.45
 # Loads in flight land in the L1, which has only what shared memory leaves. Shared tiles leave it this share.
@@ -357,8 +359,9 @@ def _cacheable_tiles(draft: Draft, pipelined: bool) -> int:
         room -= POLLING_TILES
     elif geometry.columns_per_thread > 1:
         room -= 1  # each thread keeps the results of several columns
+    estimated = draft.device.compute_capability == ESTIMATED_CAPABILITY
     # Only then is the register estimate close enough to leave none spare.
-    exact = draft.device.compute_capability == ESTIMATED_CAPABILITY and geometry.columns_per_thread == 1
+    exact = estimated and geometry.columns_per_thread == 1
     wide = is_widest(draft.problem, draft.params.vectorize_factor)
     nearly_held = fits_on_chip(draft.problem, draft.device) and geometry.steps >= MOST_CACHED
     # If the streamed tiles are exactly one batch, holding more would only mask half of that batch.
@@ -366,4 +369,7 @@ def _cacheable_tiles(draft: Draft, pipelined: bool) -> int:
     if exact and wide and nearly_held and room >= MOST_CACHED and not fills_a_batch:
         return MOST_CACHED
     count = max((count for count in TILE_COUNTS if count <= room and count < geometry.steps), default=0)
-    return min(count, _most_held(draft))
+    count = min(count, _most_held(draft))
+    if not estimated and geometry.columns_per_thread >= SEVERAL_COLUMNS:
+        return max(0, count - SPARED_BESIDE_COLUMNS)
+    return count

@@ -9,14 +9,18 @@ from schedulers.codegen.writer import Writer
 BY_GROUP = "_by_group"
 # To merge groups, a thread gathers the states of some columns. More than this many spill from its registers.
 MOST_GATHERED = 16
-# It then gathers a few in each round. Every round passes through shared memory, but larger ones spill too.
+# With more, it gathers in rounds. Each takes a trip through shared memory, but larger rounds spill too.
 GATHERED_IN_A_ROUND = 2
 
 
 class Grouping:
-    """A block merges its columns into the groups that its tile touches, which are `result` in the source.
+    """A block merges its columns into the groups that its tile touches.
 
-    Blocks exchange those, and each then hands every group's final state back to its columns.
+    Blocks exchange those partial states, and each then hands every group's final state back to its columns.
+
+    In the generated source, `result` has the numbers of those groups, and `begins` their first columns,
+    counted from the tile's. `present` masks the padding among them. `home` is each column's place in
+    `result`, and `reach` is the most tiles that one group touches.
     """
 
     def __init__(self, indexing: Indexing) -> None:
@@ -27,9 +31,10 @@ class Grouping:
         self._in_rounds = self.members * geometry.tile_results > MOST_GATHERED * geometry.threads
         if self._in_rounds:
             self.members = max(1, GATHERED_IN_A_ROUND * geometry.threads // geometry.tile_results)
-        # A group's outputs, such as a running mean, are usually worked out in each of its columns. A thread
-        # with several columns would need registers for each, so then they come from the group's own state.
-        self.finishes_groups = geometry.columns_per_thread > 1 and geometry.problem.passes > 1
+        # A group's outputs, such as a running mean, are usually worked out in each of its columns. In a tile
+        # wider than its block, a thread would need registers for several. So there the groups' own states are
+        # kept, and the outputs come from those. With one pass there are no groups to merge.
+        self.keeps_states = geometry.columns_per_thread > 1 and geometry.problem.passes > 1
         self.sizes = {"group_size": Size(size), "reach": Size(geometry.reach)}
         # The number of this block's partial, among those of its result.
         self.part = f"split * reach + tile - result * group_size // {geometry.keep_tile}"
@@ -45,7 +50,7 @@ class Grouping:
         if not self._in_rounds:
             self._locate_members(write, "")
         write(f"home = column // group_size - {first} // group_size")
-        if self.finishes_groups:  # the tile in which a group begins stores its outputs
+        if self.keeps_states:  # a group goes by its first column, whose tile stores its outputs
             write(
                 f"keep{BY_GROUP} = result * group_size",
                 f"in_range{BY_GROUP} = (begins >= 0) & (begins < {width}) & (keep{BY_GROUP} < column_end)",
@@ -59,6 +64,7 @@ class Grouping:
         )
 
     def merge(self, write: Writer, state: StageState) -> None:
+        """From a state for each column to one for each group."""
         if self._in_rounds:
             state.start(write, (self.geometry.tile_results, self.members), "_members")
             longest = f"tl.minimum(group_size, {self.geometry.keep_tile})"
@@ -75,12 +81,13 @@ class Grouping:
             write(f"{name}{suffix} = tl.where(is_member, pick({name}, member * is_member), {identity})")
 
     def spread(self, write: Writer, state: StageState) -> None:
-        if self.finishes_groups:
+        """From a state for each group back to one for each column."""
+        if self.keeps_states:
             write(*(f"{name}{BY_GROUP} = {name}" for name in state.names))
         write(*(f"{name} = pick({name}, home)" for name in state.names))
 
     def overlap(self, write: Writer, result: str) -> None:
-        """The columns of `result` that went into its partial `part`: none, if no tile posts that one."""
+        """How many columns of `result` went into its partial `part`: 0 or less, if no tile posts it."""
         width = self.geometry.keep_tile
         write(
             f"ahead = part % reach * {width} - {result} * group_size % {width}",

@@ -52,7 +52,7 @@ class KernelWriter:
         self.passes = Passes(self.expressions, self.sums)
         # What each phase computes: its pass, and at last the outputs that have one value for each result.
         self.roots = [list(roots) for roots in self.passes.roots]
-        self.roots[-1] += self.results.of_columns.values()
+        self.roots[-1] += self.results.in_columns.values()
         self.roots[0] += [summand(total).args[1] for total in self.factored.values()]
         self.roots[0] += [factor for stage in fusion.stages[:1] for node in stage for factor in node.args[1:]]
         self.phased = self.geometry.exchange not in ("none", "last_arriver")

@@ -133,5 +133,6 @@ def _check_updates(fusion: Fusion, inputs: Sequence[str], small: Sequence[str]) 
     for name in small:
         if name in inputs and name in read_by_all:
             raise ValueError(
-                f"{name} is updated in place by one block, so no reduction or full-size output can read it"
+                f"{name} is updated in place by one block, "
+                "so no reduction, second sum or full-size output can read it"
             )

@@ -62,6 +62,12 @@ def test_a_refusal_never_counts_fewer_than_no_tiles():
         schedule(problem, H100, **pins)
 
 
+def test_a_refusal_of_entrances_says_how_many_tiles_hold_whole_groups():
+    problem = Problem.of("batch_norm", (5, 16, 13, 13), "float16")
+    with pytest.raises(ValueError, match="whole only in runs of 169 tiles"):
+        schedule(problem, H100, grouped=True, tile_width=64, reentrant=True, entrances=2)
+
+
 @pytest.mark.parametrize(("op", "rows"), [("batch_norm", 1600), ("batch_norm_backward", 800)])
 def test_a_block_holds_whole_columns_where_there_are_many_and_they_are_short(op, rows):
     def is_split(rows, channels):

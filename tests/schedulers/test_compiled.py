@@ -147,13 +147,14 @@ def test_a_cluster_keeps_no_widened_copy_of_tiles_that_fill_its_registers(compil
     assert compiler("spill_bytes", problem, params, card="h100") == 0
 
 
+@pytest.mark.parametrize("card", ["t4", "rtx3090"])
 @pytest.mark.parametrize("op", BATCH_NORMS)
-def test_a_thread_that_finishes_many_columns_does_not_spill(compiler, op):
+def test_a_thread_that_finishes_many_columns_does_not_spill(compiler, op, card):
     problem = batch_norm(op, 32, 2048, 7) | {"layout": "contiguous"}
-    params = schedule(Problem.of(**problem), Device.named("t4"))
+    params = schedule(Problem.of(**problem), Device.named(card))
     assert params.grouped
     assert params.tile_width == 8 * 32 * params.num_warps
-    assert compiler("spill_bytes", problem, params, card="t4") == 0
+    assert compiler("spill_bytes", problem, params, card=card) == 0
 
 
 @pytest.mark.parametrize(("n", "c", "side"), [(192, 2336, 13), (96, 1824, 13), (32, 1624, 17)])
