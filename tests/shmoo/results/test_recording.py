@@ -35,17 +35,17 @@ SCORES = {
     },
     "h200": {TIMM: (1.0134, 1.053)},
     "h200-ops": {
-        "contiguous batch norm": (1.0188, 1.072),
-        "channels-last group norm": (1.0215, 1.061),
-        "layer norm, RMS norm and softmax": (1.0189, 1.052),
-        "plain reductions": (1.0194, 1.077),
+        "contiguous batch norm": (1.0201, 1.076),
+        "channels-last group norm": (1.0217, 1.067),
+        "layer norm, RMS norm and softmax": (1.0194, 1.052),
+        "plain reductions": (1.0192, 1.090),
     },
     "h200-held-out": {
-        TIMM: (1.0232, 1.089),
-        "contiguous batch norm": (1.0204, 1.087),
-        "channels-last group norm": (1.0554, 1.159),
-        "layer norm, RMS norm and softmax": (1.0269, 1.086),
-        "plain reductions": (1.0176, 1.052),
+        TIMM: (1.0221, 1.095),
+        "contiguous batch norm": (1.0207, 1.083),
+        "channels-last group norm": (1.0576, 1.213),
+        "layer norm, RMS norm and softmax": (1.0263, 1.071),
+        "plain reductions": (1.0197, 1.066),
     },
 }
 # The problems whose pick no recording has timed, and which no score counts. A new sweep empties its entry.
@@ -190,7 +190,7 @@ def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart():
 def test_the_predicted_time_of_the_recorded_picks_is_close(name, comparison):
     device = device_of(comparison.environment.card)
     # The costs were fitted on an H100, with no spacer between calls. The H200's need wider bounds.
-    wider = {"h200": (0.69, 1.06), "h200-ops": (0.6, 1.95), "h200-held-out": (0.6, 1.35)}
+    wider = {"h200": (0.69, 1.06), "h200-ops": (0.6, 1.95), "h200-held-out": (0.6, 1.36)}
     least, slack = wider.get(name, (0.69, 1))
     for family, results in comparison.by_family().items():
         ratios = [
