@@ -99,7 +99,10 @@ def _grouping(problem: Problem, device: Device, p: ReductionParams, g: Geometry)
     if p.grouped:
         if g.whole.group_axes:
             return None
-        return "grouped=True needs several passes, and reduced axes both inside and outside a kept one"
+        return (
+            "grouped=True needs reduced axes both inside and outside a kept one, "
+            "and a reduction that uses its data more than once"
+        )
     if not problem.needs_groups:
         return None
     return "a summed output keeps a reduced axis, which needs grouped=True"
@@ -272,7 +275,9 @@ def _even_entrances(problem: Problem, device: Device, p: ReductionParams, g: Geo
     if (p.entrances - 1) * g.groups < g.tiles:
         return None
     cause = f"entrances={p.entrances}, but with {g.tiles} output tiles no block would enter that often"
-    return cause if g.period == 1 else f"{cause}: results stay whole only in runs of {g.period} tiles"
+    if p.grouped and g.period > 1:
+        return f"{cause}: results stay whole only in runs of {g.period} tiles"
+    return cause
 
 
 @rule("grid limits", f"{_GRID} flip_grid")

@@ -62,7 +62,8 @@ MOST_HELD_BESIDE_MANY_COLUMNS = 16
 # Register estimates were read from kernels for this architecture. On others, a block that polls needs a few
 # more, so it gives up this share of its tiles. One that also merges groups gives up twice that.
 ESTIMATED_CAPABILITY, SPARED_SHARE = (9, 0), 1 / 8
-# From this many columns a thread, a streamed block on those others gives up some cached tiles besides.
+# Each column that a thread finishes takes registers. On other architectures, a thread with four or more
+# spills unless it caches two tiles fewer.
 SEVERAL_COLUMNS, SPARED_BESIDE_COLUMNS = 4, 2
 # Up to this share of the L2, what is read twice mostly hits there, and shared memory only adds a step.
 REREAD_L2_SHARE = 0.45

@@ -7,9 +7,9 @@ from schedulers.codegen.writer import Writer
 
 # Ends the name of a variable that has one element for each of a tile's groups, and not for each column.
 BY_GROUP = "_by_group"
-# To merge groups, a thread gathers the states of some columns. More than this many spill from its registers.
+# To merge groups, a thread gathers the states of some columns. Its registers hold this many at once.
 MOST_GATHERED = 16
-# With more, it gathers in rounds. Each takes a trip through shared memory, but larger rounds spill too.
+# A thread that has more takes them in rounds of this many. Larger rounds would still spill registers.
 GATHERED_IN_A_ROUND = 2
 
 
@@ -50,7 +50,7 @@ class Grouping:
         if not self._in_rounds:
             self._locate_members(write, "")
         write(f"home = column // group_size - {first} // group_size")
-        if self.keeps_states:  # a group goes by its first column, whose tile stores its outputs
+        if self.keeps_states:  # the tile that has a group's first column stores the group's outputs
             write(
                 f"keep{BY_GROUP} = result * group_size",
                 f"in_range{BY_GROUP} = (begins >= 0) & (begins < {width}) & (keep{BY_GROUP} < column_end)",

@@ -40,7 +40,7 @@ class KernelWriter:
                 fusion, types = factored, factored_types
             else:
                 free = []
-        self.fusion, self.dtypes, self.indexing, self.exchange = fusion, dtypes, indexing, exchange
+        self.fusion, self.indexing, self.exchange = fusion, indexing, exchange
         self.geometry, self.params, self.wide = indexing.geometry, indexing.params, indexing.wide
         self.write = Writer()
         self.expressions = Expressions(fusion, types, indexing, self.write)

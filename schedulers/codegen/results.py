@@ -4,6 +4,8 @@ A grouped tile treats every column as a result. Some outputs do differ between a
 sums of each channel in a group norm's backward. The others have one value for the whole group.
 """
 
+from functools import cached_property
+
 from schedulers.codegen.expressions import Expressions
 from schedulers.codegen.grouping import BY_GROUP, Grouping
 from schedulers.ir.fusion import Fusion
@@ -14,8 +16,9 @@ class Results:
     def __init__(
         self, fusion: Fusion, dtypes: dict[str, str], expressions: Expressions, grouping: Grouping | None
     ) -> None:
-        indexing, write = expressions.indexing, expressions.write
-        self._dtypes, self._expressions, self._indexing, self._write = dtypes, expressions, indexing, write
+        self._fusion, self._dtypes, self._expressions = fusion, dtypes, expressions
+        self._indexing = indexing = expressions.indexing
+        self._write = expressions.write
         tiled = {operand.name for operand in indexing.problem.tiled}
         outputs = {n: v for n, v in fusion.outputs.items() if n not in tiled and n not in fusion.summed}
         for name, value in outputs.items():
@@ -25,15 +28,19 @@ class Results:
         differing = {operand.name for operand in indexing.geometry.whole.tiled}
         self._one_a_group = {name for name in outputs if indexing.params.grouped and name not in differing}
 
-        self._group_expressions = Expressions(fusion, expressions.types, indexing, write, by_group=True)
         keeps_states = grouping and grouping.keeps_states
         self._in_groups = {n: v for n, v in outputs.items() if keeps_states and n in self._one_a_group}
         self.in_columns = {n: v for n, v in outputs.items() if n not in self._in_groups}
         """The outputs that every column works out. The kernel does that beside the last pass's own values."""
 
+    @cached_property
+    def _group_expressions(self) -> Expressions:
+        return Expressions(self._fusion, self._expressions.types, self._indexing, self._write, by_group=True)
+
     def work_out_groups(self, stage: int) -> None:
-        """Writes the values, of the outputs that groups work out, that are known after `stage` stages."""
-        self._group_expressions.write_per_result(self._in_groups.values(), stage)
+        """Writes as much of the groups' own outputs as is known after `stage` stages."""
+        if self._in_groups:
+            self._group_expressions.write_per_result(self._in_groups.values(), stage)
 
     def store(self, columns: str) -> None:
         """`columns` is the mask of those that this block stores. Groups have a mask of their own."""
