@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from heuristics.version import __version__
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.value import Value, index, rand, scalar, tensor, where
 from schedulers.planning.plans import Plan, plan, why_not
@@ -20,6 +21,7 @@ __all__ = [
     "Plan",
     "TensorSpec",
     "Value",
+    "__version__",
     "capture",
     "functional",
     "fuser",
