@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from schedulers import formulas, functional
-from shmoo.measure.reference import evaluate
+from schedulers.runtime.evaluating import evaluate
 from tests.conftest import DEVICE
 
 TORCHS = {

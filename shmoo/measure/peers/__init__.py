@@ -11,8 +11,8 @@ from torch import Tensor
 
 from heuristics.problem.named_ops import NORMALIZATIONS
 from schedulers.ir.types import Types
+from schedulers.runtime.evaluating import evaluate
 from schedulers.torch_internals import fake_tensors, inductor_on
-from shmoo.measure import reference
 from shmoo.measure.case import Call, Case, allocate, scalars_of
 from shmoo.measure.peers import aten, liger
 from shmoo.results.row import LIMIT
@@ -71,9 +71,7 @@ def _traced_plan(workload: Workload) -> aten.Peer:
     def maths(*tensors: Tensor) -> list[Tensor]:
         named = {layout.name: tensor for layout, tensor in zip(inputs, tensors, strict=True)}
         wide = getattr(torch, Types(fusion, {layout.name: layout.dtype for layout in layouts}).real)
-        results = reference.evaluate(
-            fusion, subject.axis_sets, named, scalars_of(workload), wide, subject.shape
-        )
+        results = evaluate(fusion, subject.axis_sets, named, scalars_of(workload), wide, subject.shape)
         return [t.to(getattr(torch, outputs[n].dtype)).expand(outputs[n].shape) for n, t in results.items()]
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
