@@ -5,7 +5,6 @@ suits its other kernels, and then calls `launch`.
 """
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
 from functools import lru_cache, reduce
 from math import gcd
 from numbers import Integral
@@ -19,7 +18,7 @@ from heuristics import Device, ReductionParams
 from heuristics.device import MAX_ACCESS_BYTES
 from heuristics.problem.axes import dense_strides
 from schedulers.codegen.intrinsics import INTERPRETED
-from schedulers.codegen.program import Code, Program, generate
+from schedulers.codegen.program import Program, generate
 from schedulers.fuser.calls import Call, Dims, axis_order, dim_order, turned
 from schedulers.fuser.reusing import overwritten_inputs
 from schedulers.ops.prepared import KEPT_CALLS
@@ -27,8 +26,9 @@ from schedulers.planning import preferences
 from schedulers.planning.plans import Plan
 from schedulers.planning.subject import Subject
 from schedulers.planning.tensors import TensorSpec
-from schedulers.runtime.compiler import compile_into, triton_cache
+from schedulers.runtime.compiler import await_compiles, compile_ahead
 from schedulers.runtime.dispatch import INTERPRETED_DEVICE, Scheduled, card_of, check_runnable
+from schedulers.runtime.probe import pretended
 from schedulers.torch_internals import compiling, inductor_ir
 
 observers: list[Callable[[Plan], None]] = []
@@ -44,12 +44,11 @@ REGION, LAUNCH = torch.ops.schedulers.region.default, torch.ops.schedulers.launc
 UPDATING_REGION = torch.ops.schedulers.updating_region.default
 
 _address = Tensor.data_ptr
-_compiles: dict[Code, Future[None]] = {}
 
 
 def card_for(device: torch.device) -> Device:
     """Where there is no GPU to ask, plans are for an H100."""
-    return card_of(device) if torch.cuda.is_available() else INTERPRETED_DEVICE
+    return pretended() or (card_of(device) if torch.cuda.is_available() else INTERPRETED_DEVICE)
 
 
 @lru_cache(KEPT_CALLS)
@@ -117,7 +116,7 @@ class Site:
 
 def site(text: str, static: bool) -> Site:
     """What a compiled graph calls as it is loaded. Like Inductor, it waits there for its kernels."""
-    wait(_compiles.values())  # one that failed is compiled again at its launch, which shows the error
+    await_compiles()
     return Site(text, static)
 
 
@@ -192,10 +191,7 @@ def _foresee(plan: Plan, device: torch.device) -> None:
         observer(plan)
     if observers or INTERPRETED or device.type != "cuda" or not (pool := inductor_ir.compile_pool()):
         return
-    for program in program_of(plan.subject, plan.params, plan.device).chain:
-        if program.code not in _compiles:
-            arguments = (triton_cache(), program.code, program.gpu_launches, plan.device.compute_capability)
-            _compiles[program.code] = pool.submit(compile_into, *arguments)
+    compile_ahead(pool, program_of(plan.subject, plan.params, plan.device), plan.device)
 
 
 for _op in (REGION, UPDATING_REGION):

@@ -5,7 +5,9 @@ import os
 import re
 import subprocess
 import tempfile
+from concurrent.futures import BrokenExecutor, Executor, Future, wait
 from functools import cache
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,11 +15,23 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
+from heuristics import Device
 from heuristics.arithmetic import cdiv
 from heuristics.device import WARP_SIZE
-from heuristics.model.resources import SHARED_GRANULE
-from schedulers.codegen.program import Code
+from heuristics.model.resources import RESERVED_SHARED_BYTES, SHARED_GRANULE, blocks_per_sm
+from schedulers.codegen.program import Code, Program
 from schedulers.files import cache_directory, write_atomically
+
+
+# A compiler's error can quote a whole kernel.
+CAUSE_CHARACTERS = 200
+
+_ahead: dict[Code, Future[None]] = {}
+_broken: dict[tuple[Code, tuple[int, int]], str] = {}  # Triton remembers no failure, and layers repeat
+
+
+class Unrunnable(ValueError):
+    """A kernel that does not compile, load or launch on the card. Nothing was launched."""
 
 
 class ResourceUse(NamedTuple):
@@ -79,14 +93,56 @@ def compile_code(code: Code, phases: tuple[int, int], capability: tuple[int, int
     return kernel
 
 
-def triton_cache() -> str:
-    return str(triton.knobs.cache.dir)
+def compile_for(card: Device, code: Code, phases: tuple[int, int]) -> Any:
+    """As `compile_code`, but raises `Unrunnable` if that fails, or if the card cannot hold one block."""
+    key = (code, card.compute_capability)
+    if code in _ahead and isinstance(_ahead[code].exception(), BrokenExecutor):  # it would end this one too
+        _broken[key] = f"the compiler's process died while it had {code.name} to compile"
+    if key in _broken:
+        raise Unrunnable(_broken[key])
+    try:
+        kernel = compile_code(code, phases, card.compute_capability)
+    except OSError:  # such as a full disk, which no other schedule would cure
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[-CAUSE_CHARACTERS:]
+        _broken[key] = f"{code.name} does not compile for {card.name} ({type(error).__name__}: {cause})"
+        raise Unrunnable(_broken[key]) from error
+    most = card.shared_memory_per_sm - RESERVED_SHARED_BYTES
+    if kernel.metadata.shared > most:
+        raise Unrunnable(
+            f"{code.name} needs {kernel.metadata.shared:,} bytes of shared memory, "
+            f"and a block of {card.name} has {most:,}"
+        )
+    return kernel
 
 
-def compile_into(
+def check_resident(card: Device, program: Program, registers: int, shared_bytes: int) -> None:
+    """Blocks that wait for each other must all be on the card at once."""
+    shared = shared_bytes + RESERVED_SHARED_BYTES
+    most = card.sm_count * blocks_per_sm(card, program.code.num_warps, registers, shared)
+    if program.code.cooperative and prod(program.grid) > most:
+        raise Unrunnable(
+            f"a cooperative grid of {prod(program.grid)} blocks exceeds the {most} that {card.name} holds "
+            f"of a kernel with {registers} registers and {shared:,} bytes of shared memory"
+        )
+
+
+def compile_ahead(pool: Executor, program: Program, card: Device) -> None:
+    """Starts its kernels compiling in other processes, which share only Triton's cache with this one."""
+    for step in program.chain:
+        if step.code not in _ahead:
+            arguments = (str(triton.knobs.cache.dir), step.code, step.gpu_launches, card.compute_capability)
+            _ahead[step.code] = pool.submit(_compile_into, *arguments)
+
+
+def await_compiles() -> None:
+    wait(_ahead.values())
+
+
+def _compile_into(
     cache: str, code: Code, launches: list[tuple[int, int]], capability: tuple[int, int]
 ) -> None:
-    """For another process, which shares only the cache with the one that will launch the kernel."""
     os.environ["TRITON_CACHE_DIR"] = cache
     for phases in launches:
         compile_code(code, phases, capability)

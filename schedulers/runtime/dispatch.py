@@ -1,7 +1,7 @@
 """From tensors to a launcher: describe them, get params, and generate the kernel."""
 
+import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from math import gcd
 from typing import Any
@@ -10,15 +10,17 @@ import torch
 
 from heuristics import Device, ReductionParams, check, schedule
 from heuristics.device import MAX_ACCESS_BYTES
-from heuristics.model.geometry import Geometry
-from heuristics.model.resources import copied_bytes
 from schedulers.codegen.intrinsics import INTERPRETED
 from schedulers.codegen.program import generate
 from schedulers.planning import preferences
 from schedulers.planning.subject import Subject
 from schedulers.planning.tensors import Layout
-from schedulers.runtime.launch import Launcher, TooManyBlocks
+from schedulers.runtime.compiler import Unrunnable
+from schedulers.runtime.fallback import next_schedules
+from schedulers.runtime.launch import Launcher
 from schedulers.runtime.probe import probe_device
+
+log = logging.getLogger("schedulers")
 
 # With no card, picks are those for this one.
 INTERPRETED_DEVICE = Device.named("h100")
@@ -50,9 +52,15 @@ class Scheduled:
                 if self._chosen:
                     raise
                 params = schedule(self._problem, card, **self._pins)  # they were picked for another card
+        params = params or preferences.pick(subject.fusion, self._problem, self._card, {})
+        self._rest = (
+            iter(()) if self._chosen else next_schedules(self._problem, self._card, params, self._pins)
+        )
+        self.refusals: list[str] = []
+        """Why each schedule before `params` was given up."""
         try:
-            self._use(params or preferences.pick(subject.fusion, self._problem, self._card, {}))
-        except TooManyBlocks as refusal:
+            self._use(params)
+        except Unrunnable as refusal:
             self._fall_back(refusal)
 
     def __call__(self, tensors: Mapping[str, torch.Tensor], scalars: Mapping[str, float]) -> None:
@@ -62,7 +70,7 @@ class Scheduled:
         """As `Launcher.run`."""
         try:
             self.launcher.run(tensors, numbers)
-        except TooManyBlocks as refusal:
+        except Unrunnable as refusal:
             self._fall_back(refusal)
             self.run(tensors, numbers)
 
@@ -71,23 +79,23 @@ class Scheduled:
         self.params = params
         self.launcher = Launcher(program, self._device)
 
-    def _fall_back(self, refusal: TooManyBlocks) -> None:
-        if self._chosen:
-            raise refusal
-        # Triton may take more shared memory than the heuristics allowed for, beside the copies of tiles.
-        if copied_bytes(Geometry(self._problem, self.params)):
-            with suppress(ValueError):
-                pins = {"shared_tiles": 0, "num_stages": 1, "clustered": False, "staged": False}
-                lean = schedule(self._problem, self._card, **{**pins, **self._pins})
-                if not copied_bytes(Geometry(self._problem, lean)):
-                    return self._use(lean)
-        if self._pins.get("cooperative"):
-            raise refusal
+    def _fall_back(self, refusal: Unrunnable) -> None:
+        self.refusals.append(str(refusal))
+        if (params := next(self._rest, None)) is None:
+            pins = ", ".join(f"{name}={value}" for name, value in self._pins.items())
+            which = (
+                "the given params"
+                if self._chosen
+                else f"any schedule with {pins}"
+                if pins
+                else "any schedule"
+            )
+            raise Unrunnable(f"cannot run {self._problem} with {which}: {self.refusals[0]}") from refusal
+        log.info("%s falls back to %s, since %s", self._problem, params, refusal)
         try:
-            params = schedule(self._problem, self._card, **{**self._pins, "cooperative": False})
-        except ValueError as conflict:  # the other pins need a cooperative launch
-            raise refusal from conflict
-        return self._use(params)
+            self._use(params)
+        except Unrunnable as another:
+            self._fall_back(another)
 
 
 def card_of(device: torch.device) -> Device:

@@ -1,35 +1,35 @@
 """A program that is ready to run, on a GPU or in Triton's interpreter."""
 
 import random
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import accumulate
-from math import prod
 from typing import Any
 
 import numpy as np
 import torch
 import triton
-from triton.runtime.errors import InterpreterError
+from triton.runtime.errors import InterpreterError, OutOfResources
 
-from heuristics.model.resources import RESERVED_SHARED_BYTES, blocks_per_sm
 from schedulers.codegen.intrinsics import INTERPRETED, IndexOutOfBounds
 from schedulers.codegen.program import Code, Program
 from schedulers.planning.resolving import tensor_behind
 from schedulers.runtime import flags
-from schedulers.runtime.compiler import compile_code, load_function
+from schedulers.runtime.compiler import Unrunnable, check_resident, compile_for, load_function
 from schedulers.runtime.probe import probe_device
 from schedulers.torch_internals import current_device, empty_here
 
 # Tags lie from here to twice this: far from zeros, small integers and other common contents of memory.
 LEAST_SALT = 1 << 61
+# The driver's words for a kernel that it will not load or start. Unlike a fault, this harms no later call.
+# Under MPS or in a green context, for one, a process has fewer SMs than the card reports.
+_REFUSAL = re.compile(
+    "too many (blocks|resources)|cluster misconfiguration|invalid argument|not supported$|kernel image"
+)
 
 _salts = random.Random()  # its own, so that a program's random.seed cannot make one repeat
 _address = torch.Tensor.data_ptr
-
-
-class TooManyBlocks(ValueError):
-    """A cooperative grid, or even one block, that the card cannot hold. Nothing was launched."""
 
 
 class Launcher:
@@ -49,7 +49,7 @@ class Launcher:
         self._partial_starts = starts[: len(partials)]
         if not INTERPRETED:
             self._steps = [
-                _Step(step, device, places, start)
+                _Step(step, device, places, start, is_first=step is program)
                 for step, places, start in zip(
                     program.chain, self._places, starts[len(partials) :], strict=True
                 )
@@ -108,14 +108,16 @@ class _Step:
     """One kernel of a program, loaded on a card."""
 
     def __init__(
-        self, program: Program, device: torch.device, places: list[int], workspace_start: int
+        self, program: Program, device: torch.device, places: list[int], workspace_start: int, is_first: bool
     ) -> None:
         self._program, self._device, self._places, self._start = program, device, places, workspace_start
         self._grid = (program.grid[0] // program.code.cluster, program.grid[1])  # Triton counts clusters
         launches = program.gpu_launches
         kernels = [_loaded_kernel(program.code, phases, device.index) for phases in launches]
         if program.code.cooperative:
-            _check_resident(program, kernels[0], device)
+            check_resident(probe_device(device), program, kernels[0].n_regs, kernels[0].metadata.shared)
+        # Once a kernel has run, it may have updated a tensor in place, and so nothing may run again.
+        self._first = kernels[0] if is_first else None
         # With no metadata and no hooks, and then the arguments that never change.
         self._kernels = [
             (k, k.run, (k.function, k.packed_metadata, None, None, None), (*program.sizes, *phases))
@@ -143,9 +145,8 @@ class _Step:
                 else:
                     run(x, y, 1, stream, *handles, *pointers, workspace, counters, salt, *numbers, *fixed)
         except RuntimeError as error:
-            # Under MPS or in a green context, a process has fewer SMs than the card reports.
-            if "too many blocks in cooperative launch" in str(error):
-                raise TooManyBlocks(f"the driver refused a cooperative grid of {x} × {y}") from error
+            if kernel is self._first and _REFUSAL.search(str(error)):
+                raise Unrunnable(f"the driver refused to launch {program.code.name}: {error}") from error
             raise
 
 
@@ -165,23 +166,12 @@ def _is_profiled() -> bool:
 
 @cache
 def _loaded_kernel(code: Code, phases: tuple[int, int], device_index: int) -> Any:
-    card = probe_device(device_index)
-    kernel = compile_code(code, phases, card.compute_capability)
-    if code.copied_bytes and kernel.metadata.shared + RESERVED_SHARED_BYTES > card.shared_memory_per_sm:
-        raise TooManyBlocks(
-            f"{card.name} holds no block with {kernel.metadata.shared:,} bytes of shared memory"
-        )
-    with torch.cuda.device(device_index):
-        kernel[(1, 1, 1)]  # loads it on the current card
+    kernel = compile_for(probe_device(device_index), code, phases)
+    try:
+        with torch.cuda.device(device_index):
+            kernel[(1, 1, 1)]  # loads it on the current card
+    except (OutOfResources, RuntimeError) as error:
+        if isinstance(error, OutOfResources) or _REFUSAL.search(str(error)):
+            raise Unrunnable(f"the driver cannot load {code.name}: {error}") from error
+        raise
     return kernel
-
-
-def _check_resident(program: Program, kernel: Any, device: torch.device) -> None:
-    card = probe_device(device)
-    shared = kernel.metadata.shared + RESERVED_SHARED_BYTES
-    most = card.sm_count * blocks_per_sm(card, program.code.num_warps, kernel.n_regs, shared)
-    if prod(program.grid) > most:
-        raise TooManyBlocks(
-            f"a cooperative grid of {prod(program.grid)} blocks exceeds the {most} that {card.name} holds "
-            f"of a kernel with {kernel.n_regs} registers and {shared:,} bytes of shared memory"
-        )

@@ -13,7 +13,8 @@ from heuristics import Device, schedule
 from schedulers import functional, probe_device
 from schedulers.planning.source import named_program
 from schedulers.runtime import flags
-from schedulers.runtime.launch import Launcher, TooManyBlocks
+from schedulers.runtime.compiler import Unrunnable
+from schedulers.runtime.launch import Launcher
 from shmoo import Size
 from shmoo.measure.case import Case
 from shmoo.measure.garbage import collector_paused
@@ -215,7 +216,7 @@ def test_a_grid_that_cannot_be_resident_is_refused_before_launch():
     params = schedule(problem, giant, grid_splits=20_000, cooperative=True)
     with pytest.raises(ValueError, match="resident blocks"):
         functional.batch_norm(x, None, None, training=True, params=params)
-    with pytest.raises(TooManyBlocks):
+    with pytest.raises(Unrunnable):
         Launcher(named_program(problem, giant, params), x.device)
 
 

@@ -10,7 +10,8 @@ from torch.autograd import forward_ad
 
 from schedulers import Fusion, plan, scalar, tensor
 from schedulers.runtime import dispatch
-from schedulers.runtime.launch import Launcher, TooManyBlocks
+from schedulers.runtime.compiler import Unrunnable
+from schedulers.runtime.launch import Launcher
 from tests.schedulers.support import CARD, assert_close, randn
 
 x = tensor("x")
@@ -81,7 +82,7 @@ def launched(request, monkeypatch):
     def refusing(self, *arguments):
         code = (arguments[0] if request.param == "__init__" else self.program).code
         if code.cooperative or code.cluster > 1:
-            raise TooManyBlocks("the driver refused")
+            raise Unrunnable("the driver refused")
         taken.append(code)
         return real(self, *arguments)
 
@@ -106,7 +107,7 @@ def test_a_refused_pick_falls_back_and_keeps_its_pins(launched, pins):
 def test_a_refused_choice_of_the_callers_is_an_error(launched, how):
     data = long_rows()
     chosen = {"params": plan(CENTRED, {"x": data}, 1).params, "cooperative": True, "exchange_hops": 1}
-    with pytest.raises(TooManyBlocks):
+    with pytest.raises(Unrunnable):
         plan(CENTRED, {"x": data}, 1, **{how: chosen[how]}).run(x=data)
     assert not launched
 
