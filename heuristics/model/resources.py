@@ -222,7 +222,9 @@ def shared_bytes(geometry: Geometry) -> int:
     """A bound on a block's shared memory: copies, a pipeline's buffers, and scratch for reductions."""
     problem, params = geometry.problem, geometry.params
     late = sum(o.itemsize for o in problem.tiled if o.late)
-    tile_bytes = geometry.tile_elements * (sum(problem.loaded_itemsizes) + late)
+    tile_bytes = geometry.tile_elements * (
+        sum(problem.loaded_itemsizes) + late + problem.body.regathered_bytes
+    )
     stages = params.num_stages if triton_pipelines(problem, params) else 1
     buffers = (stages - 1) * params.unroll_factor * tile_bytes
     lanes = min(geometry.tile_elements, geometry.keep_tile * params.num_warps)

@@ -120,6 +120,9 @@ def hold_all_tiles(draft: Draft) -> None:
         stages = min(1 + ahead, p.entrances - 1)
         if not problem.fastest_dim:  # several blocks share the SM, and its shared memory
             stages = min(stages, 3)
+        room = draft.device.shared_memory_per_sm
+        while stages > 2 and shared_bytes(geometry.varied(num_stages=stages)) > room:
+            stages -= 1
         draft.choose("num_stages", stages, "the next rows load while these are reduced")
     elif (
         problem.sums_across

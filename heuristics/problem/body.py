@@ -21,6 +21,8 @@ class Body:
     """Whether a reduction is a running variance, whose states are slow to merge."""
     state_itemsize: int = 4
     """The bytes of the widest running state. A sum of integers has 8."""
+    regathered_bytes: int = 0
+    """What an element loads from tables that it has loaded from already, as of a row's other half."""
 
     @property
     def extra_instructions(self) -> int:

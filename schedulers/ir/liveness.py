@@ -100,12 +100,15 @@ class Liveness:
         loaded = [v for v in dict.fromkeys((*self._first, *self._later)) if self._is_held_input(v)]
         states = [*(sum(n.detail.reducer.uncounted for n in stage) for stage in self.fusion.stages), 0]
         state_types = (self.types.arguments[node][0] for node in reductions)
+        gathers = [v for v in dict.fromkeys((*self._first, *self._later)) if v.op == "load"]
+        tables = {operand_of(value): self.itemsize(value) for value in gathers}
         return Body(
             instructions=instructions + sum(node.detail.reducer.instructions for node in reductions),
             kept_itemsizes=tuple(map(self.itemsize, held)) if held and set(held) != set(loaded) else None,
             row_values=max(n + self._row_values(values) for n, values in zip(states, each_pass, strict=True)),
             variance=any(node.detail.reducer is WELFORD for node in reductions),
             state_itemsize=max(map(ANY_ITEMSIZE.__getitem__, state_types), default=4),
+            regathered_bytes=sum(map(self.itemsize, gathers)) - sum(tables.values()),
         )
 
     def _is_held_input(self, value: Value) -> bool:
