@@ -3,7 +3,7 @@
 import torch
 
 import schedulers
-from schedulers import Fusion, TensorSpec, scalar, tensor, where
+from schedulers import Fusion, TensorSpec, index, scalar, tensor, where
 from shmoo import Size
 
 SIZES = [
@@ -26,6 +26,19 @@ def plans(device):
     return [
         schedulers.plan(add_rms_norm, {"x": rows, "residual": rows, "weight": weight}, -1, device=device),
         schedulers.plan(sundry, {"x": TensorSpec((8, 64), "float32")}, -1, second_dims=0, device=device),
+    ]
+
+
+def typed_plans(device):
+    """Since commit 75aeed7. They are the manual's examples, whose spelling still holds."""
+    x, target = tensor("x"), tensor("target")
+    step, logs = x.abs().amax() / 127, x.log_softmax()
+    quantize = Fusion("quantize", q=(x / step).round().to("int8"), step=step.to("float32"))
+    loss = Fusion("loss", loss=-logs.gather(1, target), dx=logs.exp() - where(index(1).eq(target), 1, 0))
+    rows = {"x": TensorSpec((8, 64), "float32")}
+    return [
+        schedulers.plan(quantize, rows, -1, device=device),
+        schedulers.plan(loss, rows | {"target": TensorSpec((8, 1), "int64")}, 1, device=device),
     ]
 
 

@@ -1,6 +1,6 @@
-"""Made the files in `stored`, with release 0.1.0 (commit 3667160). They are never made again with later code.
+"""Made the files in `stored/3667160`, with that commit. They are never made again with later code.
 
-    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/release/make.py
+    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/release/make_3667160.py
 
 It ran under torch 2.11, the oldest that is supported. The sweep is on the made-up card of the release's
 tests, so its times are no GPU's.
@@ -11,22 +11,18 @@ import io
 import json
 import lzma
 import os
-import re
 import tempfile
 from pathlib import Path
 
 import subjects
-import surface
 import torch
 
 import schedulers
 import shmoo
 from heuristics import Costs, Device, ReductionParams
-from shmoo.settings import Settings
 from tests.shmoo.tuning import fake
 
-RELEASE = Path(shmoo.__file__).parents[1]
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parent / "stored" / "3667160"
 
 
 def write(name, data):
@@ -71,25 +67,9 @@ def program():
     torch.export.save(exported, STORED / "layer_norm.pt2")
 
 
-def names():
-    """Of the attributes that are neither methods nor fields, only those that the manual names."""
-    pages = (*RELEASE.glob("*.md"), *RELEASE.glob("docs/*.md"), *RELEASE.glob("notebooks/*.ipynb"))
-    documented = set(re.findall(r"[`.](\w+)", "".join(page.read_text() for page in pages)))
-    fields = surface.field_names()
-    write(
-        "names.json",
-        {
-            path: parameters
-            for path, parameters in surface.public_names().items()
-            for owner, _, name in [path.rpartition(".")]
-            if parameters is not None or owner in surface.MODULES or path in fields or name in documented
-        },
-    )
-    write("commands.json", surface.command_lines())
-    ops = (name for name in torch.ops.schedulers if not name.endswith("backward"))
-    schemas = {name: str(getattr(torch.ops.schedulers, name).default._schema) for name in sorted(ops)}
-    write("ops.json", schemas)
-    write("settings.json", {"names": [field.name for field in dataclasses.fields(Settings)]})
+def schemas():
+    ops = sorted(name for name in torch.ops.schedulers if not name.endswith("backward"))
+    write("ops.json", {name: str(getattr(torch.ops.schedulers, name).default._schema) for name in ops})
 
 
 if __name__ == "__main__":
@@ -98,4 +78,4 @@ if __name__ == "__main__":
         sweep(scratch)
     records()
     program()
-    names()
+    schemas()
