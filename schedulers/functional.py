@@ -1,6 +1,8 @@
 """Ops with torch's names and signatures. `params=` replaces the heuristic's pick."""
 
-import schedulers.ops.synced_operators  # noqa: F401  (this one import must register every op)
+# Importing this one module must register every op that an exported program may hold.
+import schedulers.ops.synced_operators
+import schedulers.runtime.tracing  # noqa: F401
 from schedulers.ops.losses import cross_entropy
 from schedulers.ops.norms import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 from schedulers.ops.reductions import (

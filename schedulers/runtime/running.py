@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Mapping
-from math import gcd, prod
+from itertools import permutations
+from math import gcd
 from numbers import Integral, Real
 from typing import Any
 
@@ -15,13 +16,14 @@ from heuristics.device import MAX_ACCESS_BYTES
 from schedulers.planning.subject import Subject
 from schedulers.planning.tensors import Layout, layout_of
 from schedulers.runtime.dispatch import Scheduled, check_runnable, common_device
+from schedulers.runtime.overlap import distance, may_overlap
 
 
 class Runner:
     def __init__(self, subject: Subject, params: ReductionParams, pins: Mapping[str, Any] | None) -> None:
         self.subject, self.params, self.pins = subject, params, pins
         self.fusion, self.layouts = subject.fusion, subject.layouts
-        self._dense_bytes = {t.name: t.span * t.itemsize for t in self.layouts if _has_no_gaps(t)}
+        self._pairs = [pair for pair in permutations(self.layouts, 2) if pair[0].name in self.fusion.outputs]
         self._kernels: dict[torch.device, Scheduled] = {}
 
     def __call__(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -35,7 +37,7 @@ class Runner:
         device, first = common_device(tensors), next(iter(tensors.values()))
         if real:
             check_runnable(device)
-            self._check_overlap(tensors)
+        self.check_overlap(tensors)
         self._warn_of_cut_gradients(tensors)
         written = [tensors[name] for name in self.fusion.outputs if name in tensors]
         for name, dtype, shape, strides, _ in self.layouts:
@@ -63,15 +65,14 @@ class Runner:
                 stacklevel=4,
             )
 
-    def _check_overlap(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Like torch, this judges only tensors with no gaps: ones with gaps may interleave."""
-        starts = {name: tensor.data_ptr() for name, tensor in tensors.items() if name in self._dense_bytes}
-        spans = {name: (start, start + self._dense_bytes[name]) for name, start in starts.items()}
-        for name in self.fusion.outputs.keys() & spans.keys():
-            for other, (start, stop) in spans.items():
-                if other != name and start < spans[name][1] and spans[name][0] < stop:
+    def check_overlap(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Blocks run in any order, so one could overwrite what another has yet to read."""
+        for output, other in self._pairs:
+            if output.name in tensors and other.name in tensors:
+                apart = distance(tensors[output.name], tensors[other.name])
+                if apart is not None and may_overlap(output, other, apart):
                     raise ValueError(
-                        f"the output {name} shares memory with {other}: "
+                        f"the output {output.name} shares memory with {other.name}: "
                         "to update a tensor in place, give the output its name"
                     )
 
@@ -81,10 +82,6 @@ def _all_or_none_have_memory(tensors: Mapping[str, torch.Tensor]) -> bool:
     if 0 < len(blank) < len(tensors):
         raise ValueError(f"{blank[0]} is a fake or meta tensor, which has no memory, beside real ones")
     return not blank
-
-
-def _has_no_gaps(layout: Layout) -> bool:
-    return layout.span == prod(n for n, stride in zip(layout.shape, layout.strides, strict=True) if stride)
 
 
 def _checked(tensor: torch.Tensor, planned: Layout) -> torch.Tensor:

@@ -32,7 +32,8 @@ def traced_run(saved: str, signature: Signature, arguments: Mapping[str, Any]) -
         else first.new_empty_strided(shape, strides, dtype=getattr(torch, dtype))
         for name, (dtype, shape, strides) in signature.outputs.items()
     }
-    scalars = [arguments[name] for name in signature.scalars]
+    # torch.export cannot save an empty list of scalars. One that has no name is not read.
+    scalars = [arguments[name] for name in signature.scalars] or [0]
     torch.ops.schedulers.run(saved, inputs, [output.detach() for output in outputs.values()], scalars)
     return outputs
 
@@ -48,8 +49,14 @@ def _loaded(saved: str) -> tuple[Runner, list[str]]:
 
 def _run(saved: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scalars: Sequence[float]) -> None:
     runner, names = _loaded(saved)
-    runner(dict(zip(names, [*inputs, *outputs, *scalars], strict=True)))
+    runner(dict(zip(names, [*inputs, *outputs, *scalars], strict=False)))
+
+
+def _fake(saved: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scalars: Sequence[float]) -> None:
+    """A compiler may copy the tensors apart before the run, which would then not see that they overlap."""
+    runner, names = _loaded(saved)
+    runner.check_overlap(dict(zip(names, [*inputs, *outputs], strict=False)))
 
 
 _library.impl("run", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("schedulers::run", lambda *arguments: None, lib=_library)
+torch.library.register_fake("schedulers::run", _fake, lib=_library)

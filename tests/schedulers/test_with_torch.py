@@ -15,7 +15,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from heuristics.problem.named_ops import PLAIN_OPS, SOFTMAXES
-from schedulers import functional, nn
+from schedulers import Fusion, functional, nn, plan, tensor
 from schedulers.ops.reduction_operators import SOFTMAX
 from schedulers.runtime import probe
 from tests.conftest import DEVICE
@@ -134,7 +134,14 @@ def test_the_digest_covers_every_source_file_and_not_the_place_of_installation(t
 
 def test_the_manuals_import_loads_an_exported_program_also_after_the_main_thread_has_returned(tmp_path):
     """One process for both, since importing torch takes seconds."""
-    norm, x = nn.LayerNorm(8, device=DEVICE), randn(4, 8)
+    x = randn(4, 8)
+    doubled = plan(Fusion("doubled", y=tensor("x") * 2), {"x": x})  # it has no scalar
+
+    class Norm(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(doubled.run(x=x)["y"])
+
+    norm = Norm(8, device=DEVICE)
     torch.export.save(torch.export.export(norm, (x,)), tmp_path / "norm.pt2")
     torch.save((x, norm(x)), tmp_path / "expected.pt")
     (line,) = re.findall(
