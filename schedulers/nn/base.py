@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from schedulers.nn.guard import Guarded
 from schedulers.ops.activations import check_activation
 
 _UNTRACED_CALL = torch.nn.Module.__call__  # a tracer puts its own in the place of this
@@ -38,10 +39,9 @@ class Leaf(torch.nn.Module):
         return tracer.call_module(self, as_one_node, arguments, named)
 
 
-class Fused(Leaf):
+class Fused(Leaf, Guarded):
     """A normalization, with its activation."""
 
-    activation: str | None = None
     keep_layout = True
     """Whether the result keeps the input's order of axes, also where torch's would not."""
 

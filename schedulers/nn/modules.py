@@ -8,11 +8,11 @@ from torch import Tensor, distributed
 from schedulers import functional
 from schedulers.nn import layouts
 from schedulers.nn.base import Fused, Leaf
-from schedulers.nn.guard import Guarded
+from schedulers.nn.guard import GuardedChannels
 from schedulers.ops.synced import sync_batch_norm
 
 
-class _BatchNorm(Fused, Guarded):
+class _BatchNorm(Fused, GuardedChannels):
     def forward(self: Any, input: Tensor, residual: Tensor | None = None) -> Tensor:
         self._check_input_dim(input)
         momentum = self.momentum or 0.0
@@ -39,25 +39,25 @@ class _BatchNorm(Fused, Guarded):
             bias,
             training,
             momentum,
-            self.eps,
+            self._eps,
             residual=residual,
             activation=self.activation,
         )
 
 
-class _InstanceNorm(Fused):
+class _InstanceNorm(Fused, GuardedChannels):
     def forward(self: Any, input: Tensor, residual: Tensor | None = None) -> Tensor:
         self._check_input_dim(input)
         batched = input.dim() != self._get_no_batch_dim()
         x = input if batched else input.unsqueeze(0)
         x = x if self.keep_layout else x.contiguous()
-        if self.affine and x.shape[1] != self.num_features:
+        if self.affine and x.shape[1] != self._num_features:
             raise ValueError(
-                f"expected input's size at dim={int(batched)} to match num_features ({self.num_features}), "
+                f"expected input's size at dim={int(batched)} to match num_features ({self._num_features}), "
                 f"but got: {x.shape[1]}."
             )
         vectors = (self.running_mean, self.running_var, self.weight, self.bias)
-        options = (self.training or not self.track_running_stats, self.momentum or 0.0, self.eps)
+        options = (self.training or not self.track_running_stats, self.momentum or 0.0, self._eps)
         y = functional.instance_norm(x, *vectors, *options, residual=residual, activation=self.activation)
         return y if batched else y.squeeze(0)
 
@@ -86,7 +86,7 @@ class SyncBatchNorm(_BatchNorm, torch.nn.SyncBatchNorm):
             return super()._normalize(x, residual, vectors, training, momentum)
         x = x if self.keep_layout else layouts.channels_last_or_contiguous(x)
         mean, var, weight, bias = vectors
-        rest = (momentum, self.eps, residual, self.activation, self.process_group)
+        rest = (momentum, self._eps, residual, self.activation, self.process_group)
         return sync_batch_norm(x, mean, var, weight, bias, *rest)
 
     @classmethod
@@ -104,8 +104,8 @@ class SyncBatchNormAct(SyncBatchNorm):
         y: Tensor = self.act(self.drop(super().forward(x)))
         return y
 
-    def _has_activation(self) -> bool:
-        return True
+    def _activation_name(self) -> str | None:
+        return None if isinstance(self.act, torch.nn.Identity) else type(self.act).__name__
 
 
 class InstanceNorm1d(_InstanceNorm, torch.nn.InstanceNorm1d):
@@ -130,7 +130,7 @@ class GroupNorm(Fused, torch.nn.GroupNorm):
             self.num_groups,
             self.weight,
             self.bias,
-            self.eps,
+            self._eps,
             residual=residual,
             activation=self.activation,
         )
@@ -146,7 +146,7 @@ class LayerNorm(Fused, torch.nn.LayerNorm):
             self.normalized_shape,
             self.weight,
             self.bias,
-            self.eps,
+            self._eps,
             residual=residual,
             activation=self.activation,
         )
@@ -158,7 +158,7 @@ class RMSNorm(Fused, torch.nn.RMSNorm):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         x = x if self.keep_layout else layouts.channels_last_or_contiguous(x)
         return functional.rms_norm(
-            x, self.normalized_shape, self.weight, self.eps, residual=residual, activation=self.activation
+            x, self.normalized_shape, self.weight, self._eps, residual=residual, activation=self.activation
         )
 
 

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import fx
+from torch.fx.experimental import optimization
 
 from schedulers import functional, nn
 from tests.conftest import DEVICE
@@ -184,6 +185,88 @@ def test_no_converter_drops_an_activation_in_silence(name):
             foreign(name)(model)
     assert (holder[0], fused.num_features) == (fused, 4)
     assert not isinstance(foreign(name)(nn.BatchNorm2d(4)), nn.BatchNorm2d)  # nothing is lost
+
+
+def folded_by_hand(norm):
+    return norm.weight / (norm.running_var + norm.eps).sqrt()
+
+
+def rebuilt_by_hand(norm):
+    new = torch.nn.GroupNorm(2, 4, norm.eps)
+    new.load_state_dict(norm.state_dict())
+    return new
+
+
+def frozen_by_hand(norm):
+    return [norm.num_features, norm.weight, norm.bias, norm.running_mean, norm.running_var]
+
+
+def folded_by_timm(norm):
+    block = pytest.importorskip("timm.models.levit").ConvNorm(4, 4).eval()
+    block.bn = norm
+    return block.fuse()
+
+
+def quantized(name):
+    def convert(norm):
+        norm.activation_post_process = torch.ao.quantization.MinMaxObserver()
+        norm.activation_post_process(torch.arange(2.0))
+        return getattr(torch.ao.nn.quantized, name).from_float(norm)
+
+    return convert
+
+
+@pytest.mark.parametrize(
+    ("kind", "convert"),
+    [
+        ("BatchNorm2d", lambda norm: torch.nn.utils.fuse_conv_bn_eval(torch.nn.Conv2d(4, 4, 1).eval(), norm)),
+        ("BatchNorm1d", lambda norm: torch.nn.utils.fuse_linear_bn_eval(torch.nn.Linear(4, 4).eval(), norm)),
+        ("BatchNorm2d", folded_by_timm),
+        ("BatchNorm2d", folded_by_hand),
+        ("SyncBatchNorm", frozen_by_hand),
+        ("GroupNorm", rebuilt_by_hand),
+        *((kind, quantized(kind)) for kind in ("BatchNorm2d", "InstanceNorm2d", "GroupNorm", "LayerNorm")),
+        ("RMSNorm", lambda norm: (norm.weight, norm.eps)),
+    ],
+)
+def test_no_norm_is_folded_or_rebuilt_without_its_activation(kind, convert):
+    options = {"affine": True} if kind.startswith("Instance") else {}
+    norm = getattr(nn, kind)(*[2] * (kind == "GroupNorm"), 4, activation="silu", **options).eval()
+    for each in (norm, copy.deepcopy(norm)):
+        with pytest.raises(TypeError, match=f"would drop the activation of a schedulers.nn.{kind}"):
+            convert(each)
+    norm.activation = None  # as the error advises
+    assert convert(norm) is not None
+
+
+def test_converters_that_take_only_torchs_own_classes_leave_ours_or_name_it():
+    model = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4, activation="relu"))
+    model.to(DEVICE, torch.float64).eval()
+    assert torch.equal(optimization.fuse(model)(images()), model(images()))
+    with pytest.raises(AssertionError, match=r"schedulers\.nn\.modules\.BatchNorm2d"):
+        torch.ao.quantization.fuse_modules(model, ["0", "1"])
+
+
+def test_code_that_drops_no_activation_may_read_and_write_the_settings():
+    class Own(nn.BatchNorm1d):
+        def scale(self):
+            return self.weight / (self.running_var + self.eps).sqrt()
+
+    def described(norm):
+        return norm.eps, norm.num_features, norm.momentum
+
+    def knowing(norm):
+        return norm.weight / (norm.running_var + norm.eps).sqrt(), norm.activation
+
+    def applying(norm, x):
+        return (x * norm.weight / (norm.running_var + norm.eps).sqrt()).relu()
+
+    norm, x = Own(4, activation="relu", device=DEVICE).eval(), randn(3, 4)
+    norm.eps = 3.0
+    assert described(norm) == (3.0, 4, 0.1)
+    assert "eps=3.0" in repr(norm)
+    assert norm.scale().tolist() == knowing(norm)[0].tolist() == [0.5] * 4
+    torch.testing.assert_close(norm(x), applying(norm, x))
 
 
 @pytest.mark.parametrize("convert", [nn.convert_sync_batchnorm, nn.SyncBatchNorm.convert_sync_batchnorm])
