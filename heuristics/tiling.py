@@ -1,6 +1,7 @@
 """What params mean for a launch: all that a code generator of one's own needs beside them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from heuristics.arithmetic import cdiv
 from heuristics.model.geometry import Exchange, Geometry
@@ -32,10 +33,15 @@ class Tiling:
     """How blocks combine partial results: "none", "last_arriver", "barrier", "mailbox" or "launches"."""
 
     @classmethod
-    def of(cls, problem: Problem, params: ReductionParams) -> "Tiling":
-        """`params` are a pick, a candidate, or others that pass `check` for this problem."""
+    def of(cls, problem: Problem, params: ReductionParams, *, reads_ends: bool = False) -> "Tiling":
+        """`params` are a pick, a candidate, or others that pass `check` for this problem.
+
+        `reads_ends` says that the kernel reads the ends of a peeled row itself. Without it, a peeled schedule
+        has no `grid` or `steps`, since a launch would leave those elements out.
+        """
         geometry = Geometry(problem, params)
-        return cls(
+        kind = _WithoutEnds if params.peeled and not reads_ends else cls
+        return kind(
             grid=geometry.grid,
             threads=geometry.threads,
             keep_size=geometry.columns,
@@ -45,3 +51,18 @@ class Tiling:
             steps=geometry.steps,
             exchange=geometry.exchange,
         )
+
+
+class _WithoutEnds(Tiling):
+    """A peeled schedule's tiles, for a kernel that knows nothing of peeling. It gives no launch."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("grid", "steps"):
+            raise ValueError(
+                "the schedule is peeled, so its tiles leave out the ends of each row. Pin peeled=False, or "
+                "pass reads_ends=True to Tiling.of if your kernel reads them itself"
+            )
+        return super().__getattribute__(name)
+
+    def __repr__(self) -> str:
+        return f"<Tiling of {self.keep_size} peeled rows, with no launch: see reads_ends of Tiling.of>"
