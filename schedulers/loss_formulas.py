@@ -49,19 +49,24 @@ def cross_entropy(kind: CrossEntropy) -> Fusion:
     (peak, total), logit = reduce(EXPONENTIALS, x), x.gather(kind.axis, place)
     log_total = total.log() + (peak - peak)  # an infinite peak makes it NaN, as in torch
     from_target = peak - logit + log_total
-    loss = kind.by_target(from_target)
+    terms = [kind.by_target(from_target)]
     if kind.smoothed:
         # The mean of every class's loss. Logits are measured from the target's, so large ones do not cancel.
         origin = where(logit.abs() < math.inf, logit, 0)
         of_origin = (peak - origin + log_total) * (weight.mean() if kind.weighted else 1)
-        loss = loss * (1 - smoothing) + (of_origin - kind.by_class((x - origin) * share).sum()) * smoothing
-    loss, saved = where(kept, loss, 0), {"normalizer": _normalizer(peak + log_total, from_target)}
+        of_all = of_origin - kind.by_class((x - origin) * share).sum()
+        terms = [terms[0] * (1 - smoothing), of_all * smoothing]
+        # A mean divides each term apart, as torch does: if the targets weigh nothing, the first is 0 / 0.
+        if not (kind.weighted and kind.reduction == "mean"):
+            terms = [terms[0] + terms[1]]
+    terms = [where(kept, term, 0) for term in terms]
+    saved = {"normalizer": _normalizer(peak + log_total, from_target)}
     if kind.reduction != "none":
-        loss = loss.sum(axis_set=1)
+        terms = [term.sum(axis_set=1) for term in terms]
     if kind.reduction == "mean":
         saved["count"] = where(kept, kind.by_target(constant(1.0)), 0).sum(axis_set=1)
-        loss = loss / saved["count"]
-    return Fusion("cross_entropy", loss=loss, **saved)
+        terms = [term / saved["count"] for term in terms]
+    return Fusion("cross_entropy", loss=sum(terms[1:], terms[0]), **saved)
 
 
 @cache

@@ -176,7 +176,14 @@ class Operator(ABC):
             return prepared
         fusion, dims, views, scalars, second_dims = self._bind(given | results, call)
         used = {name: view for name, view in views.items() if name in fusion.inputs or name in fusion.outputs}
-        kernel = Scheduled(Subject(fusion, dims, layouts(used), second_dims), device, call.params)
+        try:
+            kernel = Scheduled(Subject(fusion, dims, layouts(used), second_dims), device, call.params)
+        except ValueError as refusal:
+            if call.mapped and call.params:
+                refusal.add_note(
+                    "Under torch.vmap one kernel serves the whole batch, so params must suit that."
+                )
+            raise
         prepared.use(
             kernel, [*self.tensor_names, *results], lambda numbers: {**scalars, **self.scalars(numbers)}
         )
@@ -241,7 +248,7 @@ class Operator(ABC):
         return sharding.run_on_shards(lambda local: self(local, call), named, rows, self._updated)
 
     def _mapped(self, batch: Any, axes: Sequence[Any], *arguments: Any, mapped: int = 0) -> Any:
-        """The rule for `torch.vmap`. Params were chosen for one sample, so the batch gets its own pick."""
+        """The rule for `torch.vmap`."""
         tensors, call = self._parsed(arguments, mapped + 1)
         moved, shared = [], []
         for name, tensor, axis in zip(self.tensor_names, tensors, axes, strict=False):
@@ -255,7 +262,7 @@ class Operator(ABC):
                 view = view.contiguous()  # each sample writes the same values, into a copy of its own
                 shared.append((tensor, view))
             moved.append(view)
-        results = self._dispatch(moved, call._replace(params=None, backward_params=None))
+        results = self._dispatch(moved, call)
         for tensor, copies in shared:
             tensor.copy_(copies[0])
         return self._packed(results), self._packed([0] * len(results))

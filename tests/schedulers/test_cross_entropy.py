@@ -81,6 +81,15 @@ def test_no_rows_or_only_ignored_ones(reduction):
     check(x, torch.full_like(target, -100), reduction=reduction)
 
 
+@pytest.mark.parametrize("smoothing", [0.1, 1.0])
+@pytest.mark.parametrize("weights", [[0, 0, 1, 2], [1, -1, 1, 2], [-1, 1, 1, 2]], ids=str)
+def test_a_smoothed_mean_of_targets_whose_weights_add_up_to_zero(weights, smoothing):
+    x, target, weight = randn(2, 4), torch.arange(2, device=DEVICE), randn(4).new_tensor(weights)
+    loss = functional.cross_entropy(x, target, weight, label_smoothing=smoothing)
+    expected = F.cross_entropy(x, target, weight, label_smoothing=smoothing)
+    torch.testing.assert_close(loss, expected, equal_nan=True)
+
+
 def test_it_copies_no_logits_and_saves_one_number_a_row():
     (x, target, weight), saved = batch(6, 40, dtype=torch.bfloat16), []
     saving = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)

@@ -207,6 +207,21 @@ def test_running_statistics_move_once_when_only_the_weight_is_mapped():
     torch.testing.assert_close(running, expected)
 
 
+def test_a_map_uses_the_params_that_it_is_given_or_says_why_not():
+    x = randn(3, 64)
+    params = schedule(problem_for("softmax", x[0]), CARD, num_warps=2)
+    backward = schedule(problem_for("softmax_backward", x[0]), CARD, num_warps=2)
+    mapped = func.vmap(lambda row: functional.softmax(row, 0, params=params, backward_params=backward))
+    with pinning() as picked:
+        torch.testing.assert_close(
+            func.grad(lambda x: mapped(x).square().sum())(x),
+            func.grad(lambda x: x.softmax(1).square().sum())(x),
+        )
+    assert picked == []
+    with pytest.raises(ValueError, match="params must suit that"):
+        mapped(x.t().contiguous().t())  # the samples now lie along the innermost axis
+
+
 def test_a_map_over_scalars_or_over_nothing_or_with_params():
     x = randn(3, 8)
     params = schedule(problem_for("sum", x[0], 0), CARD, num_warps=2)
