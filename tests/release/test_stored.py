@@ -12,7 +12,6 @@ import torch
 from torch.export.passes import move_to_device_pass
 
 import schedulers
-import schedulers.runtime.tracing
 import shmoo
 from heuristics import Device, ReductionParams
 from schedulers import functional
