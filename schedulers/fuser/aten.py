@@ -128,6 +128,12 @@ def shape_of(node: Node) -> list[Any]:
     return [compiling.expression(extent) for extent in value_of(node).shape]
 
 
+def elements_of(node: Node) -> int:
+    """In the call that is being compiled."""
+    tensor = value_of(node)
+    return math.prod(map(compiling.size_hint, tensor.shape)) if isinstance(tensor, Tensor) else 0
+
+
 def bytes_of(node: Node) -> int:
     """In the call that is being compiled. Along a broadcast dimension there is one element."""
     tensor = value_of(node)

@@ -1,5 +1,6 @@
 """What a grown region writes, and what it leaves to Inductor after all."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, value_of
 from schedulers.fuser.domain import Place, same
 from schedulers.fuser.regions import Region, available_from, is_cheap_to_repeat
+from schedulers.fuser.roundings import Mark
+from schedulers.torch_internals import compiling
 
 
 class Use(NamedTuple):
@@ -29,6 +32,13 @@ class Boundary:
     inputs: list[tuple[Node, Place]]
     updates: dict[Node, Node]
     """Outputs that go straight into an input of the graph, such as a running mean, with their `copy_`."""
+    rounded: set[Node]
+    """Those that the kernel rounds before it uses them, since others read them from memory."""
+
+    @property
+    def repeated(self) -> set[Node]:
+        """What both the kernel and Inductor work out."""
+        return set(self.computed).intersection(self.remaining)
 
 
 def boundary_of(region: Region, in_place: bool = True) -> Boundary:
@@ -54,11 +64,28 @@ def boundary_of(region: Region, in_place: bool = True) -> Boundary:
                 arg is other and same(place, at) for other, at in inputs
             ):
                 inputs.append((arg, place))
-    boundary = Boundary(dict(reversed(outputs.items())), computed, sorted(remaining), inputs, {})
+    rounded = _rounded(region, computed, outputs.keys(), core)
+    boundary = Boundary(dict(reversed(outputs.items())), computed, sorted(remaining), inputs, {}, rounded)
     if in_place:
         updates = {node: copy for node in boundary.outputs if (copy := _update_by(region, boundary, node))}
         boundary.updates = updates if len(updates) < len(outputs) else {}
     return boundary
+
+
+def _rounded(region: Region, computed: list[Node], outputs: Set[Node], core: set[Node]) -> set[Node]:
+    """`core` has all that goes into the region's reductions."""
+    members, domain = region.members, region.domain
+    found = {n for n in computed if Mark.ROUNDED.is_on(n) or (Mark.ONCE.is_on(n) and n in outputs)}
+    early = [node for node in computed if not members[node].is_reduced]
+    # Later passes then hold, or read back, just what was written.
+    if any(members[node].stage and domain.is_full(members[node].place) for node in outputs):
+        found.update(outputs & set(early))
+    # Backward sets what was saved against the results that were reduced from it.
+    saved = [n for n in computed if n in core and any(user.op == "output" for user in aten.final_users(n))]
+    saved = [node for node in saved if domain.is_full(members[node].place)]
+    if saved and compiling.is_training_forward(region.seed.graph):
+        found.update(saved)
+    return found
 
 
 def _use_by(user: Node) -> Use:

@@ -110,8 +110,8 @@ class Call:
         )
         return replace(self, outputs=tuple(outputs))
 
-    def subject(self, sizes: Sequence[int], tensors: Sequence[TensorSpec]) -> Subject:
-        """`tensors` are the inputs and the outputs, each in its own dimensions."""
+    def along_axes(self, sizes: Sequence[int], tensors: Sequence[TensorSpec]) -> dict[str, TensorSpec]:
+        """Takes the inputs and the outputs, each in its own dimensions. Gives them with one for each axis."""
         along = {}
         for name, dims, spec in zip(
             self.names, [*self.inputs, *(o.dims for o in self.outputs)], tensors, strict=True
@@ -123,6 +123,10 @@ class Call:
                     stride *= sizes[axis]
             if name in self.fusion.inputs or name in self.fusion.outputs:
                 along[name] = TensorSpec(tuple(shape), spec.dtype, tuple(strides), spec.alignment)
+        return along
+
+    def subject(self, sizes: Sequence[int], tensors: Sequence[TensorSpec]) -> Subject:
+        along = self.along_axes(sizes, tensors)
         # The first of the largest inputs sets the tile's direction, so it should run as most tensors do.
         kinds = {name: _kind(spec) for name, spec in along.items()}
         alike = Counter(kinds.values())

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
-from schedulers.torch_internals import compiling, example_of
+from schedulers.torch_internals import compiling, example_of, was_written
 
 _OPERATORS = ("operator", "_operator")
 IN_PLACE_OPERATORS = {"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "truediv_"}
-_WRITING_OPERATORS = ("setitem", "ipow", "imod", "ifloordiv")
+_FORWARD_MODE = ("enter_dual_level", "make_dual", "unpack_dual")
 _GRAD_SWITCHES = ("_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode")
 
 
@@ -54,34 +54,32 @@ def _reshapes(node: Node) -> bool:
     )
 
 
-def overwritten_later(graph: Graph) -> set[Node]:
-    """Those with an argument that a later node may write into, through any view.
+def overwritten_inputs(graph: Graph) -> set[Node]:
+    """Those that lie in an input of the graph which some node may write into."""
+    inputs = graph.find_nodes(op="placeholder")
+    written = _storages(node for node in inputs if _storages([node]) and was_written(example_of(node)))
+    for node in filter(_may_write_unseen, graph.nodes):
+        written |= _storages(node.all_input_nodes) & _storages(inputs)
+    return {node for node in graph.nodes if _storages([node]) & written}
 
-    Not if that is the first argument and the graph's own input. Inductor then drops the copy that torch's ops
-    save, and their gradients are wrong with no error.
-    """
-    found, written = set[Node](), set[int]()
-    inputs = _storages(graph.find_nodes(op="placeholder"))
-    for node in reversed(graph.nodes):
-        first = _storages(node.all_input_nodes[:1])
-        if _storages(node.all_input_nodes) & written and not first & written & inputs:
-            found.add(node)
-        written |= _storages(_written_by(node))
-    return found
+
+def _may_write_unseen(node: Node) -> bool:
+    """A user's Triton kernel, or an op from a library, need not count its writes."""
+    packet: Any = node.target
+    overloads = (
+        [getattr(packet, name) for name in packet.overloads()] if hasattr(packet, "overloads") else [packet]
+    )
+    return any(map(compiling.is_effectful, overloads))
+
+
+def enters_forward_mode(node: Node) -> bool:
+    return _spelling(node).partition(".")[0].lstrip("_") in _FORWARD_MODE
 
 
 def reading_exposed_memory(graph: Graph) -> set[Node]:
     """Those with an argument that the graph's caller has too, and may write into before backward."""
     exposed = _storages([*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes])
     return {node for node in graph.nodes if _storages(node.all_input_nodes) & exposed}
-
-
-def _written_by(node: Node) -> list[Node]:
-    name = _spelling(node).partition(".")[0]
-    writes = name.endswith("_") or name in _WRITING_OPERATORS or is_in_place(node)
-    written: list[Node] = []
-    map_arg((node.args[:1] if writes else (), node.kwargs.get("out")), written.append)
-    return written
 
 
 def _storages(nodes: Iterable[Node]) -> set[int]:

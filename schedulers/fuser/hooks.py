@@ -10,7 +10,8 @@ from torch import fx
 
 from schedulers import torch_internals
 from schedulers.digest import source_digest
-from schedulers.fuser import op, reporting
+from schedulers.fuser import op, reporting, roundings
+from schedulers.fuser.aten import first_result
 from schedulers.fuser.dynamo_nodes import tensor_of
 from schedulers.fuser.policy import Settings, wrong_device
 from schedulers.fuser.reporting import Record
@@ -20,7 +21,7 @@ from schedulers.planning import preferences
 from schedulers.torch_internals import compiling
 
 PREFIX = "schedulers."
-POST_GRAD = "post_grad_custom_post_pass"
+PRE_GRAD, POST_GRAD = "pre_grad_custom_pass", "post_grad_custom_post_pass"
 
 
 class Backend:
@@ -40,8 +41,7 @@ class Backend:
         settings, inductors = _split(options or {})
         inductor = torch_internals.inductor(mode, inductors | prepare(module, settings, inductors))
         # Otherwise backward is compiled when it first runs, and a report would lack it until then.
-        # The log can wait: torch refuses `retain_graph` in a backward that was compiled early.
-        with torch_internals.compiling_backward_at_once() if reporting.is_collecting() else nullcontext():
+        with torch_internals.rehearsing_backward() if reporting.is_collecting() else nullcontext():
             return inductor(module, example_inputs, **rest)
 
     def reset(self) -> None:
@@ -54,10 +54,10 @@ backend = Backend()
 
 def prepare(module: fx.GraphModule, settings: Settings, options: Mapping[str, Any]) -> dict[str, Any]:
     """Does what comes before autograd. Returns the options with which Inductor does the rest."""
-    record = _begin(module, settings)
+    record = _begin(module, settings, options)
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
-            _before_autograd(part.graph, settings)
+            _before_autograd(part.graph, settings, options)
             part.recompile()
     own: dict[str, Any] = {
         POST_GRAD: _PostGradPass(settings, record, compiling.graph_passes(POST_GRAD, options))
@@ -77,9 +77,20 @@ def _is_dynamic_on_cpu(node: fx.Node, settings: Settings) -> bool:
     return not all(isinstance(size, int) for size in tensor.shape)
 
 
-def _before_autograd(graph: fx.Graph, settings: Settings) -> None:
+def _before_autograd(graph: fx.Graph, settings: Settings, options: Mapping[str, Any]) -> None:
     compiling.name_sources_by_function(graph)
-    respell(graph, settings)
+    compiling.after_pattern_passes(_before_partition, joint=True)
+    if not compiling.promise_in(options):
+        respell(graph, settings)
+
+
+def _before_partition(joint: fx.Graph) -> None:
+    """Runs in every compile from our first on, and acts in those that have one of our passes."""
+    passes = [*compiling.graph_passes(POST_GRAD, {}), *compiling.graph_passes(PRE_GRAD, {})]
+    own = next((each._settings for each in passes if isinstance(each, _PostGradPass | PreGradPass)), None)
+    if own and compiling.is_backward_graph(joint) and not compiling.promise_in({}):
+        runs = not op.observers
+        roundings.mark_across(joint, lambda node: not wrong_device(first_result(node).device, own, runs))
 
 
 class _PostGradPass:
@@ -114,8 +125,8 @@ class PreGradPass:
     def __call__(self, graph: fx.Graph) -> None:
         if torch_internals.is_whole_frame(graph):
             assert graph.owning_module is not None
-            _begin(graph.owning_module, self._settings)
-        _before_autograd(graph, self._settings)
+            _begin(graph.owning_module, self._settings, {})
+        _before_autograd(graph, self._settings, {})
 
     def uuid(self) -> str:
         """Part of the key of Inductor's caches."""
@@ -131,18 +142,19 @@ _records: dict[str, tuple[object, int, Record]] = {}
 
 def _finish_pre_grad_pass(graph: fx.Graph) -> None:
     """Runs in every compile from the first `PreGradPass` on, since that option reaches no later step."""
-    for each in compiling.graph_passes("pre_grad_custom_pass", {}):
+    for each in compiling.graph_passes(PRE_GRAD, {}):
         if isinstance(each, PreGradPass):
             findings = rewrite(graph, each._settings)
             if latest := _records.get(compiling.current_compile()[0]):
                 latest[2].add(findings, compiling.is_backward_graph(graph))
 
 
-def _begin(module: fx.GraphModule, settings: Settings) -> Record:
+def _begin(module: fx.GraphModule, settings: Settings, options: Mapping[str, Any]) -> Record:
     name, context, attempt = compiling.current_compile()
     if (earlier := _records.get(name)) and context and earlier[0] is context and earlier[1] != attempt:
         earlier[2].withdraw()
-    described = f"{_fingerprint(settings)} {bool(op.observers)} {compiling.described(module)}"
+    how = (_fingerprint(settings), bool(op.observers), compiling.promise_in(options))
+    described = f"{how} {compiling.described(module)}"
     _records[name] = context, attempt, Record(hashlib.sha256(described.encode()).hexdigest()[:32])
     return _records[name][2]
 

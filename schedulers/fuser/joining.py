@@ -36,7 +36,13 @@ def join_costly_parts(graph: Graph, settings: policy.Settings) -> None:
             continue
         elements = prod(map(compiling.size_hint, result.shape))
         worth_it = elements >= (1 if settings.force else FEWEST_ELEMENTS) and any(map(_is_costly, parts))
-        if worth_it and aten.is_stored(node) and all(_is_like(value_of(part), result) for part in parts):
+        together = all(compiling.context_of(part) == compiling.context_of(node) for part in parts)
+        if (
+            worth_it
+            and together
+            and aten.is_stored(node)
+            and all(_is_like(value_of(part), result) for part in parts)
+        ):
             dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
             node.target, node.args, node.kwargs = JOINED, (node.args[0], dim % result.dim()), {}
 

@@ -219,14 +219,8 @@ class Lowering:
         """Whether a float is rounded to its node's type before the kernel uses it further."""
         if value.op == "random":
             return False
-        if compiling.rounds_every_result() or (compiling.is_users_cast(node)):
-            return True
-        # Later passes then hold, or read back, just what was written.
-        early = node in self.boundary.outputs and not self.region.members[node].is_reduced
-        return early and any(
-            self.region.members[output].stage
-            and self.region.domain.is_full(self.region.members[output].place)
-            for output in self.boundary.outputs
+        return (
+            compiling.rounds_every_result() or compiling.is_users_cast(node) or node in self.boundary.rounded
         )
 
 

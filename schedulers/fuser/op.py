@@ -4,12 +4,13 @@ In the graph it is `region`, which returns its outputs. Inductor allocates those
 suits its other kernels, and then calls `launch`.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 from math import gcd
 from numbers import Integral
 from operator import or_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +20,9 @@ from heuristics.device import MAX_ACCESS_BYTES
 from heuristics.problem.axes import dense_strides
 from schedulers.codegen.intrinsics import INTERPRETED
 from schedulers.codegen.program import Program, generate
+from schedulers.fuser import reporting
 from schedulers.fuser.calls import Call, Dims, axis_order, dim_order, turned
+from schedulers.fuser.last_resort import ByInductor
 from schedulers.fuser.reusing import overwritten_inputs
 from schedulers.ops.prepared import KEPT_CALLS
 from schedulers.planning import preferences
@@ -30,6 +33,8 @@ from schedulers.runtime.compiler import await_compiles, compile_ahead
 from schedulers.runtime.dispatch import INTERPRETED_DEVICE, Scheduled, card_of, check_runnable
 from schedulers.runtime.probe import pretended
 from schedulers.torch_internals import compiling, inductor_ir
+
+log = logging.getLogger("schedulers.fuser")
 
 observers: list[Callable[[Plan], None]] = []
 """Each is told the plan of every region that Inductor lowers. While there is one, no kernel is compiled."""
@@ -71,13 +76,22 @@ def in_call_order(call: Call, inputs: Sequence[Any], written: Sequence[Any]) -> 
     return [*(next(rest if n in call.updated else read) for n in range(len(call.inputs))), *rest]
 
 
+class _Ready(NamedTuple):
+    """How a site runs at one set of sizes."""
+
+    kernel: Scheduled | ByInductor
+    places: list[int]
+    """Those of the kernel's tensors, among the site's."""
+    numbers: list[float]
+
+
 class Site:
     """One place in a compiled graph that runs a region. Every microsecond here is in each step."""
 
     def __init__(self, text: str, static: bool) -> None:
         """With `static`, Inductor has fixed every size and stride, so only addresses differ between calls."""
         self._call, self._static = Call.read(text), static
-        self._kernels: dict[Any, tuple[Scheduled, list[int], list[float]]] = {}
+        self._kernels: dict[Any, _Ready] = {}
 
     def __call__(self, inputs: list[Tensor], written: list[Tensor], sizes: list[int]) -> None:
         tensors = inputs + written
@@ -91,27 +105,41 @@ class Site:
         if found is None:
             if len(self._kernels) >= KEPT_CALLS:
                 self._kernels.clear()
-            found = self._kernels[key] = self._prepare(inputs, written, sizes)
-        kernel, places, numbers = found
-        kernel.run([tensors[place] for place in places], numbers)
+            self._kernels[key] = self._run_first(inputs, written, sizes)
+        else:
+            kernel, places, numbers = found
+            kernel.run([tensors[place] for place in places], numbers)
 
-    def _prepare(
-        self, inputs: list[Tensor], written: list[Tensor], sizes: list[int]
-    ) -> tuple[Scheduled, list[int], list[float]]:
-        call, device = self._call, written[0].device
+    def _run_first(self, inputs: list[Tensor], written: list[Tensor], sizes: list[int]) -> _Ready:
+        """Only a launch shows that a kernel can run."""
+        call, device, tensors = self._call, written[0].device, inputs + written
         check_runnable(device)
-        plan = call.plan(sizes, list(map(spec_of, in_call_order(call, inputs, written))), card_for(device))
-        kernel = Scheduled(plan.subject, device, plan.params, call.pins)
-        numbers = range(len(inputs) + len(written))
-        place_of = dict(
-            zip(call.names, in_call_order(call, numbers[: len(inputs)], numbers[len(inputs) :]), strict=True)
-        )
-        scalars = {f"n{number}": size for number, size in enumerate(sizes)}
-        return (
-            kernel,
-            [place_of[name] for name in kernel.launcher.tensor_names],
-            kernel.launcher.numbers(scalars),
-        )
+        order = in_call_order(call, range(len(inputs)), range(len(inputs), len(tensors)))
+        specs, place_of = [spec_of(tensors[n]) for n in order], dict(zip(call.names, order, strict=True))
+
+        def ran(kernel: Scheduled | ByInductor, names: Sequence[str], numbers: list[float]) -> _Ready:
+            kernel.run([tensors[place_of[name]] for name in names], numbers)
+            return _Ready(kernel, [place_of[name] for name in names], numbers)
+
+        if all(sizes[: call.rank]):
+            where = "×".join(map(str, sizes[: call.rank]))
+            try:
+                plan = call.plan(sizes, specs, card_for(device))
+                own = Scheduled(plan.subject, device, plan.params, call.pins)
+                scalars = {f"n{number}": size for number, size in enumerate(sizes)}
+                ready = ran(own, own.launcher.tensor_names, own.launcher.numbers(scalars))
+            except ValueError as refusal:  # nothing has been launched
+                log.warning(
+                    "Inductor runs %s at %s in place of our kernel: %s", call.fusion.name, where, refusal
+                )
+                reporting.note_fall_back(call.text, f"no kernel of ours runs at {where}: {refusal}", None)
+            else:
+                if own.refusals:
+                    reason = f"it fell back to a simpler schedule at {where}: {own.refusals[0]}"
+                    reporting.note_fall_back(call.text, reason, own.params)
+                return ready
+        theirs = ByInductor(call, sizes, specs)
+        return ran(theirs, theirs.tensor_names, [])
 
 
 def site(text: str, static: bool) -> Site:
@@ -175,13 +203,17 @@ def _lower(text: str, inputs: list[Any], updated: list[Any], sizes: list[Any]) -
         for o, shape in zip(call.outputs, call.output_shapes(sizes), strict=True)
     ]
     specs = [TensorSpec(*inductor_ir.described(tensor)) for tensor in (*given, *outputs)]
-    plan = call.plan(list(map(compiling.size_hint, sizes)), specs, card_for(device))
-    if all(isinstance(size, Integral) for size in sizes):  # other sizes would be another problem
-        for output, source in overwritten_inputs(plan, nodes, len(outputs)).items():
-            outputs[output] = inductor_ir.viewed_like(given[source], outputs[output])
+    try:
+        plan = call.plan(list(map(compiling.size_hint, sizes)), specs, card_for(device))
+    except ValueError:  # in these layouts, unlike those that were traced. The site will say so.
+        log.debug("no plan for %s", call.fusion.name, exc_info=True)
+    else:
+        _foresee(plan, device)
+        if all(isinstance(size, Integral) for size in sizes):  # other sizes would be another problem
+            for output, source in overwritten_inputs(plan, nodes, len(outputs)).items():
+                outputs[output] = inductor_ir.viewed_like(given[source], outputs[output])
     read = [tensor for number, tensor in enumerate(given) if number not in call.updated]
     inductor_ir.call_for_effect(LAUNCH, text, read, [*(given[n] for n in call.updated), *outputs], sizes)
-    _foresee(plan, device)
     return outputs
 
 

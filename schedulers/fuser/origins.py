@@ -9,7 +9,7 @@ from torch.fx import Node
 from heuristics import ReductionParams
 from schedulers.fuser import aten
 from schedulers.fuser.dynamo_nodes import IN_PLACE_OPERATORS
-from schedulers.fuser.reporting import Decision, Finding
+from schedulers.fuser.reporting import Decision, Finding, region_key
 from schedulers.torch_internals import compiling
 
 # What torch adds to an op's name to tell its own versions apart.
@@ -49,7 +49,7 @@ def _identity(node: Node) -> str:
 def finding(reductions: Sequence[Node], **decided: Any) -> Finding:
     """For the reductions of one call in the user's model."""
     first = reductions[0]
-    source = aten.value_of(first.args[0])  # another pass may have left a node with no fake value
+    source = aten.value_of(next(iter(first.all_input_nodes), None))  # another pass may have left it none
     shape, name = list(map(compiling.size_hint, getattr(source, "shape", ()))), op_name(first)
     if name in ("group_norm", "instance_norm") and len(shape) > 3:  # as the user has it, with whole channels
         shape[1:3] = [shape[1] * shape[2]]
@@ -58,7 +58,7 @@ def finding(reductions: Sequence[Node], **decided: Any) -> Finding:
 
 
 def findings_of(
-    reductions: Sequence[Node], members: Sequence[Node], params: ReductionParams, note: str
+    reductions: Sequence[Node], members: Sequence[Node], params: ReductionParams, note: str, text: str
 ) -> dict[Node, Finding]:
     calls: dict[Any, list[Node]] = {}
     for node in reductions:
@@ -73,7 +73,8 @@ def findings_of(
         fused = dict.fromkeys(
             name for other, name in others.items() if other != call and name not in _PLUMBING
         )
-        found |= dict.fromkeys(nodes, finding(nodes, fused=tuple(fused), reason=note, params=params))
+        taken = finding(nodes, fused=tuple(fused), reason=note, params=params)
+        found |= dict.fromkeys(nodes, taken._replace(region=region_key(text)))
     return found
 
 

@@ -9,7 +9,6 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
-from math import prod
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -19,6 +18,7 @@ from schedulers.fuser import aten, placing
 from schedulers.fuser.aten import op_of, value_of
 from schedulers.fuser.domain import Axis, Domain, Place, axes_of, leaves, same
 from schedulers.fuser.placing import Places
+from schedulers.fuser.roundings import Mark
 from schedulers.torch_internals import compiling
 
 # Each large input takes registers for its loads in flight, and each reduction for its running state.
@@ -98,16 +98,19 @@ def available_from(node: Node) -> Node:
 
 
 def is_cheap_to_repeat(node: Node) -> bool:
-    """Whether working it out again reads no more memory than reading it would."""
+    """Whether it may be worked out again, and that reads no more memory than reading it would."""
+    if Mark.ONCE.is_on(node):
+        return False
     waiting, seen, read = list(node.all_input_nodes), set(), 0
     size = aten.bytes_of(node)
     while waiting:
         if (source := waiting.pop()) in seen or aten.is_constant(source):
             continue
         seen.add(source)
-        if compiling.is_uniform_random(source) or len(seen) > MOST_RECOMPUTED:
+        is_bound = Mark.ONCE.is_on(source) and not aten.is_stored(source)
+        if is_bound or compiling.is_uniform_random(source) or len(seen) > MOST_RECOMPUTED:
             return False
-        if _elements(source) < _elements(node):  # a weight or a mean is next to nothing
+        if aten.elements_of(source) < aten.elements_of(node):  # a weight or a mean is next to nothing
             continue
         if op_of(source) in aten.VIEWS or (aten.is_pointwise(source) and not aten.is_stored(source)):
             waiting += source.all_input_nodes
@@ -135,11 +138,6 @@ def _ends_a_reduction(node: Node) -> bool:
             seen.add(source)
             waiting += source.all_input_nodes
     return False
-
-
-def _elements(node: Node) -> int:
-    tensor = value_of(node)
-    return prod(map(compiling.size_hint, tensor.shape)) if isinstance(tensor, Tensor) else 0
 
 
 class _Growth:
@@ -184,6 +182,7 @@ class _Growth:
             node.op != "call_function"
             or not self.limits.after < node < self.limits.before
             or node in self.limits.barred
+            or compiling.context_of(node) != compiling.context_of(self.grown.seed)
             or len(self.members) > MOST_MEMBERS
         ):
             return False

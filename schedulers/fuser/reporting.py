@@ -1,11 +1,13 @@
 """What the fuser did with each reduction."""
 
+import hashlib
 import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from heuristics import ReductionParams
 from schedulers.files import write_atomically
@@ -55,9 +57,23 @@ class Finding(NamedTuple):
     decision: Decision
     call: str
     """The same in the forward and the backward graph. Empty if it is not known."""
+    region: str = ""
+    """From `region_key`, if it was taken."""
 
 
 _open: list[Report] = []
+_records: "WeakSet[Record]" = WeakSet()
+
+
+def region_key(text: str) -> str:
+    """For the text of a region's `Call`."""
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def note_fall_back(text: str, reason: str, params: ReductionParams | None) -> None:
+    """Tells the reports that a region could not run as planned. With no `params`, Inductor runs it."""
+    for record in list(_records):
+        record.amend(region_key(text), reason, params)
 
 
 @contextmanager
@@ -81,23 +97,37 @@ class Record:
         self.key, self._path = key, compiling.cache_folder() / "schedulers" / f"{key}.json"
         self._reports, self._shown = list(_open), list[Decision]()
         self._findings: dict[str, list[Finding]] = {}
-        self._fresh: set[str] = set()
+        self._parts: dict[str, list[Sequence[Finding]]] = {}
+        _records.add(self)
         with suppress(OSError, ValueError):
             self._findings = {
                 way: list(map(_read, each)) for way, each in json.loads(self._path.read_bytes()).items()
             }
+            compiling.add_to_cache_artifacts(self._path, self._as_data())
         self._show()
 
     def add(self, findings: Sequence[Finding], backward: bool) -> None:
-        """A graph with branches or loops has several parts each way."""
+        """A graph with branches or loops has several parts each way. Backward may be compiled twice."""
         way = "backward" if backward else "forward"
-        self._findings[way] = [*(self._findings[way] if way in self._fresh else ()), *findings]
-        self._fresh.add(way)
+        if findings not in (parts := self._parts.setdefault(way, [])):
+            parts.append(findings)
+        self._findings[way] = [finding for part in parts for finding in part]
         with suppress(OSError):  # Inductor could not cache the graph either
-            write_atomically(
-                self._path, json.dumps({w: list(map(_written, f)) for w, f in self._findings.items()})
-            )
+            write_atomically(self._path, json.dumps(self._as_data()))
+        compiling.add_to_cache_artifacts(self._path, self._as_data())
         self._show()
+
+    def _as_data(self) -> dict[str, Any]:
+        return {way: list(map(_written, findings)) for way, findings in self._findings.items()}
+
+    def amend(self, region: str, reason: str, params: ReductionParams | None) -> None:
+        """Not on disk, since it holds only for this card and these sizes."""
+        for findings in self._findings.values():
+            for place, finding in enumerate(findings):
+                if finding.region == region:
+                    decision = replace(finding.decision, taken=bool(params), reason=reason, params=params)
+                    findings[place] = finding._replace(decision=decision)
+                    self._show()
 
     def withdraw(self) -> None:
         """When Dynamo starts a frame over, as it may to make a float constant."""
@@ -123,10 +153,11 @@ class Record:
 def _merged(forward: Sequence[Finding], backward: Sequence[Finding]) -> list[Decision]:
     decisions = [finding.decision for finding in forward]
     places = {finding.call: place for place, finding in enumerate(forward) if finding.call}
-    for decision, call in backward:
+    for decision, call, _ in backward:
         own = decisions[places[call]] if call in places else None
         if own and own.taken == decision.taken and own.backward_params in (None, decision.params):
-            decisions[places[call]] = replace(own, backward_params=decision.params)
+            reason = own.reason or decision.reason
+            decisions[places[call]] = replace(own, reason=reason, backward_params=decision.params)
         else:
             decisions.append(
                 replace(decision, op=f"{decision.op}_backward", params=None, backward_params=decision.params)
@@ -136,15 +167,15 @@ def _merged(forward: Sequence[Finding], backward: Sequence[Finding]) -> list[Dec
 
 def _written(finding: Finding) -> Any:
     params = finding.decision.params
-    return [vars(finding.decision) | {"params": params and params.to_dict()}, finding.call]
+    return [vars(finding.decision) | {"params": params and params.to_dict()}, *finding[1:]]
 
 
 def _read(data: Any) -> Finding:
-    fields, call = data
+    fields, *rest = data
     params = fields["params"] and ReductionParams.from_dict(fields["params"])
     return Finding(
         Decision(
             **fields | {"shape": tuple(fields["shape"]), "fused": tuple(fields["fused"]), "params": params}
         ),
-        call,
+        *rest,
     )

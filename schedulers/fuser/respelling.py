@@ -24,9 +24,10 @@ from schedulers.fuser import op, policy, spellings
 from schedulers.fuser.calls import dim_order
 from schedulers.fuser.dynamo_nodes import (
     arguments_of,
+    enters_forward_mode,
     is_in_place,
     name_of,
-    overwritten_later,
+    overwritten_inputs,
     reading_exposed_memory,
     reshaped_in_place,
     share_grad_mode,
@@ -51,24 +52,22 @@ EXACT_SCALES = (1, 2, 4, 8)
 
 
 def respell(graph: Graph, settings: policy.Settings) -> None:
-    if any("dual" in str(node.target) for node in graph.nodes):  # forward mode needs torch's own derivatives
+    if any(map(enters_forward_mode, graph.nodes)):  # it needs torch's own derivatives
         return
-    reshaped, overwritten = reshaped_in_place(graph), overwritten_later(graph)
+    reshaped, overwritten = reshaped_in_place(graph), overwritten_inputs(graph)
     exposed = reading_exposed_memory(graph)
     chosen = [node for node in graph.nodes if node not in reshaped and _is_ours(node, settings)]
     for node in chosen:
         name = name_of(node)
-        # Where torch saves a copy of an argument, the model is free to overwrite the original.
-        may_skip_copy = node not in overwritten
         if name in _CONVOLUTIONS:
             _part_from_bias(node)
-        elif name == "contiguous" and may_skip_copy and node not in exposed:
+        elif name == "contiguous" and node not in exposed:
             _keep_channels_last(node)
         elif name == "interpolate":
             _respell_upsampling(node)
         elif given := _norm_arguments(node):
-            if name != "batch_norm" and may_skip_copy:
-                node = _respell_group_norm(node, given)
+            if name != "batch_norm":
+                node = _respell_group_norm(node, given, overwritten)
             for user in list(_respell_relu(node).users):
                 _respell_max_pool(user)
 
@@ -135,7 +134,8 @@ def _keep_channels_last(node: Node) -> None:
     if source is x or not source.is_contiguous(memory_format=torch.channels_last):  # no copy, or a needed one
         return
     if all(_is_channels_last_convolution(user) and node not in user.args[1:] for user in node.users):
-        node.kwargs = {"memory_format": torch.channels_last}
+        # Still a copy, since the model may overwrite the original. Inductor drops it.
+        node.target, node.kwargs = "clone", {"memory_format": torch.channels_last}
 
 
 def _respell_upsampling(node: Node) -> None:
@@ -195,12 +195,13 @@ def _pair(given: Any) -> list[int] | None:
     return [numbers[0], numbers[-1]] if all(isinstance(number, int) for number in numbers) else None
 
 
-def _respell_group_norm(node: Node, given: dict[str, Any]) -> Node:
+def _respell_group_norm(node: Node, given: dict[str, Any], overwritten: set[Node]) -> Node:
     x, y = example_of(given["input"]), example_of(node)
     groups, eps = given.get("num_groups", x.shape[1]), given.get("eps", 1e-5)
     if given.get("running_mean") is not None or not (isinstance(groups, int) and isinstance(eps, float)):
         return node
-    tensors = (given["input"], given.get("weight"), given.get("bias"))
+    tensors = [given.get(name) for name in ("input", "weight", "bias")]
+    tensors = [_insert(node, spellings.SNAPSHOT, t) if t in overwritten else t for t in tensors]
     # torch's result is often contiguous whatever the input, and a later `view` may rely on that.
     free = compiling.size_hint(x.stride(1)) == 1 and _ends_in_convolutions(node)
     order = None if free else dim_order(list(map(compiling.size_hint, y.stride())))

@@ -8,6 +8,7 @@ from heuristics import Problem
 from schedulers.fuser import aten
 from schedulers.planning.plans import Plan
 from schedulers.planning.tensors import full_shape
+from schedulers.torch_internals import compiling
 
 
 def overwritten_inputs(plan: Plan, nodes: Sequence[Node], outputs: int) -> dict[int, int]:
@@ -32,7 +33,7 @@ def _reads_each_element_once(problem: Problem) -> bool:
 
 def _is_spent(node: Node) -> bool:
     """Whether it is a matrix product's result, which is always fresh memory, and has no other reader."""
-    if len(node.users) > 1:
+    if len(node.users) > 1 or any(compiling.context_of(u) != compiling.context_of(node) for u in node.users):
         return False
     if aten.op_of(node) in aten.VIEWS:
         return _is_spent(node.all_input_nodes[0])

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from schedulers.fuser import applying, aten, joining, op, origins, policy, tables, ties
+from schedulers.fuser import applying, aten, combining, joining, op, origins, policy, roundings, tables
 from schedulers.fuser.aten import op_of, value_of
 from schedulers.fuser.boundary import Boundary, boundary_of
 from schedulers.fuser.calls import Call
 from schedulers.fuser.lowering import Lowering
 from schedulers.fuser.regions import Limits, Region, grow
 from schedulers.fuser.reporting import Finding
+from schedulers.fuser.roundings import Mark
 from schedulers.planning.plans import Plan
 from schedulers.planning.tensors import TensorSpec
 from schedulers.torch_internals import compiling
@@ -23,6 +24,12 @@ log = logging.getLogger("schedulers.fuser")
 
 # How far to follow a reduction's result, to see whether it comes back to the data.
 MOST_FOLLOWED = 32
+_BY_STRIDES = (
+    aten.aten.as_strided,
+    aten.aten.as_strided_,
+    aten.aten.as_strided_copy,
+    aten.aten.as_strided_scatter,
+)
 
 
 class _Lowered(NamedTuple):
@@ -35,13 +42,32 @@ class _Lowered(NamedTuple):
 
 def rewrite(graph: Graph, settings: policy.Settings) -> list[Finding]:
     """Returns what became of each reduction, in the order of the graph."""
-    reductions = [node for node in graph.nodes if aten.is_reduction(node)]
-    if not reductions:
-        return []
+    listed = [node for node in graph.nodes if aten.is_reduction(node) or _is_listed_too(node)]
+    reductions, found = list(filter(aten.is_reduction, listed)), dict[Node, Finding]()
+    if promise := compiling.promise_in({}):
+        reason = f"our kernels do not keep the promise of Inductor's option {promise}"
+        found = {node: origins.finding([node], reason=reason) for node in reductions}
+    else:
+        if compiling.draws_twice(graph):
+            compiling.draw_singly(graph)
+        found = _take_regions(graph, reductions, settings) if reductions else {}
+        roundings.have_inductor_round(graph)
+    for node in listed:
+        if node not in found:
+            found[node] = origins.finding([node], reason="our kernels have no such reduction")
+    return list({id(found[node]): found[node] for node in listed}.values())
+
+
+def _is_listed_too(node: Node) -> bool:
+    """In backward, a scatter is only the gradient of some indexing."""
+    return combining.is_other_reduction(node) and not compiling.is_backward_graph(node.graph)
+
+
+def _take_regions(graph: Graph, reductions: Sequence[Node], settings: policy.Settings) -> dict[Node, Finding]:
     try:
         rewriter, seeds = _Rewriter(graph, settings), sorted(reductions, key=_priority)
     except Exception as error:
-        return [_failed(seed, error) for seed in reductions]
+        return {seed: _failed(seed, error) for seed in reductions}
     found: dict[Node, Finding] = {}
     for seed in seeds:
         if seed not in found:
@@ -49,7 +75,7 @@ def rewrite(graph: Graph, settings: policy.Settings) -> list[Finding]:
     rewriter.take_last_passes()
     tables.store_tables(graph, settings)
     joining.join_costly_parts(graph, settings)
-    return list({id(found[node]): found[node] for node in reductions}.values())
+    return found
 
 
 def _failed(seed: Node, error: Exception) -> Finding:
@@ -84,13 +110,16 @@ def _returns_to_the_data(seed: Node) -> bool:
 class _Rewriter:
     def __init__(self, graph: Graph, settings: policy.Settings) -> None:
         self.graph, self.settings = graph, settings
-        self.prepared, self.barred = False, ties.left_to_inductor(graph)
+        self.prepared = False
+        roundings.mark_within(graph)
         # A region reads memory at one moment, so it must not reach across a write.
-        self.writes = [node for node in graph.nodes if compiling.writes_memory(node) or node.op == "output"]
+        self.writes = [
+            node for node in graph.nodes if compiling.is_effectful(node.target) or node.op == "output"
+        ]
         self.start = next(reversed(graph.find_nodes(op="placeholder")), None) or next(iter(graph.nodes))
         self.sizes = compiling.SizeNodes(graph)
         # Such an op reads its input by the strides that were traced.
-        self.strides_are_free = not any("as_strided" in str(node.target) for node in graph.nodes)
+        self.strides_are_free = not any(op_of(node) in _BY_STRIDES for node in graph.nodes)
 
     def decide(self, seed: Node, decided: Iterable[Node]) -> dict[Node, Finding]:
         try:
@@ -113,7 +142,9 @@ class _Rewriter:
             return {
                 n: first if origins.same_op(n, seed) else origins.finding([n], reason=reason) for n in own
             }
-        findings = origins.findings_of(reductions, computed, lowered.plan.params, _note(lowered))
+        findings = origins.findings_of(
+            reductions, computed, lowered.plan.params, _note(lowered), lowered.call.text
+        )
         self._replace(lowered, sizes)
         return findings
 
@@ -161,10 +192,7 @@ class _Rewriter:
             return self._planned(seed, aten.reduced_dims(seed), modest=True)
 
     def _planned(self, seed: Node, dims: Sequence[int], modest: bool) -> _Lowered:
-        position = bisect(self.writes, seed)
-        after = self.writes[position - 1] if position else self.start
-        region = grow(seed, dims, Limits(after, self.writes[position], self.barred), modest)
-        boundary = boundary_of(region, in_place=not modest and compiling.is_outermost(self.graph))
+        region, boundary = self._grown(seed, dims, modest)
         if seed not in boundary.computed:
             raise ValueError("nothing uses its result")
         assert all(region.ready < use.first for use in boundary.outputs.values()), "it would be a cycle"
@@ -182,6 +210,23 @@ class _Rewriter:
         plan = call.plan(sizes, inputs + outputs, op.card_for(aten.first_result(seed).device))
         return _Lowered(region, boundary, lowering, call, plan)
 
+    def _grown(self, seed: Node, dims: Sequence[int], modest: bool) -> tuple[Region, Boundary]:
+        """Without any value that would be rounded in two ways."""
+        position, barred = bisect(self.writes, seed), frozenset[Node]()
+        after = self.writes[position - 1] if position else self.start
+        while True:
+            region = grow(seed, dims, Limits(after, self.writes[position], barred), modest)
+            boundary = boundary_of(region, in_place=not modest and compiling.is_outermost(self.graph))
+            if not (twice := set(filter(Mark.ONCE.is_on, boundary.repeated)) - barred):
+                break
+            barred |= twice
+        for node in (*boundary.outputs, *(node for node, _ in boundary.inputs)):
+            if Mark.UNROUNDED.is_on(node) and not aten.is_stored(node):
+                raise ValueError(
+                    "it would round a softmax's input in the forward or in backward, but not in both"
+                )
+        return region, boundary
+
     def _check(self, lowered: _Lowered) -> list[Callable[[], Any]]:
         """All that can fail comes before the first change to the graph."""
         op.program_of(lowered.plan.subject, lowered.plan.params, lowered.plan.device)
@@ -193,6 +238,7 @@ class _Rewriter:
         anchor = latest if region.ready < latest else region.ready.next
         with graph.inserting_before(anchor):
             inputs = [self._brought_before(anchor, node) for node, _ in lowering.inputs]
+            roundings.round_behind(inputs)
             read = [node for number, node in enumerate(inputs) if number not in call.updated]
             arguments = (call.text, read, [inputs[n] for n in call.updated], [size() for size in sizes])
             fused = graph.call_function(op.UPDATING_REGION if call.updated else op.REGION, arguments)

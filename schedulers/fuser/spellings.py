@@ -16,9 +16,8 @@ class _GroupNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float
     ) -> Tensor:
-        wide = _grouped(x, groups)
-        var, mean = torch.var_mean(wide, tuple(range(2, wide.dim())), correction=0, keepdim=True)
-        rstd = (var + eps).rsqrt()
+        wide, ctx.eps = _grouped(x, groups), eps
+        mean, rstd = _statistics(wide, eps)
         ctx.save_for_backward(x, weight, bias, mean, rstd)
         y = (wide - mean) * (rstd if weight is None else rstd * _by_channel(weight, wide))
         return (y if bias is None else y + _by_channel(bias, wide)).flatten(1, 2)
@@ -26,6 +25,8 @@ class _GroupNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, weight, bias, mean, rstd = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative, which must see that they depend on x
+            mean, rstd = _statistics(_grouped(x, mean.shape[1]), ctx.eps)
         centred, dz = _grouped(x, mean.shape[1]) - mean, _grouped(dy, mean.shape[1])
         group, others = tuple(range(2, dz.dim())), (0, *range(3, dz.dim()))
         scaled = dz * (rstd if weight is None else rstd * _by_channel(weight, dz))
@@ -39,6 +40,11 @@ class _GroupNorm(torch.autograd.Function):
         return dx.flatten(1, 2).to(x.dtype), dweight, dbias, None, None
 
 
+def _statistics(grouped: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    var, mean = torch.var_mean(grouped, tuple(range(2, grouped.dim())), correction=0, keepdim=True)
+    return mean, (var + eps).rsqrt()
+
+
 def _grouped(x: Tensor, groups: int) -> Tensor:
     return torch.unflatten(x.to(torch.promote_types(x.dtype, torch.float32)), 1, (groups, -1))
 
@@ -50,8 +56,10 @@ def _by_channel(vector: Tensor, grouped: Tensor) -> Tensor:
 def _group_norm(
     x: Tensor, weight: Any, bias: Any, groups: int, eps: float, dtype: torch.dtype, order: Any
 ) -> Tensor:
-    # A copy, which Inductor drops, since torch lets nothing write into a view that such a function made.
-    y: Tensor = _GroupNorm.apply(x, weight, bias, groups, eps).to(dtype, copy=True)
+    # Inductor drops all these copies. Where torch saves a copy, the model may overwrite the original, and
+    # torch lets nothing write into a view that such a function made.
+    copies = [tensor if tensor is None else tensor.clone() for tensor in (x, weight, bias)]
+    y: Tensor = _GroupNorm.apply(*copies, groups, eps).to(dtype, copy=True)
     return y if order is None else _turned_back(y.permute(order).contiguous(), order)
 
 
@@ -95,8 +103,19 @@ class _MaxPool(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        return max_pool.UNPOOL(dy, *ctx.saved_tensors, *ctx.rest), None, None, None, None
+        unpool = max_pool.differentiable_unpool if torch.is_grad_enabled() else max_pool.UNPOOL
+        return unpool(dy, *ctx.saved_tensors, *ctx.rest), None, None, None, None
 
+
+@torch.library.custom_op("schedulers::snapshot", mutates_args=())
+def _snapshot(x: Tensor) -> Tensor:
+    """A copy that Inductor cannot drop. Backward would otherwise read an input that has been overwritten."""
+    return x.clone()
+
+
+_snapshot.register_fake(torch.empty_like)
+_snapshot.register_autograd(lambda ctx, dy: dy)
+SNAPSHOT = torch.ops.schedulers.snapshot.default
 
 _library = torch.library.Library("schedulers", "FRAGMENT")
 

@@ -22,28 +22,27 @@ def store_tables(graph: Graph, settings: policy.Settings) -> None:
             table.device, settings, not op.observers
         ):
             continue
-        saved = _uses(node) - _elements(node)
-        if saved >= (1 if settings.force else max(FEWEST_SAVED, _elements(node))) and table.is_contiguous():
+        saved = _uses(node) - aten.elements_of(node)
+        if (
+            saved >= (1 if settings.force else max(FEWEST_SAVED, aten.elements_of(node)))
+            and table.is_contiguous()
+        ):
             with graph.inserting_after(node):
                 stored = compiling.stored_copy(graph, node)
             stored.meta |= origins.inherited(node)
             node.replace_all_uses_with(stored, lambda user, stored=stored: user is not stored)
 
 
-def _elements(node: Node) -> int:
-    return compiling.size_hint(value_of(node).numel())
-
-
 def _uses(table: Node) -> int:
     """The elements of all the pointwise results that it is broadcast into."""
-    size, total, waiting, seen = _elements(table), 0, [table], set[Node]()
+    size, total, waiting, seen = aten.elements_of(table), 0, [table], set[Node]()
     while waiting:
         for user in waiting.pop().users:
             if user in seen or not (aten.is_view(user) or aten.is_pointwise(user)):
                 continue
             seen.add(user)
-            if aten.is_pointwise(user) and _elements(user) > size:
-                total += _elements(user)
+            if aten.is_pointwise(user) and aten.elements_of(user) > size:
+                total += aten.elements_of(user)
             else:
                 waiting.append(user)
     return total

@@ -22,7 +22,6 @@ from heuristics.model.resources import RESERVED_SHARED_BYTES, SHARED_GRANULE, bl
 from schedulers.codegen.program import Code, Program
 from schedulers.files import cache_directory, write_atomically
 
-
 # A compiler's error can quote a whole kernel.
 CAUSE_CHARACTERS = 200
 

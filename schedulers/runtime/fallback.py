@@ -64,7 +64,7 @@ class Fit(NamedTuple):
 
 def fit(plan: "Plan") -> Fit:
     """Compiles a plan for its card, and falls back as a run would. Needs no GPU."""
-    card, refusals = plan.device, []
+    card, refusals = plan.device, list[str]()
     rest = () if plan._pins is None else next_schedules(plan.problem, card, plan.params, plan._pins)
     for params in chain([plan.params], rest):
         try:

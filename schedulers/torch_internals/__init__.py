@@ -1,8 +1,10 @@
 """All that the project uses of torch's private API. The modules beside this one serve the fuser alone."""
 
+import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -100,6 +102,11 @@ def set_example(node: fx.Node, value: torch.Tensor) -> None:
     node.meta["example_value"] = value
 
 
+def was_written(example: torch.Tensor) -> bool:
+    """Whether an op that counts its writes, as all of torch's do, wrote into this fake tensor or a view."""
+    return not example.is_inference() and example._version > 0
+
+
 def is_whole_frame(graph: fx.Graph) -> bool:
     """As opposed to the body of a checkpoint, a branch or the like."""
     return "dynamo_compile_id" in getattr(graph.owning_module, "meta", {})
@@ -115,6 +122,19 @@ def inductor_on(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
     from torch._inductor.compile_fx import compile_fx
 
     compile_fx(module, inputs)
+
+
+def stock_compiled(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Callable[..., Any]:
+    """By Inductor alone, for tensors like these. It may be called while a compiled graph runs."""
+    from torch._inductor.compile_fx import compile_fx
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    plain = {"triton.cudagraphs": False, "pre_grad_custom_pass": None, "post_grad_custom_post_pass": None}
+    with torch.no_grad():
+        compiled: Any = compile_fx(
+            make_fx(function, tracing_mode="fake")(*inputs), inputs, config_patches=plain
+        )
+    return cast(Callable[..., Any], compiled)
 
 
 def inductor(mode: str | None, options: Mapping[str, Any] | None) -> Callable[..., Callable[..., Any]]:
@@ -135,6 +155,34 @@ def compiling_backward_at_once() -> AbstractContextManager[Any]:
 
     patch: AbstractContextManager[Any] = cast(Any, config).patch(force_non_lazy_backward_lowering=True)
     return patch
+
+
+@contextmanager
+def rehearsing_backward() -> Iterator[None]:
+    """A graph's backward is compiled at once, but that result is dropped.
+
+    So it is still compiled when it first runs, mostly from the cache. Only then does torch know whether the
+    graph is to be retained, and so whether backward may overwrite what was saved.
+    """
+    from torch._functorch._aot_autograd import graph_compile
+
+    stages: Any = graph_compile
+    compile_backward = stages._aot_stage2b_bw_compile
+
+    def rehearse(*arguments: Any, **named: Any) -> Any:
+        postponed, compiled = compile_backward(*arguments, **named)
+        if compiled is None:
+            given = inspect.signature(compile_backward).bind(*arguments, **named).arguments
+            at_once = replace(given["aot_config"], force_non_lazy_backward_lowering=True)
+            with suppress(Exception):  # the real compile will raise it, if backward is ever run
+                compile_backward(**given | {"aot_config": at_once})
+        return postponed, compiled
+
+    stages._aot_stage2b_bw_compile = rehearse  # torch compiles one graph at a time, under a lock
+    try:
+        yield
+    finally:
+        stages._aot_stage2b_bw_compile = compile_backward
 
 
 def tune_while_holding(lock: AbstractContextManager[Any]) -> None:

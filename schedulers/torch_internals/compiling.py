@@ -16,18 +16,31 @@ from torch._dynamo import config as dynamo_config
 from torch._functorch import config as functorch_config
 from torch._guards import CompileContext, detect_fake_mode
 from torch._inductor import config, custom_graph_pass, inductor_prims, lowering, pattern_matcher
-from torch._inductor.fx_passes import post_grad
+from torch._inductor.codegen.triton import TritonOverrides
+from torch._inductor.fx_passes import joint_graph, post_grad
+from torch._inductor.runtime.autotune_cache import AutotuneCacheArtifact
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.compiler._cache import CacheArtifactManager
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import FloorDiv
+from torch.utils.checkpoint import CheckpointPolicy
 
 from schedulers.torch_internals import max_pool
 
 # The most nodes in a row that one of Inductor's patterns puts in: those of its softmax.
 LONGEST_PATTERN = 8
+# Inductor's options that promise more of a result's bits than our kernels do, each with its value when off.
+_PROMISES = {
+    "batch_invariant": False,
+    "numerics": "default",
+    "eager_numerics.division_rounding": False,
+    "eager_numerics.disable_ftz": False,
+    "eager_numerics.use_pytorch_libdevice": False,
+}
+_DRAWS_SINGLY = "schedulers_draws_singly"
 
 
 def prims() -> Any:
@@ -93,6 +106,15 @@ def stored_copy(graph: fx.Graph, node: fx.Node) -> fx.Node:
     return stored
 
 
+def rounded_copy(node: fx.Node) -> fx.Node:
+    """A new node with the value of a 16-bit one, which Inductor rounds even where it does not store it."""
+    with node.graph.inserting_after(node):
+        copy = node.graph.call_function(torch.ops.aten.mul.Tensor, (node, 1))
+    copy.meta = {key: node.meta[key] for key in ("val", "custom") if key in node.meta}
+    copy.meta["low_precision_pointwise_barrier"] = True
+    return copy
+
+
 def stand_ins(tree: Any) -> Any:
     """With each tensor as a fake one: on a GPU if there is one, else on the CPU, where autograd can run."""
     mode, twins = FakeTensorMode(allow_non_fake_inputs=True), dict[int, torch.Tensor]()
@@ -148,16 +170,61 @@ class SizeNodes:
 # Nodes after autograd
 
 
-def writes_memory(node: fx.Node) -> bool:
-    schema = getattr(node.target, "_schema", None)
-    stateful = "with_effects" in str(node.target) or "triton_kernel_wrapper_mutation" in str(node.target)
-    return stateful or bool(schema and schema.is_mutable)
+def is_effectful(op: Any) -> bool:
+    """Whether it writes to memory, or orders streams, so that no work may move across it."""
+    if schema := getattr(op, "_schema", None):
+        return bool(schema.is_mutable or schema.name.startswith("streams::"))
+    name = getattr(op, "__name__", None)
+    return name in ("with_effects", "triton_kernel_wrapper_mutation", "control_deps")
+
+
+def context_of(node: fx.Node) -> tuple[Any, Any]:
+    """The stream that the user's code runs it on, and the memory pool that it allocates from."""
+    custom = node.meta.get("custom") or {}
+    return custom.get("stream"), custom.get("mempool")
+
+
+def is_checkpointed(node: fx.Node) -> bool:
+    policies = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+    return node.meta.get("recompute") in policies
+
+
+def save_for_backward(node: fx.Node) -> None:
+    """In the joint graph. If backward needs the node, it may not work it out again."""
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def is_uniform_random(node: fx.Node) -> bool:
     """Inductor's own random numbers: a function of a seed, and of each element's number."""
     usual = not getattr(config, "align_random_eager", False) and not node.kwargs.get("offset")
     return bool(node.target is inductor_prims.random and node.args[2] == "rand" and usual)
+
+
+def draws_twice(graph: fx.Graph) -> bool:
+    """Whether backward draws some of the forward's random numbers again: in a checkpoint, or from a seed."""
+    draws = graph.find_nodes(op="call_function", target=inductor_prims.random)
+    seeds = (inductor_prims.seed, inductor_prims.seeds, inductor_prims.lookup_seed)
+    saves_a_seed = any(node.target in seeds for node in graph.output_node().all_input_nodes)
+    return bool(draws) and (is_backward_graph(graph) or saves_a_seed or any(map(is_checkpointed, draws)))
+
+
+def draw_singly(graph: fx.Graph) -> None:
+    """Makes each random number depend only on its seed and its place, in all of Inductor's kernels too.
+
+    Newer releases draw four at a time in some kernels, and get other numbers that way.
+    """
+    assert graph.owning_module is not None
+    graph.owning_module.meta[_DRAWS_SINGLY] = True
+    _heed_single_draws()
+
+
+@cache
+def _heed_single_draws() -> None:
+    overrides: Any = TritonOverrides
+    if in_fours := getattr(overrides, "_can_use_4x_random", None):
+        overrides._can_use_4x_random = staticmethod(
+            lambda: in_fours() and not cast(Any, V.graph).module.meta.get(_DRAWS_SINGLY)
+        )
 
 
 def is_seed_lookup(node: fx.Node) -> bool:
@@ -173,6 +240,16 @@ def is_users_cast(node: fx.Node) -> bool:
 def writes_python() -> bool:
     """Whether the code that calls Inductor's kernels is Python."""
     return not (config.cpp_wrapper or config.fx_wrapper)
+
+
+def promise_in(options: Mapping[str, Any]) -> str | None:
+    """The first such option that is on, in `options` or else in Inductor's settings."""
+    given = {name.replace("-", "_"): value for name, value in options.items()}
+    for name, off in _PROMISES.items():
+        setting = reduce(lambda owner, part: getattr(owner, part, off), name.split("."), cast(Any, config))
+        if given.get(name, setting) != off:
+            return name
+    return None
 
 
 def rounds_every_result() -> bool:
@@ -280,13 +357,16 @@ def tidy(graph: fx.Graph) -> None:
 
 
 @cache
-def after_pattern_passes(function: Callable[[fx.Graph], None]) -> None:
-    """Has Inductor call it on every graph after autograd, once its own patterns are done."""
+def after_pattern_passes(function: Callable[[fx.Graph], None], joint: bool = False) -> None:
+    """Has Inductor call it on every graph after autograd, once its own patterns are done.
+
+    With `joint`, it gets the graph that has both the forward and the backward, before that is cut in two.
+    """
 
     def apply(graph: fx.Graph) -> None:
         function(graph.graph if isinstance(graph, fx.GraphModule) else graph)
 
-    cast(Any, post_grad.pass_patterns).append(SimpleNamespace(apply=apply))
+    cast(Any, joint_graph if joint else post_grad).pass_patterns.append(SimpleNamespace(apply=apply))
 
 
 def current_compile() -> tuple[str, object, int]:
@@ -314,6 +394,16 @@ def described(module: fx.GraphModule) -> str:
 
 def cache_folder() -> Path:
     return Path(cache_dir())
+
+
+def add_to_cache_artifacts(path: Path, content: Any) -> None:
+    """Has `torch.compiler.save_cache_artifacts` take along a JSON file in the cache's folder.
+
+    It goes as a kind that torch knows, so that a program can load it before it imports this library.
+    """
+    CacheArtifactManager.record_artifact(
+        AutotuneCacheArtifact.type(), str(path.relative_to(cache_dir())), content
+    )
 
 
 @contextmanager

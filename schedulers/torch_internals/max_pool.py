@@ -36,7 +36,7 @@ def _pool(x: Tensor, kernel: Pair, stride: Pair, padding: Pair, ceil_mode: bool)
     return inductor_prims._low_memory_max_pool_with_offsets(x, kernel, stride, padding, UNDILATED, ceil_mode)
 
 
-def _unpool(
+def differentiable_unpool(
     dy: Tensor, offsets: Tensor, image: Pair, kernel: Pair, stride: Pair, padding: Pair, ceil_mode: bool
 ) -> Tensor:
     window = (stride, padding, UNDILATED)
@@ -115,6 +115,6 @@ _WINDOW = "int[] kernel, int[] stride, int[] padding, bool ceil_mode"
 POOL = _define(f"max_pool(Tensor x, {_WINDOW}) -> (Tensor, Tensor)", _pool, _lower_pool)
 UNPOOL = _define(
     f"max_pool_backward(Tensor dy, Tensor offsets, SymInt[] image, {_WINDOW}) -> Tensor",
-    _unpool,
+    differentiable_unpool,
     _lower_unpool,
 )

@@ -4,6 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from tests.conftest import DEVICE
 
@@ -35,6 +36,34 @@ REDUCTIONS = """{0}.sum({dims}, {keep}); {0}.sum({dims}, {keep}); {0}.mean({dims
 WHOLE_REDUCTIONS = """{0}.sum({dims}, {keep}); {0}.amax({dims}, {keep}); {0}.amin({dims}, {keep});
     {0}.any({dim}, {keep}); {0}.all({dim}, {keep}); {0}.max({dim}, {keep})[1]; {0} / ({0}.sum() + 0.5)"""
 
+# What follows looks for trouble.
+# Ties, infinities, one-hot rows and changes of type.
+AWKWARD = """({0} * 2).round() / 2; {0}.clamp(-0.2, 0.2); {0}.masked_fill({0} < -0.4, -math.inf);
+    {0}.masked_fill({0} > 1.2, math.inf); F.one_hot({0}.argmax(-1), {0}.shape[-1]).to({0}.dtype) * 5;
+    F.one_hot({0}.argmin(-1), {0}.shape[-1]) * {0}; ({0} > 0.1).double(); {0}.double(); {0} * 0 + 0.1;
+    ({0} * 0 + 0.1 > 0.1).double() + {0}; ({0}.detach() * 4).round().to(torch.float8_e5m2).to(single);
+    torch.stack([{0}, {0}.flip(-1)]); torch.stack([{0}.log_softmax(-1), (-{0}).log_softmax(-1)]).logsumexp(0);
+    -((F.one_hot({0}.argmax(-1), {0}.shape[-1]) * 5.0).softmax(-1) * {0}.log_softmax(-1)).sum(-1, True);
+    ({0} - {0}.mean(-1, True)).square().mean(-1, True) + {0}.mean(-1, True).clamp(-9, 9)"""
+INTEGERS = """{0}.clamp(0, 13) ** {0}.clamp(0, 13); {0} // 3; {0} % 4; {0} * 2**40 + 1; {0} & 6; {0} - 7;
+    -{0}; {0}.abs(); {0}.to(torch.int8) * 50; {0}.long() ** 3; 2 ** {0}.clamp(0, 30);
+    {0}.to(torch.int16) + {0}; ({0} - {0}.amax(-1, True)).clamp(min=-30).exp();
+    torch.maximum({0}, {0}.flip(-1))"""
+# A value meets its own reduction. Each is wrong by far if the two are rounded differently.
+MEETINGS = """({0}.detach() - {0}.detach().amin({dim}, True)).sqrt().isnan();
+    ({0} >= {0}.amax({dim}, True)).any({dim});
+    ({0} == {0}.max({dim}, True)[0]).any({dim}, True) * {0}; ({0} > {0}.amax({dim}, True)).flip(-1);
+    ({0}.detach().amax({dim}, True) - {0}.detach()).log().isnan().flip(0); {0}.amax({dim}); {0}.min();
+    F.pad(({0}.detach() - {0}.detach().amin({dim}, True)).sqrt(), (1, 1)).isnan(); {0}.norm(math.inf, {dim});
+    ({0} >= {0}.topk(1, {dim})[0]).any({dim}); ({0}.log_softmax({dim}) <= 0).flip(-1);
+    ({0}[:1] * 0).scatter_reduce(0, torch.zeros_like({0}).long(), {0}, "amax", include_self=False)"""
+# These end a region, so that their argument is used on both sides of its edge.
+EDGES = "F.pad({0}, (1, 1)); {0}.flip(0); {0}.roll(1, -1); {0}.cumsum(0); {0}.repeat_interleave(2, -1)"
+WRITES = """{0}.relu_(); torch.relu_(input={0}); {0}.mul_(0.5); {0}.add_({0}.detach().mean(-1, True));
+    {0}[..., 0] = 0.25; {0}[..., 1:].neg_(); {0}.clamp_(-0.5, 0.5)"""
+NORMS = """F.instance_norm({0}, eps=0.1); F.group_norm({0}, 1, eps=0.1); F.group_norm({0}, 2, eps=0.1).relu();
+    F.batch_norm({0}, None, None, training=True, eps=0.1).relu_()"""
+
 
 class Program:
     """`function(half, single)` is the program with those types in its casts."""
@@ -49,7 +78,9 @@ class Program:
         shape[random.randrange(len(shape))] = random.choice([3, 4, 6, 8, 17])
         self._input(shape)
         kinds = [self._unary, self._binary, self._binary, self._view, self._reduction]
-        steps = random.choices([*kinds, *kinds, self._whole], k=random.randint(2, most_steps))
+        awkward = [self._whole, self._awkward, self._awkward, self._integers, self._meeting, self._edge]
+        awkward += [self._norm, self._written, self._checkpointed]
+        steps = random.choices([*kinds, *kinds, *awkward], k=random.randint(2, most_steps))
         steps.insert(random.randint(0, min(3, len(steps))), self._reduction)
         for add in steps:
             for _ in range(5):
@@ -75,20 +106,27 @@ class Program:
         return names["program"]
 
     def _names(self, half, single):
-        return {"torch": torch, "F": F, "half": half, "single": single, "device": DEVICE}
+        modules = {"torch": torch, "F": F, "math": math, "checkpoint": checkpoint}
+        return modules | {"half": half, "single": single, "device": DEVICE}
 
-    def _add(self, expression):
-        """Unless torch refuses it."""
-        try:
-            value = eval(expression, self._names(self.half, self.single) | self.values)
-        except (RuntimeError, IndexError, NotImplementedError):
-            return False
-        if not 0 < value.numel() <= MOST_ELEMENTS or not value.isfinite().all():
-            return False
+    def _add(self, text):
+        """An expression, after any statements. Not if torch refuses it, or if it is mostly NaN."""
+        *statements, expression = text.split("\n")
         name = f"t{len(self.lines)}"
-        self.unused = [*(other for other in self.unused if other not in expression), name]
+        lines, names = (
+            [*statements, f"{name} = {expression}"],
+            self._names(self.half, self.single) | self.values,
+        )
+        try:
+            exec("\n".join(lines), names)
+        except (RuntimeError, IndexError, NotImplementedError, ValueError, TypeError, AssertionError):
+            return False
+        value = names[name]
+        if not 0 < value.numel() <= MOST_ELEMENTS or value.isnan().float().mean() > 0.5:
+            return False
+        self.unused = [*(other for other in self.unused if other not in text), name]
         self.values[name] = value
-        self.lines.append(f"{name} = {expression}")
+        self.lines += lines
         return True
 
     def _updates(self):
@@ -108,6 +146,7 @@ class Program:
         for dim in reversed(order):
             strides[dim], length = length, length * (shape[dim] + random.choice([0] * 7 + [1]))
         memory = torch.randn(length + offset, generator=self.generator)
+        memory = (memory * 2).round() / 2 if random.random() < 0.15 else memory  # many ties
         memory = memory.to(DEVICE, random.choice([self.single, self.single, self.half]))
         name = f"x{len(self.inputs)}"
         self.values[name] = memory.as_strided(shape, strides, offset)
@@ -126,6 +165,35 @@ class Program:
 
     def _whole(self, name):
         return self._one_of(WHOLE, name)
+
+    def _awkward(self, name):
+        return self._one_of(AWKWARD if self.values[name].is_floating_point() else INTEGERS, name)
+
+    def _integers(self, name):
+        is_float = self.values[name].is_floating_point()
+        return self._one_of(INTEGERS, f"({name}.nan_to_num().clamp(-3, 3) * 4).long()" if is_float else name)
+
+    def _meeting(self, name):
+        return self._one_of(MEETINGS, name, dim=self.random.choice([-1, -1, 0]))
+
+    def _edge(self, name):
+        return self._one_of(EDGES, name)
+
+    def _norm(self, name):
+        return self._one_of(NORMS, name)
+
+    def _written(self, name):
+        """A value is read, and then overwritten. Both results are used."""
+        read = self.random.choice(
+            ["h.mean(-1, True)", "F.instance_norm(h, eps=0.1)", "h - h.mean(0)", "h.flip(-1)"]
+        )
+        return f"h = {name} * 1.5\nread = {read}\n{self._one_of(WRITES, 'h')}\nh + read"
+
+    def _checkpointed(self, name):
+        """Backward works it out again."""
+        inner = self.random.choice([self._unary, self._reduction, self._reduction, self._meeting])(name)
+        outer = self._one_of("{0}; {0}.tanh(); {0} * 0.3; F.silu({0})", f"({inner})")
+        return f"checkpoint(lambda {name}: {outer}, {name}, use_reentrant=False)"
 
     def _binary(self, name):
         random, shape = self.random, self.values[name].shape

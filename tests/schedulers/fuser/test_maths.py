@@ -8,10 +8,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from schedulers import fuser
-from schedulers.fuser import op
-from schedulers.fuser.calls import Call
 from tests.conftest import DEVICE
-from tests.schedulers.fuser.support import assert_all_taken, checked, decisions, fast, randn
+from tests.schedulers.fuser.support import assert_all_taken, checked, fast, randn
 
 
 def same_as_eager(function, *inputs, **limits):
@@ -123,11 +121,9 @@ def test_the_gradient_of_a_maximum_in_16_bits(dtype):
         (lambda x: (t := x.sigmoid()) >= t.max(1, True).values, False),
     ],
 )
-def test_what_is_compared_with_its_own_maximum_is_never_worked_out_in_a_region(function, grad):
+def test_what_is_compared_with_its_own_maximum_equals_it_somewhere(function, grad):
     """A sigmoid that differed from Inductor's in its last bit would equal the maximum nowhere."""
-    assert_all_taken(decisions(function, randn(5, 9, grad=grad), graphs=(graphs := [])))
-    calls = [node for each in graphs for node in each.graph.find_nodes(op="call_function", target=op.REGION)]
-    assert "sigmoid" not in {value.op for call in calls for value in Call.read(call.args[0]).fusion.values}
+    assert_all_taken(checked(function, randn(40, 9, grad=grad)))
 
 
 def test_a_maximum_that_is_not_compared_takes_in_its_producers():

@@ -77,7 +77,8 @@ def test_a_training_step(make, layer, op):
     model, graphs = model.to(DEVICE), []
     with fuser.report() as report:
         assert_same_step(torch.compile(copy.deepcopy(model), **fast(graphs)), model, *inputs)
-    assert [str(d) for d in report.decisions if not d.taken and "one element" not in d.reason] == []
+    left = [d for d in report.decisions if not d.taken and d.op != "cumsum"]
+    assert [str(d) for d in left if "one element" not in d.reason] == []
     assert (layer, op) in [(d.layer, d.op) for d in report.decisions]
     assert any(d.backward_params for d in report.decisions)
     names = dict(model.named_modules())

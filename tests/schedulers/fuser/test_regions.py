@@ -3,9 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import schedulers
 from schedulers.fuser import op, policy, regions
+from schedulers.fuser.policy import Settings
+from schedulers.fuser.rewriting import rewrite
 from shmoo.regions.definitions import CASES
 from tests.conftest import DEVICE
 from tests.schedulers.fuser.support import assert_all_taken, checked, decisions, fast, images, randn
@@ -119,7 +122,7 @@ def average_in_place(x, average):
 def old_average_used_later(x, average):
     old = average.clone()
     average.copy_(0.5 * average + x.mean(0))
-    return x.amax(0), old.cumsum(0)
+    return x.amax(0), old.sinh()
 
 
 def old_average_used_by_every_row(x, average):
@@ -166,8 +169,8 @@ def test_a_region_is_one_op_with_its_neighbours():
 
 
 def test_an_unknown_op_ends_the_region():
-    first, second = checked(lambda x: (x - x.mean(1, True)).cumsum(1).amax(1), randn(5, 7, grad=False))
-    assert (first.taken, second.taken) == (True, True)
+    first, scan, second = checked(lambda x: (x - x.mean(1, True)).cumsum(1).amax(1), randn(5, 7, grad=False))
+    assert (first.taken, scan.taken, second.taken) == (True, False, True)
     assert "cumsum" not in first.fused + second.fused
 
 
@@ -210,3 +213,28 @@ def test_a_region_reads_what_inductors_reduction_stores_anyway(monkeypatch):
     checked(squeezed, images(), **fast(graphs))
     first = next(node for node in graphs[0].graph.nodes if node.target is op.REGION)
     assert torch.ops.aten.rsqrt.default in [node.target for node in first.all_input_nodes]
+
+
+@pytest.mark.parametrize("setting", [{"stream": 1}, {"mempool": (0, 1), "mempool_device": 0}], ids=str)
+def test_a_region_stays_on_one_stream_and_in_one_pool(setting):
+    def function(x):
+        with torch.fx.traceback.annotate(setting):  # as Dynamo marks what runs in such a block
+            early = x.sin()
+        total = (early * x).sum(1)
+        with torch.fx.traceback.annotate(setting):
+            return total.cos()
+
+    (decision,) = decisions(function, randn(4, 6, grad=False))
+    assert (decision.taken, decision.fused) == (True, ("mul",))
+
+
+def test_a_region_does_not_reach_across_a_wait_for_another_stream():
+    def function(x):
+        early = x.sin()
+        torch.ops.streams.wait_event(0, 1)
+        return (early * x).sum(1)
+
+    graph = make_fx(function, tracing_mode="fake")(randn(4, 6, grad=False)).graph
+    ((decision, *_),) = rewrite(graph, Settings(force=True))
+    assert decision.taken
+    assert graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)

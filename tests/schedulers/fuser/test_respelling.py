@@ -121,3 +121,29 @@ def test_logging_the_decisions_does_not_forbid_a_second_backward(caplog):
         first, second = (torch.autograd.grad(loss, x, retain_graph=True) for _ in range(2))
     torch.testing.assert_close(first, second)
     assert "backward: " in caplog.text
+
+
+def test_an_arguments_name_changes_nothing():
+    graphs = []
+    checked(lambda residual: F.group_norm(residual, 2), images(), **fast(graphs))
+    checked(lambda x: F.group_norm(x, 2), images(), **fast(graphs))
+    assert ops_of(graphs[:2]) == ops_of(graphs[2:])
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, weight: F.group_norm(x, 2, weight),
+        lambda x, weight: F.instance_norm(x, weight=weight),
+        lambda x, weight: F.max_pool2d(F.batch_norm(x, None, None, weight, training=True).relu(), 2),
+    ],
+    ids=["group norm", "instance norm", "max pool"],
+)
+def test_a_gradient_penalty_has_the_right_gradients(layer):
+    def penalty(x, weight):
+        h = x.sin()
+        (slope,) = torch.autograd.grad(layer(h, weight).sin().sum(), h, create_graph=True)
+        return slope.square().sum()
+
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        assert any(d.taken for d in checked(penalty, images(), randn(8), tolerance=1e-3))

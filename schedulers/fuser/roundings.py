@@ -1,0 +1,187 @@
+"""One rounding for each value: where a value meets its own reduction again, both must see the same bits.
+
+A compiler may work a value out twice, in two kernels or once more in backward. Our arithmetic rounds a little
+differently from Inductor's, and a 16-bit float is rounded only where it is stored. With two versions of `t`,
+`t == t.amax()` may hold nowhere, and `t - t.amin()` may be negative.
+
+This module finds such values and marks their nodes. A mark that is made before autograd's graph is cut in two
+is in both the forward and the backward.
+"""
+
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable
+from enum import Enum
+from itertools import islice
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from schedulers.fuser import aten, combining
+from schedulers.fuser.aten import op_of, value_of
+from schedulers.torch_internals import compiling
+
+
+class Mark(Enum):
+    ONCE = "schedulers_once"
+    """Only one kernel may work it out. All others read what that one stores."""
+    ROUNDED = "schedulers_rounded"
+    """A 16-bit float that every kernel rounds, since some kernel reads it from memory."""
+    UNROUNDED = "schedulers_unrounded"
+    """A 16-bit float that no kernel rounds, and which therefore must not go through memory."""
+
+    def is_on(self, node: Node) -> bool:
+        return self.value in node.meta and node.op == "call_function"
+
+    def put_on(self, node: Node) -> None:
+        node.meta[self.value] = True
+
+
+# How many nodes a search visits, which keeps the work for one reduction apart from the size of the graph.
+MOST_FOLLOWED = 64
+
+_ATEN = aten.aten
+_MOVES = "gather index _unsafe_index index_select take cat constant_pad_nd flip repeat roll split"
+_MOVING = frozenset({*(getattr(_ATEN, name) for name in _MOVES.split()), *aten.WINDOWS})
+# Each element of their result is an element of an argument, but for its sign.
+_COPYING = _MOVING | aten.VIEWS | aten.CHOICES | {_ATEN.clone, _ATEN.abs, _ATEN.neg, _ATEN.relu, _ATEN.where}
+_SCALING = frozenset({_ATEN.mul, _ATEN.div, aten.prims.convert_element_type})
+
+Test = Callable[[Node], bool]
+
+
+def mark_within(graph: Graph) -> None:
+    """For a forward, backward or inference graph."""
+    for node in graph.nodes:
+        if compiling.is_uniform_random(node):
+            Mark.ONCE.put_on(node)
+        for value in _meetings(node, _is_elementwise):
+            Mark.ONCE.put_on(value)
+
+
+def mark_across(joint: Graph, is_ours: Test) -> None:
+    """For the graph that has both the forward and the backward. What is not saved is worked out again."""
+    for node in joint.nodes:
+        for value, meetings in _meetings(node, _is_exact).items():
+            if not is_ours(value) or compiling.is_checkpointed(node):  # backward then reduces it anew
+                continue
+            # A softmax's input is too large to save. Its exponential hides the last bit of an fp32, but not
+            # that of a 16-bit float.
+            if all(map(_shifts_an_exponent, meetings)):
+                _mark_halves_behind(value)
+            else:
+                compiling.save_for_backward(value)
+                if _is_half(value):
+                    Mark.ROUNDED.put_on(value)
+
+
+def round_behind(tensors: Iterable[Node]) -> None:
+    """For what a region reads from memory, and so sees rounded."""
+    for node in _search(tensors, _arguments, _is_exact):
+        if Mark.ONCE.is_on(node) and _is_half(node):
+            Mark.ROUNDED.put_on(node)
+
+
+def have_inductor_round(graph: Graph) -> None:
+    """Those that are marked so, and that no region has taken."""
+    for node in [node for node in graph.nodes if Mark.ROUNDED.is_on(node)]:
+        if users := [user for user in node.users if aten.is_inlining(user) or aten.is_view(user)]:
+            rounded = compiling.rounded_copy(node)
+            for user in users:
+                user.replace_input_with(node, rounded)
+
+
+def _meetings(reduction: Node, passes: Test) -> dict[Node, list[Node]]:
+    """The inexact values that go into a reduction, with the nodes in which each meets its result again.
+
+    Only a comparison can tell a last bit in a sum, or in an element that is picked by its place.
+    """
+    by_order = combining.selects(reduction)
+    if not (by_order or aten.is_reduction(reduction) or op_of(reduction) in _MOVING):
+        return {}
+    behind = _search(_arguments(reduction), _arguments, _is_exact)
+    if not (values := [node for node in behind if _is_inexact(node)]):
+        return {}
+    results = _search([reduction], _users, lambda node: node is reduction or _carries(node, passes))
+    found: dict[Node, list[Node]] = {}
+    for meeting in results:
+        if aten.is_pointwise(meeting) and (by_order or op_of(meeting) in aten.COMPARISONS):
+            others = [arg for arg in _arguments(meeting) if arg not in results or not _carries(arg, passes)]
+            others = [arg for arg in others if arg is not reduction]
+            reached = _search(others, _arguments, lambda node: node is not reduction and passes(node))
+            for value in values:
+                if value in reached:
+                    found.setdefault(value, []).append(meeting)
+    return found
+
+
+def _search(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], passes: Test) -> list[Node]:
+    """The nearest nodes, and those beyond each one that `passes`."""
+    found = dict.fromkeys(start)
+    waiting = deque(found)
+    while waiting and len(found) < MOST_FOLLOWED:
+        if passes(node := waiting.popleft()):
+            fresh = [other for other in islice(neighbours(node), MOST_FOLLOWED) if other not in found]
+            found |= dict.fromkeys(fresh)
+            waiting += fresh
+    return list(found)
+
+
+def _arguments(node: Node) -> list[Node]:
+    return [arg for arg in node.all_input_nodes if _has_floats(arg)]
+
+
+def _users(node: Node) -> Iterable[Node]:
+    return node.users
+
+
+def _has_floats(node: Node) -> bool:
+    value = value_of(node)
+    first = value[0] if isinstance(value, tuple | list) and value else value
+    return isinstance(first, Tensor) and first.is_floating_point()
+
+
+def _is_half(node: Node) -> bool:
+    return getattr(value_of(node), "dtype", None) in (torch.float16, torch.bfloat16)
+
+
+def _is_exact(node: Node) -> bool:
+    if op_of(node) is aten.prims.convert_element_type:
+        return bool(value_of(node).itemsize > value_of(node.args[0]).itemsize)
+    return op_of(node) in _COPYING or op_of(node) is operator.getitem
+
+
+def _is_inexact(node: Node) -> bool:
+    """Whether two kernels that work it out could get different bits."""
+    return aten.is_inlining(node) and not _is_exact(node) and isinstance(value_of(node), Tensor)
+
+
+def _is_elementwise(node: Node) -> bool:
+    return _is_exact(node) or aten.is_pointwise(node)
+
+
+def _carries(node: Node, passes: Test) -> bool:
+    """Whether a reduction's result is still in it, after a cast or after another selection too."""
+    again = combining.selects(node) or op_of(node) is aten.prims.convert_element_type
+    return _has_floats(node) and (again or passes(node))
+
+
+def _shifts_an_exponent(meeting: Node) -> bool:
+    following = _search([meeting], _users, lambda node: node is meeting or op_of(node) in _SCALING)
+    return op_of(meeting) is _ATEN.sub and any(op_of(node) is _ATEN.exp for node in following)
+
+
+def _mark_halves_behind(value: Node) -> None:
+    size = aten.elements_of(value)
+    for node in sorted(_search([value], _arguments, _is_elementwise)):
+        is_loose = _is_inexact(node) or any(map(Mark.UNROUNDED.is_on, node.all_input_nodes))
+        if not (_is_half(node) and _is_elementwise(node) and is_loose):
+            continue
+        held = all(
+            aten.is_pointwise(user) or aten.is_reduction(user) or op_of(user) in aten.VIEWS
+            for user in node.users
+        )
+        # A region reads a small tensor, such as a bias, rather than work it out for each element.
+        is_read = not held or aten.elements_of(node) < size or compiling.is_users_cast(node)
+        (Mark.ROUNDED if is_read or Mark.ROUNDED.is_on(node) else Mark.UNROUNDED).put_on(node)

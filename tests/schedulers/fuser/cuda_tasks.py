@@ -1,0 +1,61 @@
+"""The backend on fake CUDA tensors. These run in a process that sees no GPU, and has no TRITON_INTERPRET."""
+
+import re
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch._inductor.graph import GraphLowering
+from torch.utils.checkpoint import checkpoint
+
+import schedulers
+from heuristics import Device
+from schedulers import fuser
+from schedulers.fuser import op
+from schedulers.runtime.compiler import compile_code, resource_use
+from schedulers.torch_internals.absent_gpu import absent_gpu
+
+H100 = Device.named("h100")
+
+
+def generators_of_a_checkpointed_dropout():
+    """For the forward and then the backward, those that our kernels and Inductor's use."""
+    found, codegen = [set()], GraphLowering.codegen
+
+    def noting(lowering):
+        wrapper, kernels = codegen(lowering)
+        found[-1] |= {f"Inductor's {name}" for name in re.findall(r"rand4x|tl\.rand", wrapper.value)}
+        found.append(set())
+        return wrapper, kernels
+
+    def note(plan):
+        found[-1] |= {"ours" for value in plan.fusion.values if value.op == "random"}
+
+    def function(x, weight):
+        return checkpoint(lambda x: F.dropout(x @ weight, 0.3), x, use_reentrant=False).sum(-1)
+
+    with (
+        absent_gpu(H100),
+        mock.patch.object(GraphLowering, "codegen", noting),
+        mock.patch.object(op, "card_for", return_value=H100),
+        mock.patch.object(op, "observers", [note]),
+        torch._functorch.config.patch(graphsafe_rng_functionalization=False),
+    ):
+        x = torch.randn(2048, 2048, device="cuda", requires_grad=True)
+        torch.compile(function, backend=fuser.backend, options={"schedulers.force": True})(x, x.detach())
+    return list(map(sorted, found[:2]))
+
+
+def norm_and_rotary(q, weight, cos, sin):
+    wide = q.float()
+    q = (weight * (wide * (wide.square().mean(-1, True) + 1e-6).rsqrt()).to(q.dtype)).transpose(1, 2)
+    return (q * cos + torch.cat([-q[..., 64:], q[..., :64]], -1) * sin).bfloat16()
+
+
+def shared_bytes_of_norm_and_rotary():
+    """Of each pick, for Qwen3's queries under autocast."""
+    with torch.device("meta"):
+        q = torch.empty(2, 2048, 16, 128, dtype=torch.bfloat16, requires_grad=True)
+        rest = torch.empty(128, requires_grad=True), torch.empty(2048, 128), torch.empty(2048, 128)
+    programs = [plan._program for plan in schedulers.capture(norm_and_rotary, q, *rest)]
+    return [resource_use(compile_code(p.code, p.gpu_launches[0], (9, 0))).shared_bytes for p in programs]
