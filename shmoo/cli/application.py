@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Collection
 from importlib import import_module
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
@@ -21,6 +21,7 @@ COMMANDS = {
     "report": ("reading", "Write figures and plots as one HTML page."),
     "explain": ("explaining", "Show a pick and its reasons."),
     "bench": ("measuring", "Time kernels, or a training step, against the peers."),
+    "zoo": ("architectures", "Try the backend on a slice of every public architecture."),
     "calibrate": ("measuring", "Fit the cost model to this card, for the ops to use."),
     "shapes": ("reading", "List sizes as CSV."),
     "export": ("reading", "List measurements as CSV."),
@@ -38,6 +39,20 @@ class _Guarded(TyperGroup):
             return super().main(*arguments, **options)
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(import_module("schedulers").__version__)
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Declares the options that come before a command."""
+
+
 def application(arguments: Collection[str]) -> typer.Typer:
     """Only the command that `arguments` name is imported, so that help answers at once."""
     app = typer.Typer(
@@ -48,6 +63,7 @@ def application(arguments: Collection[str]) -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+    app.callback()(_options)
     for name, (module, summary) in COMMANDS.items():
         command = getattr(import_module(f"shmoo.cli.{module}"), name) if name in arguments else lambda: None
         app.command(name, short_help=summary)(command)

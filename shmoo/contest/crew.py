@@ -16,10 +16,16 @@ DEFAULT_BUDGET_SECONDS = 3600.0
 COMPILING_SHARE = 0.75
 # The longest that one measuring task may take, so that a kernel that hangs costs only its own entry.
 MEASURING_SECONDS = 90.0
+NO_TIME, NO_WORKER = NOT_THE_TASKS_FAULT = ("no time", "no worker")
 
 
 class Failed(Exception):
     """One entry cannot be measured. The first line is the cause."""
+
+    def __init__(self, message: str, status: str = "error") -> None:
+        """`status` is that of the task's `Outcome`, or one of `NOT_THE_TASKS_FAULT`."""
+        super().__init__(message)
+        self.status = status
 
 
 class Crew:
@@ -41,25 +47,27 @@ class Crew:
             "OMP_NUM_THREADS": "1",
         }
 
-    def worker(self, compile_threads: int = 1, **variables: str) -> Worker:
+    def worker(self, compile_threads: int = 1, **variables: str | None) -> Worker:
         """By default Inductor would start a process for every core in each worker."""
         threads = {"TORCHINDUCTOR_COMPILE_THREADS": str(compile_threads)}
         return Worker(self._launcher, self._variables | threads | variables)
 
-    def start_measuring(self) -> None:
-        self._deadline, self._longest = self._start + self._budget, MEASURING_SECONDS
+    def start_measuring(self, longest: float = MEASURING_SECONDS) -> None:
+        """From now on the whole budget may be used, and each task may take `longest` seconds."""
+        self._deadline, self._longest = self._start + self._budget, longest
 
     def call(self, worker: Worker, what: str, function: str, **arguments: Any) -> Any:
         """Runs "module:name" in the worker, within the budget. A failure's message opens with `what`."""
         seconds = min(self._deadline - time.monotonic(), self._longest)
         if seconds <= 0:
-            raise Failed(f"{what}: the budget ran out")
+            raise Failed(f"{what}: the budget ran out", NO_TIME)
         try:
             outcome = worker.run(Task(function, arguments, seconds))
         except WorkerStartError as error:
-            raise Failed(f"{what}: {error}") from error
+            raise Failed(f"{what}: {error}", NO_WORKER) from error
         if outcome.status != "ok":
-            raise Failed(f"{what}: {outcome.message}")
+            is_cut_short = outcome.status == "timeout" and seconds < self._longest
+            raise Failed(f"{what}: {outcome.message}", NO_TIME if is_cut_short else outcome.status)
         return outcome.value
 
     def say(self, text: str) -> None:

@@ -38,18 +38,18 @@ def print_results(
         for result in results:
             if json_key:
                 opening = "," if done else f'{{"{json_key}": [\n'
-                print(opening + _json(result.to_dict()), flush=True)
+                print(opening + json_line(result.to_dict()), flush=True)
             done.append(result)
             print(text(result), file=stream, flush=True)
     finally:
         if done and json_key:
-            print("], " + _json(summary(done)).removeprefix("{"), flush=True)
+            print("], " + json_line(summary(done)).removeprefix("{"), flush=True)
         if done:
             print(summary_text(done), file=stream, flush=True)
     return not any(result.failure for result in done)
 
 
-def _json(value: Any) -> str:
+def json_line(value: Any) -> str:
     """A number that is not finite becomes null, since JSON has no such numbers."""
     return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
 

@@ -9,6 +9,13 @@ ROUNDS = 7
 OURS, INDUCTOR, LIBRARIES = OWNERS = ("ours", "inductor", "libraries")
 # Some kernels of cuDNN and cuBLAS have a plain name that ends as ours do.
 _OUR_KERNEL = re.compile(r"(?!sm\d+_|cudnn|cutlass|nvjet|_Z)\w+_kernel")
+# Generated kernels are named after the ops around them, which may be products. cuDNN's changes of layout
+# count as part of its convolutions.
+_PRODUCT = re.compile(
+    r"(?!triton_|fused_).*(gemm|gemv|nvjet|cublas|cutlass|cudnn|xmma|splitk|conv(?!ert)|fprop|[dw]grad|winograd"
+    r"|fft|nchwtonhwc|nhwctonchw|nhwcaddpadding|tensortransform|flash|fmha|sdpa)",
+    re.IGNORECASE,
+)
 
 
 def turns(rounds: int = ROUNDS) -> Iterator[str]:
@@ -30,3 +37,8 @@ def shares(kernel_times: Mapping[str, float]) -> dict[str, float]:
         name: sum(time for kernel, time in kernel_times.items() if owner(kernel) == name) / total
         for name in (OWNERS if total else ())
     }
+
+
+def outside_products(kernel_times: Mapping[str, float]) -> float:
+    """The time in kernels that are no matrix product, convolution or attention."""
+    return sum(time for kernel, time in kernel_times.items() if not _PRODUCT.match(kernel))

@@ -1,4 +1,4 @@
-"""What the workers of both contests do."""
+"""What the workers of all contests do."""
 
 import fcntl
 import time
@@ -11,6 +11,7 @@ import torch
 import triton
 
 from schedulers import fuser, torch_internals
+from shmoo.contest.sides import FUSED
 from shmoo.measure.building import keep_triton_settings
 
 PROFILED_CALLS = 3
@@ -40,6 +41,13 @@ def join(gpu_lock: str) -> GpuLock:
     keep_triton_settings()
     torch_internals.tune_while_holding(lock := GpuLock(gpu_lock))
     return lock
+
+
+def compiled(module: torch.nn.Module, side: str, force: bool) -> Callable[..., Any]:
+    """As a user of that side would compile it."""
+    if side == FUSED:
+        return torch.compile(module, backend=fuser.backend, options={"schedulers.force": force})
+    return torch.compile(module)
 
 
 def card(device: str) -> str:

@@ -1,0 +1,31 @@
+"""The tensors in a module's arguments and results."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+
+def leaves(tree: Any) -> list[Any]:
+    if isinstance(tree, dict):
+        return leaves(list(tree.values()))
+    if isinstance(tree, list | tuple):
+        return [leaf for branch in tree for leaf in leaves(branch)]
+    return [tree]
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def mapped(tree: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:
+    """A copy, with the function applied to each leaf of that kind."""
+    if isinstance(tree, kind):
+        return function(tree)
+    if isinstance(tree, dict):
+        return {name: mapped(branch, kind, function) for name, branch in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)([mapped(branch, kind, function) for branch in tree])
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return type(tree)(*[mapped(branch, kind, function) for branch in tree])
+    return tree
