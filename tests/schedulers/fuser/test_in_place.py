@@ -76,7 +76,7 @@ WRITES = {
     "by keyword": lambda h: torch.relu_(input=h),
     "a custom op": lambda h: counted(h.detach()),
     "an op that does not count its writes": lambda h: torch.ops.tests_in_place.uncounted(h.detach()),
-    "as an output": lambda h: torch.mul(h.detach(), 3, out=h.detach()),
+    "into a view": lambda h: h.detach()[1:].mul_(3),
 }
 
 

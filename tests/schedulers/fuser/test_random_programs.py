@@ -55,7 +55,7 @@ class Reference:
             if not is_near:
                 wrong.add(f"tensor {number}")
             elif number < count and _strides(ours) != _strides(theirs):
-                wrong.add(f"tensor {number} has strides {_strides(ours)}")
+                wrong.add(f"tensor {number} has other strides")
         return wrong
 
     def _is_near(self, ours, theirs, right):
