@@ -93,7 +93,7 @@ def plain_backward(op: str, through_mean: bool = False) -> Fusion:
         peak, total = reduce(EXPONENTIALS, x)
         return Fusion(op + BACKWARD, dx=(x - peak).exp() * (dy / total))
     hit = x.eq(tensor("y"))  # ties share the gradient evenly
-    return Fusion(op + BACKWARD, dx=hit * (dy / hit.sum()))
+    return Fusion(op + BACKWARD, dx=hit * (dy / where(hit, 1.0, 0.0).sum()))
 
 
 @cache

@@ -12,8 +12,16 @@ from schedulers.ir.fusion import Fusion
 from schedulers.ir.graph import operand_of, walk
 from schedulers.ir.liveness import Liveness
 from schedulers.ir.pointwise import POINTWISE, Kind
-from schedulers.ir.types import FLOATS, WHOLE, Types
-from schedulers.ir.value import Value, is_index
+from schedulers.ir.rounding import ROUNDED
+from schedulers.ir.types import FLOATS, WHOLE, Types, widened
+from schedulers.ir.value import OVERFLOWS, Value, is_index, overflows
+
+
+def is_checked(value: Value) -> bool:
+    """Whether the kernel must test its index or its divisor."""
+    if value.op in ("floordiv", "mod"):
+        return value.args[1].op != "constant" or not value.args[1].detail
+    return value.op == "load" and value.detail.checked
 
 
 class Expressions:
@@ -63,8 +71,14 @@ class Expressions:
         return source if value in self.tiled else self.indexing.per_result(source)
 
     def for_storing(self, value: Value, dtype: str, in_tile: bool) -> str:
-        wide = self.types.widened(dtype)
-        return converted(self.in_tile(value, wide) if in_tile else self.name(value, wide), wide, dtype)
+        wide = widened(dtype)
+        return self.narrowed(value, self.in_tile(value, wide) if in_tile else self.name(value, wide), dtype)
+
+    def narrowed(self, value: Value, source: str, dtype: str) -> str:
+        """`source` holds `value` as `widened(dtype)`. A float8 that is infinite already does not saturate."""
+        if dtype == self.types.stored[value] == "float8_e5m2" and (value.op != "cast" or overflows(value)):
+            return f"narrow_with_infinities({source})"
+        return converted(source, widened(dtype), dtype)
 
     def write_per_result(self, roots: Iterable[Value], stage: int) -> None:
         """What `roots` need that is known after `stage` stages, and constant along the reduction."""
@@ -100,7 +114,7 @@ class Expressions:
             offset = self.indexing.offset_name(operand)
         elif in_tile:
             offset = self.indexing.per_result(offset)
-        if load.detail.checked:
+        if is_checked(load):
             inside = f"{self.name(load)}_inside"
             self.write(f"{inside} = ({place} >= 0) & ({place} < {operand.name}_extent)")
             self.write(f"check_indices({inside} | ~{mask})")
@@ -134,13 +148,20 @@ class Expressions:
         name = self.in_tile if value in self.tiled else self.name
         arguments = [name(arg, dtype) for arg, dtype in zip(value.args, taken, strict=True)]
         if value.op == "cast":
-            return converted(converted(arguments[0], held, stored), stored, held)
+            source = converted(converted(arguments[0], held, stored), stored, held)
+            if overflows(value):
+                too_large = f"tl.abs({arguments[0]}) > {OVERFLOWS[stored][0]!r}"
+                return f"tl.where({too_large}, {arguments[0]} * {arguments[1]}, {source})"
+            return source
+        if is_checked(value):
+            mask = "mask" if value in self.tiled else self._in_range
+            self.write(f"check_divisors(({arguments[1]} != 0) | ~{mask})")
         function = POINTWISE[value.op]
         template = function.triton if taken[-1] in FLOATS else function.on_integers or function.triton
         source = template.format(*arguments)
-        if function.kind is Kind.RANDOM:
-            return converted(source, stored, held)
-        if function.kind is Kind.ORDER and taken[-1] != held:
+        if value.detail == ROUNDED:
+            return f"rounded({source})"
+        if held == "bool" and function.kind in (Kind.ORDER, Kind.NUMBER):
             return converted(source, taken[-1], held)
         if stored in ("uint8", "int8", "int16"):  # these wrap around, as in torch
             return converted(converted(f"({source})", held, stored), stored, held)

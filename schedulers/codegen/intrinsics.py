@@ -80,6 +80,13 @@ if INTERPRETED:
         if not valid.handle.data.all():
             raise IndexOutOfBounds("index out of bounds")
 
+    def check_divisors(valid: tl.tensor) -> None:
+        if not valid.handle.data.all():
+            raise ZeroDivisionError("integer division by zero")
+
+    def rounded(product: tl.tensor) -> tl.tensor:
+        return product
+
     expm1, log1p, power = map(_from_numpy, (np.expm1, np.log1p, np.power))
     rint, tanh, trunc = map(_from_numpy, (np.rint, np.tanh, np.trunc))
 
@@ -162,6 +169,26 @@ else:
         tl.device_assert(valid, "index out of bounds")
 
     @triton.jit
+    def check_divisors(valid: tl.tensor) -> None:
+        tl.device_assert(valid, "integer division by zero")
+
+    @triton.jit
+    def rounded(product: tl.tensor) -> tl.tensor:
+        """Keeps a product or a quotient out of the multiply-adds that the assembler makes of later sums.
+
+        Adding -0.0 changes no number. The assembler joins the product with that sum, so it costs nothing.
+        """
+        if product.dtype == tl.float32:
+            result = tl.inline_asm_elementwise(
+                "add.f32 $0, $1, 0f80000000;", "=r,r", [product], product.dtype, True, 1
+            )
+        else:
+            result = tl.inline_asm_elementwise(
+                "add.f64 $0, $1, 0d8000000000000000;", "=d,d", [product], product.dtype, True, 1
+            )
+        return result
+
+    @triton.jit
     def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         return value.to(dtype)
 
@@ -196,6 +223,13 @@ else:
         else:
             quotient = a / b
         return quotient
+
+
+@device_function
+def narrow_with_infinities(value: tl.tensor) -> tl.tensor:
+    """To float8_e5m2. The GPU's cast makes an infinity the largest number, whose bits are one less."""
+    bits = narrow(value, tl.float8e5).to(tl.uint8, bitcast=True)
+    return (bits + (tl.abs(value) == float("inf")).to(tl.uint8)).to(tl.float8e5, bitcast=True)
 
 
 @device_function
@@ -275,6 +309,17 @@ def modulo(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @device_function
 def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return (a - a % b) // b - (modulo(a, b) != a % b).to(a.dtype)
+
+
+@device_function
+def integer_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """By repeated squaring, which wraps around. As in torch, a negative exponent leaves only 1 and -1."""
+    factor, rest = tl.broadcast(base, exponent)
+    result = tl.where((rest < 0) & (factor != 1) & (factor != -1), 0, 1).to(factor.dtype)
+    for _ in range(factor.dtype.primitive_bitwidth - 1):
+        result = tl.where((rest & 1) != 0, result * factor, result)
+        factor, rest = factor * factor, rest >> 1
+    return result
 
 
 @device_function

@@ -12,7 +12,7 @@ from schedulers.codegen.summed import SumsAcross, SumsAlong, store_factored
 from schedulers.codegen.writer import Writer
 from schedulers.ir.factoring import factored_form
 from schedulers.ir.fusion import Fusion, summand
-from schedulers.ir.types import FLOATS, Types
+from schedulers.ir.types import Types
 
 
 class KernelWriter:
@@ -26,20 +26,9 @@ class KernelWriter:
     ) -> None:
         """`fusion` is the main part of a `Split`, and `dtypes` has the type of each tensor and buffer."""
         problem, types, free = indexing.problem, Types(fusion, dtypes), list[str]()
-        tiled = frozenset(operand.name for operand in problem.tiled)
-        # Factoring takes products apart, which is exact for no integer.
-        if (
-            fusion.summed
-            and not problem.sums_across
-            and all(dtypes[name] in FLOATS for name in fusion.summed)
-        ):
-            factored, free = factored_form(fusion, tiled)
-            factored_types = Types(factored, dtypes)
-            sums = (node for stage in factored.stages[:1] for node in stage if len(node.args) > 1)
-            if all(factored_types.stored[n] == types.stored.get(n, types.real) for n in sums):
-                fusion, types = factored, factored_types
-            else:
-                free = []
+        if fusion.summed and not problem.sums_across:
+            fusion, free = factored_form(fusion, types, {operand.name for operand in problem.tiled})
+            types = Types(fusion, dtypes)
         self.fusion, self.indexing, self.exchange = fusion, indexing, exchange
         self.geometry, self.params, self.wide = indexing.geometry, indexing.params, indexing.wide
         self.write = Writer()

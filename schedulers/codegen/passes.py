@@ -7,10 +7,10 @@ from heuristics import Operand
 from heuristics.model.resources import LATE_TILES, fits_widened, loads_ahead, tile_room, tiles_in_flight
 from schedulers.codegen.copies import Copies
 from schedulers.codegen.expressions import Expressions
-from schedulers.codegen.numbers import converted
 from schedulers.codegen.staging import Staging
 from schedulers.codegen.state import StageState
 from schedulers.codegen.summed import SumsAlong
+from schedulers.ir.types import widened
 from schedulers.ir.value import Value
 
 LAST_USE = ', eviction_policy="evict_first"'
@@ -188,7 +188,7 @@ class Passes:
     def merge_lanes(self, state: StageState) -> None:
         self._use_ends(state.index)
         for counter in state.counters:
-            self.write(*self.indexing.count_lines(), f"{counter}_lanes = taken.to({state.acc})")
+            self.write(*self.indexing.count_lines(), f"{counter}_lanes = taken.to({state.dtype(counter)})")
         if not self.indexing.inner and (lanes := self.indexing.column_lanes):
             state.reduce_rows(self.write, "_lanes", lanes)
         else:
@@ -330,9 +330,8 @@ class Passes:
             operand = expressions.operands[name]
             source = expressions.for_storing(value, operand.dtype, in_tile=True)
             if value not in expressions.tiled:
-                wide = expressions.types.widened(operand.dtype)
-                each = expressions.in_tile(value, wide)
-                source = converted(f"tl.where(mask, {each}, {each})", wide, operand.dtype)
+                each = expressions.in_tile(value, widened(operand.dtype))
+                source = expressions.narrowed(value, f"tl.where(mask, {each}, {each})", operand.dtype)
             if self.staging and operand in self.staging.outputs:
                 self.staging.keep(operand, "u", source)
             else:
@@ -346,7 +345,7 @@ class Passes:
             arguments += [self.expressions.in_tile(node.args[-1])] if node.detail.reducer.index else []
             state.update(self.write, node, arguments, tiles.step.format("u"), suffix, vector)
         if tiles is ENDS:
-            self.write(*(f"{counter}_ends = mask.to({state.acc})" for counter in state.counters))
+            self.write(*(f"{counter}_ends = mask.to({state.dtype(counter)})" for counter in state.counters))
 
     def _load_first(self, tiles: Tiles, fetches: list[Fetch]) -> None:
         for count in sorted({fetch.ahead for fetch in fetches if fetch.ahead}, reverse=True):

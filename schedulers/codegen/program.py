@@ -11,12 +11,14 @@ from heuristics.model.resources import copied_bytes
 from schedulers.codegen.exchanges.cluster import Cluster
 from schedulers.codegen.exchanges.counted import CountedExchange
 from schedulers.codegen.exchanges.mailbox import Mailbox
+from schedulers.codegen.expressions import is_checked
 from schedulers.codegen.indexing import INT32_LIMIT, Indexing, Size
 from schedulers.codegen.kernel import KernelWriter
 from schedulers.codegen.numbers import signature_type
 from schedulers.codegen.tails import Buffer, one_block_params, split_off_tails
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.resident import resident_form
+from schedulers.ir.rounding import with_rounded_products
 from schedulers.ir.types import Types
 from schedulers.ir.value import SHARE
 
@@ -25,10 +27,10 @@ FLOAT8_CAPABILITY = (8, 9)  # conversions of float8 came with Ada
 # The device functions that generated source may call, by module.
 _HELPERS = {
     "schedulers.codegen.intrinsics": """
-        await_predecessor check_indices decay device_function expm1 floor_divide from_float8 gaussian halves
-        largest log1p loop maximum minimum modulo narrow normal_cdf opaque pick power precedes prefetch
-        quick_exp quotient ratio reciprocal reduce_lanes repeat rint sigmoid sign sum_rows tanh trunc uniform
-        vectors widen""",
+        await_predecessor check_divisors check_indices decay device_function expm1 floor_divide from_float8
+        gaussian halves integer_power largest log1p loop maximum minimum modulo narrow narrow_with_infinities
+        normal_cdf opaque pick power precedes prefetch quick_exp quotient ratio reciprocal reduce_lanes repeat
+        rint rounded sigmoid sign sum_rows tanh trunc uniform vectors widen""",
     "schedulers.codegen.shared_memory": """
         await_copies close_copies copy_tile declare_shared_memory keep_tile read_tile""",
     "schedulers.codegen.run_memory": "copy_run read_elements store_run write_elements",
@@ -137,10 +139,12 @@ class _Generator:
         problem, params = geometry.problem, geometry.params
         self.geometry, self.real, self.scalars = geometry, real, scalars
         dtypes = {"": real} | {operand.name: operand.dtype for operand in problem.operands}
-        fusion, self.partials, self.tails = split_off_tails(fusion, Types(fusion, dtypes), geometry)
+        types = Types(fusion, dtypes)
+        fusion, self.partials, self.tails = split_off_tails(fusion, types, geometry)
+        fusion = with_rounded_products(fusion, types)
         dtypes |= {buffer.name: buffer.dtype for buffer in self.partials}
         if params.persistent and geometry.partials == 1 and problem.fastest_dim:
-            fusion = resident_form(fusion, real)
+            fusion = resident_form(fusion, types)
         self.indexing = indexing = Indexing(geometry)
         in_words = Cluster if params.clustered else Mailbox
         self.exchange = exchange = (
@@ -209,7 +213,7 @@ class _Generator:
         cooperative = params.cooperative and not params.clustered  # a cluster's blocks always start together
         launch = (params.num_warps, params.register_limit, cooperative, overlapped)
         cluster = params.grid_splits if params.clustered else 1
-        checks = any(value.op == "load" and value.detail.checked for value in fusion.values)
+        checks = any(map(is_checked, fusion.values))
         source, copied = self._header(body) + body, copied_bytes(self.geometry)
         return Program(
             code=Code(f"{fusion.name}_kernel", source, arguments, *launch, checks, copied, cluster),

@@ -14,7 +14,7 @@ class StageState:
         self, kernel: str, index: int, reductions: dict[Value, int], types: Types, slot_bits: int
     ) -> None:
         """`reductions` have their numbers, which make their names."""
-        self.index, self.reductions, self.acc = index, list(reductions), f"tl.{types.real}"
+        self.index, self.reductions = index, list(reductions)
         self.parts = {
             node: {part: f"{part}{number}" for part in node.detail.reducer.state}
             for node, number in reductions.items()
@@ -76,7 +76,8 @@ class StageState:
     ) -> None:
         """With a `vector`, each lane takes that many values."""
         parts = {part: name + suffix for part, name in self.parts[node].items()}
-        given = {"value": arguments[0], "seen": seen, "acc": self.acc, "vector": vector}
+        acc = self.dtype(next(iter(self.parts[node].values())))
+        given = {"value": arguments[0], "seen": seen, "acc": acc, "vector": vector}
         given["number"] = f"{arguments[-1]}.to(tl.int{self._slot_bits})"
         lines = node.detail.reducer.by_vector if vector > 1 else node.detail.reducer.update
         write(*(line.format(**parts, **given) for line in lines))

@@ -16,14 +16,14 @@ def store_partials(expressions: Expressions, name: str, total: str) -> None:
 
 def store_factored(expressions: Expressions, sums: dict[str, Value], state: StageState) -> None:
     """For a `factored_form`, once the block's lanes are merged: its sums are in the state already."""
-    real = expressions.types.real
+    held = expressions.types.held
     totals = {node: state.parts[node]["total"] for node in state.reductions if node.detail.reducer is SUM}
     by_terms = {node.args[0]: total for node, total in totals.items()}
     for name, value in sums.items():
         terms, factor = summand(value).args
-        store_partials(expressions, name, f"{by_terms[terms]} * {expressions.name(factor, real)}")
+        store_partials(expressions, name, f"{by_terms[terms]} * {expressions.name(factor, held(value))}")
     for node, total in totals.items():
-        expressions.write(*(f"{total} = {total} * {expressions.name(f, real)}" for f in node.args[1:]))
+        expressions.write(*(f"{total} = {total} * {expressions.name(f, held(node))}" for f in node.args[1:]))
 
 
 class SumsAlong:

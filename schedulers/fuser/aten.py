@@ -63,6 +63,8 @@ POINTWISE |= {
 }
 COMPARISONS = frozenset({aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge})
 CHOICES = frozenset({aten.maximum, aten.minimum, aten.clamp_min, aten.clamp_max})
+# A fusion spells each of these as several ops.
+IN_STEPS = frozenset({aten.pow, aten.addcmul, prims.fma})
 # These take an instruction or two, so it is no loss to repeat them for each element that they broadcast to.
 LIGHT = COMPARISONS | {aten.add, aten.sub, aten.mul, aten.neg, aten.where, aten.bitwise_not, aten.logical_not}
 LIGHT |= {prims.convert_element_type}

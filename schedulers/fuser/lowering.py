@@ -1,7 +1,8 @@
 """From a region's nodes to a fusion."""
 
+import math
 import operator
-from math import prod
+from functools import cache
 from typing import Any
 
 import torch
@@ -92,11 +93,11 @@ class Lowering:
         if aten.is_constant(arg):
             number: Any = arg.args[-1]
             dtype = value_of(arg).dtype
-            return (
-                constant(_rounded(number, dtype))
-                if dtype.is_floating_point
-                else self._argument(node, number).to(dtype)
-            )
+            if not dtype.is_floating_point:
+                return self._argument(node, number if dtype == torch.bool else int(number)).to(dtype)
+            # Maths in fp32 rounds a constant to that by itself.
+            as_it_is = dtype == torch.float32 and not _has_float64(node)
+            return constant(float(number) if as_it_is else _rounded(number, dtype))
         if isinstance(value_of(arg), int | torch.SymInt):
             return self._integer(compiling.expression(value_of(arg)))
         return (
@@ -126,6 +127,9 @@ class Lowering:
                 dtype = torch.result_type(*map(_type_example, args))
                 given = [_narrowed(v, _type_of(arg), dtype) for v, arg in zip(given, args, strict=True)]
                 given = self._as_compared(given, dtype) if op in aten.COMPARISONS else given
+            given = _promoted(node, given)
+            if op is aten.aten.add and value_of(node).dtype == torch.bool:
+                return given[0] | given[1] if node.kwargs.get("alpha", True) else given[0]
             named = {k: self._argument(node, v) for k, v in node.kwargs.items() if k != "rounding_mode"}
             return aten.POINTWISE[op](*given, **named)
         return self._moved(node)
@@ -162,7 +166,7 @@ class Lowering:
         axes = leaves(member.summed or self.region.domain.reduced)
 
         def count() -> Value:
-            return self._integer(prod(axis.extent for axis in axes))
+            return self._integer(math.prod(axis.extent for axis in axes))
 
         if member.summed is None:
             options = {"correction": node.kwargs["correction"]} if "correction" in node.kwargs else {}
@@ -225,7 +229,44 @@ class Lowering:
 
 
 def _cast(value: Value, dtype: torch.dtype) -> Value:
-    return value if value.op == "cast" and value is value.args[0].to(dtype) else value.to(dtype)
+    cast = value.to(dtype, saturate=_saturates(dtype))
+    return value if (value.op, value.detail) == ("cast", cast.detail) else cast
+
+
+@cache
+def _saturates(dtype: torch.dtype) -> bool:
+    """Whether torch's cast of an infinity is finite. For float8_e4m3fn, its versions differ in that."""
+    return dtype.is_floating_point and math.isfinite(_rounded(math.inf, dtype))
+
+
+def _has_float64(node: Node) -> bool:
+    results = map(value_of, (node, *node.all_input_nodes))
+    return any(isinstance(each, torch.Tensor) and each.dtype == torch.float64 for each in results)
+
+
+def _promoted(node: Node, given: list[Value]) -> list[Value]:
+    """A pointwise op's arguments, cast wherever the fusion would not by itself promote them as torch does.
+
+    That is so in an op of several steps, such as `x + k * alpha`, whose first step sees only some of them.
+    It is also so beside fp64, since a tensor with no dimensions does not widen one that has some.
+    """
+    op, dtype = op_of(node), value_of(node).dtype
+    if op in aten.COMPARISONS:
+        dtype = torch.result_type(*map(_type_example, node.args))
+    in_steps = op in aten.IN_STEPS or "alpha" in node.kwargs
+    if op is aten.prims.convert_element_type or dtype == torch.bool or not (in_steps or _has_float64(node)):
+        return given
+
+    def worked_in(dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if dtype.is_floating_point and dtype != torch.float64 else dtype
+
+    promoted = list(given)
+    for number, arg in enumerate(node.args):
+        is_condition = op is aten.aten.where and not number
+        is_tensor = isinstance(value_of(arg), torch.Tensor) and given[number].op != "constant"
+        if is_tensor and not is_condition and worked_in(_type_of(arg)) != worked_in(dtype):
+            promoted[number] = _cast(given[number], worked_in(dtype))
+    return promoted
 
 
 def _type_example(argument: Any) -> Any:
@@ -257,13 +298,15 @@ def _converted(value: Value, given: torch.dtype, wanted: torch.dtype, rounds: bo
         return value
     if not (given.is_floating_point and wanted.is_floating_point) or wanted.itemsize == 1:
         return _cast(value, wanted)
-    # A cast to fp64 is what tells a kernel with no such tensor to work in it.
-    matters = rounds if wanted in HALVES else torch.float64 in (given, wanted)
-    return _cast(value, wanted) if matters else value
+    if wanted in HALVES and rounds:
+        return _cast(value, wanted)
+    return (
+        _cast(value, torch.promote_types(wanted, torch.float32))
+        if torch.float64 in (given, wanted)
+        else value
+    )
 
 
 def _rounded(number: float, dtype: torch.dtype) -> float:
     with compiling.without_modes():
-        return (
-            float(torch.tensor(number, dtype=torch.float64).to(dtype)) if dtype in HALVES else float(number)
-        )
+        return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).double())

@@ -46,10 +46,12 @@ def rebuilt(outputs: Mapping[str, Value], change: Callable[[Value], Value | None
     return {name: new[value] for name, value in outputs.items()}
 
 
-def substituted(outputs: Mapping[str, Value], substitutes: Mapping[Value, Value]) -> dict[str, Value]:
+def substituted(
+    outputs: Mapping[str, Value], substitutes: Mapping[Value, Value], through_reductions: bool = True
+) -> dict[str, Value]:
     """With each of `substitutes` put in as it is."""
     new = dict(substitutes)
-    for value in walk(outputs.values(), leaves=substitutes):
+    for value in walk(outputs.values(), through_reductions, leaves=substitutes):
         if value not in new:
-            new[value] = Value(value.op, tuple(new[arg] for arg in value.args), value.detail)
+            new[value] = Value(value.op, tuple(new.get(arg, arg) for arg in value.args), value.detail)
     return {name: new[value] for name, value in outputs.items()}

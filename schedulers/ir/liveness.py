@@ -9,7 +9,7 @@ from heuristics.problem.operand import ANY_ITEMSIZE, INDEX, Operand
 from schedulers.ir.fusion import Fusion, summand
 from schedulers.ir.graph import operand_of, varying, walk
 from schedulers.ir.pointwise import POINTWISE
-from schedulers.ir.reducers import WELFORD
+from schedulers.ir.reducers import VARIANCES
 from schedulers.ir.types import Types
 from schedulers.ir.value import Value
 
@@ -106,7 +106,7 @@ class Liveness:
             instructions=instructions + sum(node.detail.reducer.instructions for node in reductions),
             kept_itemsizes=tuple(map(self.itemsize, held)) if held and set(held) != set(loaded) else None,
             row_values=max(n + self._row_values(values) for n, values in zip(states, each_pass, strict=True)),
-            variance=any(node.detail.reducer is WELFORD for node in reductions),
+            variance=any(node.detail.reducer in VARIANCES for node in reductions),
             state_itemsize=max(map(ANY_ITEMSIZE.__getitem__, state_types), default=4),
             regathered_bytes=sum(map(self.itemsize, gathers)) - sum(tables.values()),
         )

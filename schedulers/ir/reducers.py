@@ -1,7 +1,7 @@
 """Kinds of reduction, each as Triton source for a tuple of running state."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -72,6 +72,26 @@ WELFORD = Reducer(
         "{squares} = {squares_a} + {squares_b} + delta * ({count_a} * share) * delta",
     ),
 )
+
+# An infinity makes the running mean above NaN. This one stays infinite, as a sum would, at a cost of two
+# instructions. It stands in for a mean that was written as a sum.
+WELFORD_WITH_INFINITIES = replace(
+    WELFORD,
+    name="welford_with_infinities",
+    instructions=6,
+    update=(
+        *WELFORD.update[:2],
+        'moved = tl.where(tl.abs(delta) < float("inf"), {mean} + delta * share, {mean} + {value})',
+        "{mean} = tl.where(mask, moved, {mean})",
+        *WELFORD.update[3:],
+    ),
+    merge=(
+        *WELFORD.merge[:3],
+        '{mean} = tl.where(tl.abs(delta) < float("inf"), {mean_a} + delta * share, {mean_a} + {mean_b})',
+        *WELFORD.merge[4:],
+    ),
+)
+VARIANCES = (WELFORD, WELFORD_WITH_INFINITIES)
 
 MAX = Reducer(
     name="max",

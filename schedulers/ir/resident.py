@@ -5,42 +5,55 @@ once. With the row at hand, two rounds of plain sums cost less.
 """
 
 import math
-from functools import lru_cache
 
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.graph import rebuilt
-from schedulers.ir.reducers import EXPONENTIALS, WELFORD
+from schedulers.ir.reducers import EXPONENTIALS, WELFORD, WELFORD_WITH_INFINITIES
+from schedulers.ir.types import Types
 from schedulers.ir.value import SHARE, Value, where
 
 # Two sums that differ by less than this differ only by their rounding.
 ROUNDING = 2**-20
+# The largest floats of each type are just below 2 to this power.
+_RANGES = {"float32": 128, "float64": 1024}
 
 
-def _moments(x: Value) -> tuple[Value, ...]:
-    share = Value("scalar", detail=SHARE)
+def _moments(x: Value, dtype: str) -> tuple[Value, ...]:
+    share, top = Value("scalar", detail=SHARE), _RANGES[dtype]
     rough = (x * share).sum()
+    # Around a huge mean, even the square of a rounding error overflows. Such a row is scaled down, exactly,
+    # in the instruction that subtracts the mean.
+    huge = rough.abs() > 2.0 ** (top // 3)
+    down, up = where(huge, 2.0 ** -(top // 2), 1.0), where(huge, 2.0 ** (top // 2), 1.0)
     # The deviations add up to the error of that mean. Correcting for it keeps constant data exact.
-    deviation = x - rough
+    centre = rough * down
+    deviation = x * down - centre
     error, squares = deviation.sum(), (deviation * deviation).sum()
     shift = error * share
     excess = error * shift
-    return 1 / share, rough + shift, where(squares <= excess * (1 + ROUNDING), 0, squares - excess)
+    is_constant = squares < excess * (1 + ROUNDING)
+    return 1 / share, (centre + shift) * up, where(is_constant, 0, (squares - excess) * up * up)
 
 
-def _exponentials(x: Value) -> tuple[Value, ...]:
+def _moments_with_infinities(x: Value, dtype: str) -> tuple[Value, ...]:
+    count, mean, squares = _moments(x, dtype)
+    return count, where(mean.abs() < math.inf, mean, (x * Value("scalar", detail=SHARE)).sum()), squares
+
+
+def _exponentials(x: Value, dtype: str) -> tuple[Value, ...]:
     peak = x.amax()
     return peak, where(peak.abs().eq(math.inf), 1, (x - peak).exp().sum())
 
 
-_FORMS = {WELFORD: _moments, EXPONENTIALS: _exponentials}
+FORMS = {WELFORD: _moments, WELFORD_WITH_INFINITIES: _moments_with_infinities, EXPONENTIALS: _exponentials}
 
 
-@lru_cache(256)
-def resident_form(fusion: Fusion, real: str) -> Fusion:
-    """`real` is the type in which floats are worked out, and in which these reductions take integers."""
-
+def resident_form(fusion: Fusion, types: Types) -> Fusion:
     def state(value: Value) -> Value | None:
-        form = _FORMS.get(value.args[0].detail.reducer) if value.op == "state" else None
-        return form(value.args[0].args[0].to(real))[value.detail] if form else None
+        if value.op != "state" or not (form := FORMS.get(value.args[0].detail.reducer)):
+            return None
+        dtype = types.held(value)  # a float, also where the reduction takes integers
+        part: Value = form(value.args[0].args[0].to(dtype), dtype)[value.detail]
+        return part
 
     return Fusion(fusion.name, **rebuilt(fusion.outputs, state))

@@ -1,4 +1,8 @@
-"""Rules that turn maths, as people spell it, into a form that takes fewer passes or instructions."""
+"""Rules that turn maths, as people spell it, into a form that takes fewer passes or instructions.
+
+A rule must hold for any floats, infinities and NaN among them. None is applied to integers, whose arithmetic
+is exact and wraps around.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -6,13 +10,14 @@ from typing import NamedTuple
 
 from schedulers.ir.graph import substituted, walk
 from schedulers.ir.pointwise import COMMUTATIVE
-from schedulers.ir.reducers import EXPONENTIALS
+from schedulers.ir.reducers import EXPONENTIALS, WELFORD_WITH_INFINITIES
+from schedulers.ir.types import Types
 from schedulers.ir.value import Value, moments, reduce, where
 
 Bindings = dict[Value, Value]
 
-# In a pattern, these stand for any value.
-a, b = Value("input", detail="_a"), Value("input", detail="_b")
+# In a pattern, this stands for any float.
+a = Value("input", detail="_a")
 # Two spellings of one constant, such as √0.5 and 1 / √2, can differ in their last bit.
 CONSTANT_TOLERANCE = 1e-15
 
@@ -29,12 +34,13 @@ def _cdf(z: Value) -> Value:
 
 
 _deviation = a - a.mean()
-_mean, _squares = moments(a)
+_mean, _squares = moments(a, WELFORD_WITH_INFINITIES)
 _peak, _total = reduce(EXPONENTIALS, a)
 _is_infinite = a.amax().abs().eq(math.inf)
 _gate = (a * 2).sigmoid()
 
 RULES = (
+    Rule(Value("floating", (a,)), a),
     # Two passes in one.
     Rule((_deviation * _deviation).sum(), _squares, also=(a.mean(), _mean)),
     Rule((a - a.amax()).exp().sum(), _total + (_peak - _peak), also=(a.amax(), _peak)),
@@ -50,23 +56,26 @@ RULES = (
     Rule(a.tanh() + 1, _gate * 2),
     Rule(1 - a.tanh() * a.tanh(), (_gate - _gate * _gate) * 4),
     Rule(1 / ((-a).exp() + 1), a.sigmoid()),
-    Rule(b / ((-a).exp() + 1), b * a.sigmoid()),
+    # Only for this numerator: a large one would show that a sigmoid's least values are flushed to 0.
+    Rule(a / ((-a).exp() + 1), a * a.sigmoid()),
 )
 _RULES_BY_OP = {op: [rule for rule in RULES if rule.pattern.op == op] for op in {r.pattern.op for r in RULES}}
 
 
-def simplified(outputs: Mapping[str, Value]) -> dict[str, Value]:
+def simplified(outputs: Mapping[str, Value], types: Types) -> dict[str, Value]:
     """Applies `RULES` until none fits. Each rule removes an op that no replacement brings back."""
     current = dict(outputs)
-    while substitutes := next(_substitutions(current), None):
+    while substitutes := next(_substitutions(current, types), None):
         current = substituted(current, substitutes)
     return current
 
 
-def _substitutions(outputs: Mapping[str, Value]) -> Iterator[Bindings]:
+def _substitutions(outputs: Mapping[str, Value], types: Types) -> Iterator[Bindings]:
     for value in walk(outputs.values()):
         for rule in _RULES_BY_OP.get(value.op, ()):
             for bound in _matches(rule.pattern, value, {}):
+                if not types.counts_as_float(bound[a]):
+                    continue
                 pairs = [(rule.pattern, rule.replacement), *([rule.also] if rule.also else [])]
                 new = substituted({str(n): replacement for n, (_, replacement) in enumerate(pairs)}, bound)
                 yield {bound[pattern]: new[str(n)] for n, (pattern, _) in enumerate(pairs)}
@@ -76,7 +85,7 @@ def _matches(pattern: Value, value: Value, bound: Bindings) -> Iterator[Bindings
     """Each way in which `value` fits, as the value that every part of the pattern stands for."""
     if pattern in bound:
         yield from [bound] if bound[pattern] is value else []
-    elif pattern in (a, b):
+    elif pattern is a:
         yield bound | {pattern: value}
     elif pattern.op == value.op == "constant":
         yield from [bound] if math.isclose(pattern.detail, value.detail, rel_tol=CONSTANT_TOLERANCE) else []

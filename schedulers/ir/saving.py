@@ -48,7 +48,7 @@ def _value(op: str, args: tuple[Value, ...], detail: Any) -> Value:
         case "constant":
             return Value(op, (), int(detail) if detail.removeprefix("-").isdigit() else float(detail))
         case "cast":
-            return args[0].to(detail)
+            return args[0].to(detail, saturate=len(args) == 1)
         case "gather":
             return args[0].gather(detail, args[1])
         case "roll":

@@ -1,47 +1,74 @@
 """The type of each value, which follows from the types of a fusion's tensors."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 from heuristics.problem.operand import FLOAT8_ITEMSIZE, INDEX, INTEGER_ITEMSIZE, ITEMSIZE
 from schedulers.ir.fusion import Fusion
-from schedulers.ir.graph import operand_of
+from schedulers.ir.graph import operand_of, rebuilt, walk
 from schedulers.ir.pointwise import POINTWISE, Kind
 from schedulers.ir.value import Value, is_index
 
 FLOATS = frozenset({*ITEMSIZE, *FLOAT8_ITEMSIZE})
-# A comparison of floats. It is a bool in the kernel, but counts as 1.0 or 0.0 unless it meets an integer.
-FLAG = "flag"
-# A whole Python number. It takes the type of what it meets, and is a float among its like.
+# A whole Python number. It takes the type of what it meets.
 WHOLE = "whole"
+
+
+def widened(dtype: str) -> str:
+    """The type in which arithmetic is done on one that is stored so."""
+    if dtype in ("float64", "int64", "bool"):
+        return dtype
+    return "float32" if dtype in FLOATS else "int32"
+
+
+def promoted(value: Value) -> tuple[Value, ...]:
+    """The arguments that bear on a value's type: not a condition, an index or a seed."""
+    if value.op in ("cast", "gather", "reduce"):
+        return value.args[:1]
+    return value.args[1:] if value.op == "where" else () if value.op in ("load", "random") else value.args
 
 
 class Types:
     """`stored[value]` holds a value exactly. `held(value)` is the type of its variable in the kernel."""
 
-    def __init__(self, fusion: Fusion, tensors: Mapping[str, str]) -> None:
+    def __init__(self, fusion: Fusion | None, tensors: Mapping[str, str]) -> None:
         """`tensors` has the type of each input, and of any outputs."""
-        casts = [value.detail for value in fusion.values if value.op == "cast"]
+        values = fusion.values if fusion else []
+        casts = [value.detail for value in values if value.op == "cast"]
         self.real = "float64" if "float64" in (*tensors.values(), *casts) else "float32"
+        """The widest float. Scalars and constants have it, until they meet a tensor's value."""
         self.stored: dict[Value, str] = {}
         self.arguments: dict[Value, tuple[str, ...]] = {}
         """The types to which a value's arguments are converted."""
-        for value in fusion.values:
-            if name := operand_of(value):
-                self.stored[value] = "int64" if name.startswith(INDEX) else tensors[name]
-                self.arguments[value] = tuple(self._index(arg) for arg in value.args)
-            else:
-                self.stored[value], self.arguments[value] = self._infer(value)
+        self.numbers: set[Value] = set()
+        """What is made of scalars and constants alone. As in torch, these widen no float that they meet."""
+        self._tensors = tensors
+        for value in values:
+            self._add(value)
+
+    def of(self, value: Value) -> str:
+        """As `stored`, also for a value that a rewrite has made since."""
+        for each in walk([value], leaves=self.stored):
+            if each not in self.stored:
+                self._add(each)
+        return self.stored[value]
 
     def held(self, value: Value) -> str:
-        return self.widened(self.stored[value])
-
-    def widened(self, dtype: str) -> str:
-        if dtype in FLOATS or dtype == WHOLE:
-            return self.real
-        return "bool" if dtype in (FLAG, "bool") else "int64" if dtype == "int64" else "int32"
+        dtype = self.stored.get(value) or self.of(value)
+        return self.real if dtype == WHOLE else widened(dtype)
 
     def counts_as_float(self, value: Value) -> bool:
-        return self.stored[value] in FLOATS or self.stored[value] in (FLAG, WHOLE)
+        return self.held(value) in FLOATS
+
+    def _add(self, value: Value) -> None:
+        if name := operand_of(value):
+            name = value.detail.tensor if value.op == "load" and name not in self._tensors else name
+            self.stored[value] = "int64" if name.startswith(INDEX) else self._tensors[name]
+            self.arguments[value] = tuple(self._index(arg) for arg in value.args)
+            return
+        self.stored[value], self.arguments[value] = self._infer(value)
+        has_own_type = value.op == "random" or (value.op == "cast" and value.detail != "int64")
+        if not has_own_type and self.numbers.issuperset(promoted(value)):
+            self.numbers.add(value)
 
     def _infer(self, value: Value) -> tuple[str, tuple[str, ...]]:
         given = [self.stored[arg] for arg in value.args]
@@ -53,11 +80,11 @@ class Types:
             case "integer":
                 return "int64", ()
             case "cast":
-                return value.detail, (self.widened(value.detail),)
+                return value.detail, (widened(value.detail),) * len(given)
             case "gather":
-                return given[0], (self.widened(given[0]), self._index(value.args[1]))
+                return given[0], (self.held(value.args[0]), self._index(value.args[1]))
             case "roll":
-                return given[0], (self.widened(given[0]),)
+                return given[0], (self.held(value.args[0]),)
             case "reduce":
                 return self._reduction(value)
             case "state":
@@ -74,7 +101,7 @@ class Types:
     def _reduction(self, value: Value) -> tuple[str, tuple[str, ...]]:
         taken, rule = value.args[0], value.detail.reducer.on_integers
         if self.counts_as_float(taken) or rule == "as floats":
-            return self.real, (self.real,)
+            return self._float([taken]), (self._float([taken]),)
         if rule == "as int64":
             return "int64", ("int64",)
         # State goes through memory between blocks, in words of 4 or 8 bytes.
@@ -85,30 +112,42 @@ class Types:
         if kind is Kind.RANDOM:
             return "float32", tuple(map(self._index, value.args))
         if kind in (Kind.REAL, Kind.TEST):
-            return self.real if kind is Kind.REAL else "bool", (self.real,) * count
+            real = self._float(value.args)
+            return real if kind is Kind.REAL else "bool", (real,) * count
+        common = self._common(promoted(value))
         if kind is Kind.CHOICE:
-            common = self._common(value.args[1:])
-            return common, ("bool", *[self.widened(common)] * 2)
-        common = self._common(value.args)
+            common = "int64" if all(self.stored[arg] == WHOLE for arg in promoted(value)) else common
+            return common, ("bool", *[widened(common)] * 2)
         if kind is Kind.BITS and common in FLOATS:
             common = "bool"
+        if common == "bool" and value.op == "add":
+            raise ValueError(
+                "+ of two bools or comparisons is their logical or in torch, and not a count: "
+                'write a | b for that, or a.to("int64") + b to count them'
+            )
+        if common == "bool" and value.op in ("maximum", "minimum", "mul"):
+            return common, ("int32",) * count
         if kind in (Kind.NUMBER, Kind.INTEGER) and common == "bool":
             common = "int64"
         if kind is Kind.INTEGER and common in FLOATS:
             raise ValueError(f"{value.op} takes integers: for floats, divide and use floor()")
-        if kind is Kind.COMPARISON:
-            taken = "int32" if common == "bool" else self.widened(common)  # Triton's bools are signed
-            return FLAG if common in FLOATS else "bool", (taken,) * count
-        if common == "bool" and value.op in ("maximum", "minimum"):
-            return common, ("int32",) * count
-        return common, (self.widened(common),) * count
+        if kind is Kind.COMPARISON:  # Triton's bools are signed
+            return "bool", ("int32" if common == "bool" else widened(common),) * count
+        return common, (widened(common),) * count
 
-    def _common(self, args: Iterable[Value]) -> str:
-        """As torch promotes them, except that all floats are worked out in one type."""
+    def _float(self, args: Sequence[Value]) -> str:
+        """The type in which they are worked out as floats."""
+        if self.numbers.issuperset(args):
+            return self.real
+        wide = any(self.stored[arg] == "float64" and arg not in self.numbers for arg in args)
+        return "float64" if wide else "float32"
+
+    def _common(self, args: Sequence[Value]) -> str:
+        """As torch promotes them, except that no float is narrower than fp32."""
         given = {arg: self.stored[arg] for arg in args}
         kinds = set(given.values())
-        if not kinds.isdisjoint(FLOATS) or kinds <= {FLAG, WHOLE}:
-            return self.real
+        if not kinds.isdisjoint(FLOATS) or kinds == {WHOLE}:
+            return self._float(args)
         integers = kinds & INTEGER_ITEMSIZE.keys()
         if not integers:
             return "int64" if WHOLE in kinds else "bool"
@@ -117,3 +156,21 @@ class Types:
         if integers == {"int8", "uint8"}:
             return "int16"
         return max(integers, key=INTEGER_ITEMSIZE.__getitem__)
+
+
+def in_float64(outputs: Mapping[str, Value], types: Types) -> dict[str, Value]:
+    """With all arithmetic on floats done in fp64."""
+
+    def change(value: Value) -> Value | None:
+        if value.op in ("cast", "gather", "roll", "state"):
+            return None
+        types.of(value)
+        narrow = [
+            arg
+            for arg, taken in zip(value.args, types.arguments[value], strict=False)
+            if taken in FLOATS and arg not in types.numbers and "float32" in (taken, types.held(arg))
+        ]
+        args = tuple(arg.to("float64") if arg in narrow else arg for arg in value.args)
+        return Value(value.op, args, value.detail)
+
+    return rebuilt(outputs, change)

@@ -1,6 +1,7 @@
 """The nodes of a fusion, and the maths that makes them."""
 
 import keyword
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -15,6 +16,9 @@ SHARE = "_share"
 SUM_HINT = "sum() takes no axis, and adds up along the plan's dims"
 # Up to this whole exponent, a power is a product, which is exact for integers and far cheaper.
 MOST_FACTORS = 32
+# For a cast that does not saturate: the largest fp32 that still rounds to a finite float8, and what a larger
+# one becomes.
+OVERFLOWS = {"float8_e4m3fn": (464.0, math.nan), "float8_e5m2": (61440 - 2**-8, math.inf)}
 
 _interned: "WeakValueDictionary[Hashable, Value]" = WeakValueDictionary()
 
@@ -28,6 +32,7 @@ class Load(NamedTuple):
     """What planning turns a gather into: a read of one operand's table."""
 
     operand: str
+    tensor: str
     checked: bool
     """Whether the index might be out of range."""
 
@@ -36,8 +41,8 @@ class Load(NamedTuple):
 class Value:
     """A node of a fusion. Equal expressions are one object.
 
-    Its type follows from those of the plan's tensors. Floats are worked out in fp32, or in fp64 if any tensor
-    is. A reduction's result broadcasts against the tensors, as with `keepdim=True`.
+    Its type follows from those of the plan's tensors, as in torch, but no float is worked out in less than
+    fp32. A reduction's result broadcasts against the tensors, as with `keepdim=True`.
     """
 
     op: str
@@ -110,9 +115,13 @@ class Value:
         if exponent in (0.5, -0.5):
             return self.sqrt() if exponent > 0 else self.rsqrt()
         if exponent not in range(-MOST_FACTORS, MOST_FACTORS + 1):
-            return _pointwise("pow", self, exponent)
-        if exponent <= 0:
-            return 1 / self**-exponent if exponent else where(self.eq(self), 1, 1)
+            negative = isinstance(exponent, Integral) and exponent < 0
+            return _pointwise("pow", self, float(exponent) if negative else exponent)
+        if exponent < 0 or not isinstance(exponent, Integral):  # the result is a float, so nothing may wrap
+            power = _pointwise("floating", self) ** abs(int(exponent))
+            return 1 / power if exponent < 0 else power
+        if not exponent:
+            return where(constant(1), 1, self)  # ones of this value's type and shape
         half, odd = divmod(int(exponent), 2)
         if not half:
             return self
@@ -226,12 +235,17 @@ class Value:
         raised = self if min is None else self.maximum(min)
         return raised if max is None else raised.minimum(max)
 
-    def to(self, dtype: Any) -> "Value":
-        """Rounds to a type, given by name or as torch's. A float8 saturates."""
+    def to(self, dtype: Any, *, saturate: bool = True) -> "Value":
+        """Rounds to a type, given by name or as torch's.
+
+        A number too large for a float8 becomes its largest. With `saturate=False` it becomes infinite, or NaN
+        in float8_e4m3fn, which has no infinity.
+        """
         name = str(dtype).removeprefix("torch.")
         if name not in ANY_ITEMSIZE:
             raise ValueError(f"cannot cast to {dtype!r}; the types are {', '.join(ANY_ITEMSIZE)}")
-        return Value("cast", (self,), name)
+        overflow = () if saturate or name not in OVERFLOWS else (constant(OVERFLOWS[name][1]),)
+        return Value("cast", (self, *overflow), name)
 
     def gather(self, axis: int, index: "Value | int") -> "Value":
         """This value at place `index` along `axis`. A tensor read only so may have any length there."""
@@ -241,8 +255,13 @@ class Value:
         """Moves the elements along `axis`, as `torch.roll` does."""
         return Value("roll", (self,), (_whole("shift", shift), _whole("axis", axis)))
 
-    def sum(self, axis_set: int = 0) -> "Value":
+    def sum(self, *axes: NoReturn, axis_set: int = 0) -> "Value":
         """Over the plan's `dims`; or with `axis_set=n`, over the nth of its `second_dims`."""
+        if axes:
+            raise ValueError(
+                f"{SUM_HINT}: write sum(), and give plan the axis as dims. "
+                "For a second sum, write sum(axis_set=1), and give plan its axes as second_dims"
+            )
         if _whole("axis_set", axis_set) < 0:
             raise ValueError(f"{SUM_HINT}. Sets of axes are counted from 0, not {axis_set}")
         return reduce(SUM, self, axis_set=axis_set)[0]
@@ -329,11 +348,16 @@ def reduce(reducer: Reducer, *args: Value, axis_set: int = 0) -> tuple[Value, ..
     return tuple(Value("state", (node,), position) for position in range(len(reducer.state)))
 
 
-def moments(x: Value) -> tuple[Value, Value]:
+def moments(x: Value, reducer: Reducer = WELFORD) -> tuple[Value, Value]:
     """The mean, and the sum of squared deviations from it."""
-    _, mean, squares = reduce(WELFORD, x)
+    _, mean, squares = reduce(reducer, x)
     # An infinity that is merged last leaves that sum infinite. mean - mean makes it NaN, as in torch.
     return mean, squares + (mean - mean)
+
+
+def overflows(value: Value) -> bool:
+    """Whether it is a cast to float8 that does not saturate."""
+    return value.op == "cast" and len(value.args) > 1
 
 
 def is_index(value: Value) -> bool:

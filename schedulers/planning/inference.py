@@ -35,11 +35,12 @@ def infer_subject(fusion: Fusion, tensors: Mapping[str, Any], dims: Dims, second
         Subject(fusion, reduced, inputs).shape, (t.shape for t in given.values() if t not in inputs)
     )
     resolver = Resolver(shapes, shape, reduced)
-    resolved = resolver.resolve(fusion)
+    dtypes = {name: layout.dtype for name, layout in given.items()}
+    resolved = resolver.resolve(fusion, dtypes)
     given_outputs = {name: t.shape for name, t in given.items() if name in fusion.outputs}
     check_gathers(fusion, resolver, spread, given_outputs, sets)
     tiled = resolver.tiled(resolved.values)
-    types = Types(fusion, {name: layout.dtype for name, layout in given.items()})
+    types = Types(fusion, dtypes)
 
     outputs = []
     for name, value in fusion.outputs.items():

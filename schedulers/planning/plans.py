@@ -10,6 +10,7 @@ from heuristics import Device, Explanation, Problem, ReductionParams, check, exp
 from schedulers.codegen.program import Program, check_types, generate
 from schedulers.ir.fusion import Fusion
 from schedulers.planning import preferences
+from schedulers.planning.ambiguities import refuse_ambiguities
 from schedulers.planning.inference import Dims, SecondDims, infer_subject
 from schedulers.planning.subject import Subject
 from schedulers.planning.tensors import Layout, TensorSpec
@@ -138,6 +139,7 @@ def plan(
     if params is not None and (pins or not isinstance(params, ReductionParams)):
         raise TypeError("params must be a ReductionParams, and leaves nothing to pin")
     subject = infer_subject(fusion, tensors, dims, second_dims)
+    refuse_ambiguities(subject, {name: len(tensor.shape) for name, tensor in tensors.items()})
     # NumPy's scalars have `item`.
     pins = {name: pin.item() if hasattr(pin, "item") else pin for name, pin in pins.items()}
     return plan_for(subject, device or _device_of(tensors), params, pins)

@@ -9,10 +9,13 @@ from schedulers.ir.fusion import Fusion, axis_set, is_second_sum, summand
 from schedulers.ir.graph import operand_of, rebuilt, substituted, varying, walk
 from schedulers.ir.reducers import SUM
 from schedulers.ir.rewrites import simplified
+from schedulers.ir.types import Types, in_float64
 from schedulers.ir.value import Load, Value, constant, index, index_axes, where
 
 Shape = tuple[int, ...]
 _TABLE = "_at"
+# Up to this, fp32 tells all whole numbers apart.
+EXACT_IN_FP32 = 2**24
 
 
 def table_name(tensor: str, axis: int) -> str:
@@ -58,9 +61,19 @@ class Resolver:
         self._long_dims = {axis for axis in dims if shape[axis] > 1}
         self._count = prod(shape[axis] for axis in dims)
 
-    def resolve(self, fusion: Fusion) -> Fusion:
-        outputs = rebuilt(rebuilt(fusion.outputs, self._placed), self._cheaper_sum)
-        return Fusion(fusion.name, **simplified(outputs))
+    def resolve(self, fusion: Fusion, dtypes: Mapping[str, str]) -> Fusion:
+        """`dtypes` has the type of each input, and of any outputs."""
+        types, outputs = Types(fusion, dtypes), self.placed(fusion)
+        # An output that is given as fp64 asks for more digits than maths in fp32 would fill it with.
+        asked = (value for name, value in outputs.items() if dtypes.get(name) == "float64")
+        if any(types.held(value) == "float32" and value.op not in ("cast", "input") for value in asked):
+            outputs = in_float64(outputs, types)
+        outputs = rebuilt(outputs, lambda value: self._cheaper_sum(value, types))
+        return Fusion(fusion.name, **simplified(outputs, types))
+
+    def placed(self, fusion: Fusion) -> dict[str, Value]:
+        """Its outputs, with axes counted from 0, and with loads for its gathers and rolls."""
+        return rebuilt(fusion.outputs, self._placed)
 
     def axes_of(self, operand: str) -> set[int]:
         """Those along which it varies."""
@@ -78,7 +91,6 @@ class Resolver:
         return _checked_axis(axis, len(self.shape))
 
     def _placed(self, value: Value) -> Value | None:
-        """Axes are counted from 0, and gathers and rolls become loads."""
         if axes := indexed_axes(value):
             placed = [*map(self._axis, axes)]
             checked_dims(placed, len(self.shape))  # none may come twice
@@ -112,22 +124,22 @@ class Resolver:
                         f"index {place.detail} is out of bounds for axis {axis} of {value.detail}, "
                         f"whose places are 0 to {length - 1}"
                     )
-                moved[value] = Value(
-                    "load", (place,), Load(table_name(value.detail, axis), checked and not known)
-                )
+                load = Load(table_name(value.detail, axis), value.detail, checked and not known)
+                moved[value] = Value("load", (place,), load)
             elif name and axis in self.axes_of(name):
                 raise ValueError(f"{tensor_behind(name)[0]} is gathered or rolled along two axes at once")
             else:
                 moved[value] = Value(value.op, args, value.detail)
         return moved.get(source, source)
 
-    def _cheaper_sum(self, value: Value) -> Value | None:
+    def _cheaper_sum(self, value: Value, types: Types) -> Value | None:
         if value.op in ("div", "mul") and _is_sum(value.args[0]) and value.args[1].op == "constant":
             is_mean = value.args[1].detail == (self._count if value.op == "div" else 1 / self._count)
-            return summand(value.args[0]).mean() if is_mean and self._count > 1 else None
-        return self._one_hot_sum(summand(value)) if _is_sum(value) else None
+            is_mean = is_mean and self._count > 1 and types.counts_as_float(value.args[0])
+            return summand(value.args[0]).mean() if is_mean else None
+        return self._one_hot_sum(summand(value), types) if _is_sum(value) else None
 
-    def _one_hot_sum(self, term: Value) -> Value | None:
+    def _one_hot_sum(self, term: Value, types: Types) -> Value | None:
         """A term that varies only where `index == target`, as in cross-entropy's gradient, needs no pass."""
         if len(self._long_dims) != 1:
             return None
@@ -136,10 +148,18 @@ class Resolver:
         hits = [v for v in values if v.op == "eq" and [arg for arg in v.args if arg in tiled] == [place]]
         if len(hits) != 1:
             return None
-        terms = [substituted({"": term}, {hits[0]: constant(n).to("bool")})[""] for n in (1, 0)]
+        target = next(arg for arg in hits[0].args if arg is not place)
+        if types.counts_as_float(target) and self._count > EXACT_IN_FP32:
+            return None  # several places could equal it
+        if any(value.op == "load" and value.args[0] in tiled for value in values):
+            return None  # it would be read at a place that no element reads, which might be out of range
+        # An earlier reduction inside the term still sees the whole row.
+        terms = [
+            substituted({"": term}, {hits[0]: constant(n).to("bool")}, through_reductions=False)[""]
+            for n in (1, 0)
+        ]
         if self.tiled(list(walk(terms, through_reductions=False))):
             return None
-        target = next(arg for arg in hits[0].args if arg is not place)
         present = (target >= 0) & (target < self._count) & target.floor().eq(target)
         return where(
             present, terms[0] + _repeated(terms[1], self._count - 1), _repeated(terms[1], self._count)
@@ -156,10 +176,10 @@ class Resolver:
             term, number = summand(total), axis_set(total)
             if term not in tiled:
                 copies = prod(self.shape[axis] for axis in self.dims if axis in sets[number - 1])
-                return total if copies == 1 else _repeated(term, copies).sum(number)
+                return total if copies == 1 else _repeated(term, copies).sum(axis_set=number)
             # A running sum is cheaper than a last pass that nothing else needs.
             free = term.sum() in fusion.values or (term.stage < depth and not last)
-            return term.sum().sum(number) if free else total
+            return term.sum().sum(axis_set=number) if free else total
 
         outputs = dict(fusion.outputs)
         for name in names:

@@ -11,12 +11,15 @@ from schedulers.ir import saving
 from schedulers.ir.fusion import Fusion, summand
 from schedulers.ir.graph import operand_of, walk
 from schedulers.ir.liveness import Liveness
+from schedulers.ir.migrating import depends_on_rules, migrated
 from schedulers.ir.types import Types
 from schedulers.ir.value import index_axes
 from schedulers.planning.resolving import Resolver, broadcast_shapes, tensor_behind
 from schedulers.planning.tensors import Layout
 
 Axes = tuple[int, ...]
+# Saved data that lacks this number follows the rules for types that `migrated` describes.
+TYPE_RULES = 2
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,24 @@ class Subject:
 
     def to_data(self) -> dict[str, Any]:
         data = {"fusion": saving.to_data(self.fusion), "dims": self.dims, "layouts": self.layouts}
-        return data | {"second_dims": self.second_dims} if self.second_dims else data
+        data |= {"second_dims": self.second_dims} if self.second_dims else {}
+        # A database knows a plan by this data, so it changes only where the rules make a difference.
+        return data | {"type_rules": TYPE_RULES} if depends_on_rules(self.fusion, self.dtypes) else data
 
     @staticmethod
     def from_data(data: Any) -> "Subject":
         layouts = (Layout(name, dtype, tuple(n), tuple(s), a) for name, dtype, n, s, a in data["layouts"])
         second_dims = tuple(map(tuple, data.get("second_dims", ())))
-        return Subject(saving.from_data(data["fusion"]), tuple(data["dims"]), tuple(layouts), second_dims)
+        saved = Subject(saving.from_data(data["fusion"]), tuple(data["dims"]), tuple(layouts), second_dims)
+        if "type_rules" not in data:
+            return replace(saved, fusion=migrated(saved.fusion, saved.dtypes))
+        if data["type_rules"] != TYPE_RULES:
+            raise ValueError(f"{saved.fusion.name} was saved by a later release, with other rules for types")
+        return saved
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        return {layout.name: layout.dtype for layout in self.layouts}
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -65,7 +79,7 @@ class Subject:
     @cached_property
     def resolved(self) -> Fusion:
         """The same maths, as the generator takes it."""
-        fusion = self.resolver.resolve(self.fusion)
+        fusion = self.resolver.resolve(self.fusion, self.dtypes)
         collapsed = [t.name for t in self.layouts if t.name in fusion.summed and self._is_per_result(t)]
         return self.resolver.by_results(fusion, self.axis_sets[1:], collapsed) if collapsed else fusion
 

@@ -47,9 +47,13 @@ def _as_json(fusion: Fusion) -> str:
 
 
 def _untyped(value: Value) -> Value | None:
-    """As fusions from before integers were saved: constants are floats, and a minimum negates."""
+    """Without what releases spell differently, so that a winner outlives them. None of it bars a schedule."""
     if value.op == "reverse":
         return -value.args[0]
+    if value.op == "floating" or (value.op == "cast" and value.detail in ("float32", "float64")):
+        return value.args[0]
+    if value.op == "cast":
+        return value.args[0].to(value.detail)
     return constant(float(value.detail)) if value.op == "constant" else None
 
 

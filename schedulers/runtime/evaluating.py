@@ -13,7 +13,7 @@ from schedulers.ir.graph import walk
 from schedulers.ir.pointwise import POINTWISE
 from schedulers.ir.reducers import EXPONENTIALS, PRODUCT, SUM, WELFORD, Reducer
 from schedulers.ir.types import FLOATS, WHOLE, Types
-from schedulers.ir.value import SHARE, Value, index_axes
+from schedulers.ir.value import OVERFLOWS, SHARE, Value, index_axes, overflows
 from schedulers.planning.resolving import broadcast_shapes
 
 Dims = tuple[int, ...]
@@ -129,9 +129,13 @@ class Evaluator:
             result = POINTWISE[value.op].reference(*taken)
             return (self._as(result.to(getattr(torch, stored)) if "int" in stored else result, held),)
         narrow = getattr(torch, stored)
-        if stored in FLOAT8_ITEMSIZE:
-            taken[0] = taken[0].float().clamp(torch.finfo(narrow).min, torch.finfo(narrow).max)
-        return (self._as(taken[0].to(narrow), held),)
+        if stored not in FLOAT8_ITEMSIZE:
+            return (self._as(taken[0].to(narrow), held),)
+        given = taken[0].float()
+        result = self._as(given.clamp(torch.finfo(narrow).min, torch.finfo(narrow).max).to(narrow), held)
+        if overflows(value):
+            result = torch.where(given.abs() > OVERFLOWS[stored][0], given * taken[1], result)
+        return (result,)
 
     def _number(self, value: Value) -> Tensor:
         whole = self.types.stored[value] in (WHOLE, "int64")

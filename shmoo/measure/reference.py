@@ -38,6 +38,7 @@ def fill(
 ) -> None:
     """Writes float64 results into `outputs`, which may be only some of the fusion's."""
     evaluator = Evaluator(fusion, axis_sets, inputs, scalars, torch.float64, shape)
+    stored = {name: evaluator.types.stored[value] for name, value in fusion.outputs.items()}
     direct = [name for name in outputs if name not in fusion.summed]
     sums = [value for value in walk(fusion.outputs[name] for name in outputs) if is_second_sum(value)]
     parts: dict[Value, list[Tensor]] = {total: [] for total in sums}
@@ -47,7 +48,7 @@ def fill(
         piece = {axis: range(start, min(start + length, extent))} if length < extent else {}
         results = evaluator.run([*(fusion.outputs[name] for name in direct), *sums], piece, {})
         for name, result in zip(direct, results, strict=False):
-            _store(narrowed(outputs[name], piece), result)
+            _store(narrowed(outputs[name], piece), result, stored[name])
         for total, result in zip(sums, results[len(direct) :], strict=True):
             parts[total].append(result)
     totals = {
@@ -57,11 +58,12 @@ def fill(
         for total, each in parts.items()
     }
     for name in outputs.keys() - direct:
-        _store(outputs[name], evaluator.run([fusion.outputs[name]], {}, totals)[0])
+        _store(outputs[name], evaluator.run([fusion.outputs[name]], {}, totals)[0], stored[name])
 
 
-def _store(output: Tensor, result: Tensor) -> None:
-    if output.is_floating_point() and output.element_size() == 1:
+def _store(output: Tensor, result: Tensor, dtype: str) -> None:
+    """A float8 output saturates, unless the value has that type already."""
+    if output.is_floating_point() and output.element_size() == 1 and str(output.dtype) != f"torch.{dtype}":
         result = result.float().clamp(torch.finfo(output.dtype).min, torch.finfo(output.dtype).max)
     output.copy_(result)
 

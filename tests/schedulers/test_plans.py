@@ -102,7 +102,7 @@ def test_each_pointwise_op_is_torchs():
     fusion = Fusion("all", **{f"y{n}": value for n, value in enumerate(results(a, b, where))})
     own = plan(fusion, {"a": left, "b": right}, 1).run(a=left, b=right)
     for result, expected in zip(own.values(), results(left, right, torch.where), strict=True):
-        torch.testing.assert_close(result, expected.float(), equal_nan=True, rtol=1e-5, atol=1e-6)
+        torch.testing.assert_close(result, expected, equal_nan=True, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,11 @@ from random import Random
 import pytest
 import torch
 
-from schedulers import Fusion, index, plan, rand, scalar, tensor, where
+from schedulers import Fusion, index, rand, scalar, tensor, where
 from schedulers.ir import saving
 from shmoo.measure import reference
 from tests.conftest import DEVICE
+from tests.schedulers.fusions import plan_as_written
 from tests.schedulers.support import CARD, assert_close
 from tests.schedulers.test_random_params import EXAMPLES, quick_params
 from tests.strategies import random_params
@@ -97,8 +98,8 @@ def random_plan(seed, choose=quick_params):
         if name in fusion.inputs
     }
     options = {"second_dims": sets or None, "device": CARD}
-    params = choose(random, plan(fusion, tensors, dims, **options).problem, CARD)
-    return plan(fusion, tensors, dims, params=params, **options), tensors
+    params = choose(random, plan_as_written(fusion, tensors, dims, **options).problem, CARD)
+    return plan_as_written(fusion, tensors, dims, params=params, **options), tensors
 
 
 def check(seed, choose=quick_params):

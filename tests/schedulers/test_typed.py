@@ -14,6 +14,7 @@ from schedulers.ir.value import Value
 from shmoo import Size
 from shmoo.workload import Workload
 from tests.conftest import DEVICE, HAS_GPU
+from tests.schedulers.fusions import plan_as_written
 from tests.schedulers.support import CARD, assert_close, randn
 
 x, w, i = tensor("x"), tensor("w"), tensor("i")
@@ -67,7 +68,7 @@ def test_integer_results_are_exact():
     assert run(i + i, i=on_device([[100, -100]], torch.int8)).tolist() == [[-56, 56]]
 
 
-def test_bools_add_up_as_int64_and_a_comparison_of_floats_as_floats():
+def test_bools_and_comparisons_add_up_as_int64():
     flags, data = on_device([[True, False, True]]), on_device([[1.0, -1.0, 2.0]], torch.float16)
     results = [run(v, i=flags) for v in (i.sum(), i.any(), i.all(), ~i)]
     results += [run(v, x=data) for v in ((x > 0).sum(), x > 0, (x > 0).to(torch.bool))]
@@ -76,8 +77,8 @@ def test_bools_add_up_as_int64_and_a_comparison_of_floats_as_floats():
         ("bool", [True]),
         ("bool", [False]),
         ("bool", [False, True, False]),
-        ("float16", [2]),
-        ("float16", [1, 0, 1]),
+        ("int64", [2]),
+        ("bool", [True, False, True]),
         ("bool", [True, False, True]),
     ]
 
@@ -239,8 +240,8 @@ def test_second_sums_over_some_kept_axes_in_several_entrances(order, sets, pins)
 def test_narrow_rows_are_prefetched_within_their_tensor():
     data = randn(40, 7, dtype=torch.float16)
     pins = {"second_dims": 0, "num_warps": 1, "entrances": 3, "persistent": True, "num_stages": 2}
-    assert "prefetch(" in plan(Fusion("f", y=x.softmax().sum(1)), {"x": data}, 1, **pins).source
-    assert_close(run(x.softmax().sum(1), 1, pins, x=data), data.double().softmax(1).sum(0, True))
+    assert "prefetch(" in plan(Fusion("f", y=x.softmax().sum(axis_set=1)), {"x": data}, 1, **pins).source
+    assert_close(run(x.softmax().sum(axis_set=1), 1, pins, x=data), data.double().softmax(1).sum(0, True))
 
 
 @pytest.mark.parametrize(
@@ -271,7 +272,7 @@ def test_a_sum_that_becomes_a_product_does_not_wrap(dtype, number):
     tensors = {"x": randn(2, 9), "i": on_device([[number], [3]], dtype)}
     hot = where(index(1).eq(i), i + 1, i).sum()
     fusion = Fusion("f", y=x - x.mean(), total=i.sum(axis_set=1), hot=hot)
-    results = plan(fusion, tensors, 1, second_dims=(0, 1)).run(**tensors)
+    results = plan_as_written(fusion, tensors, 1, second_dims=(0, 1)).run(**tensors)
     assert results["total"].tolist() == [[9 * (number + 3)]]
     assert results["hot"].tolist() == [[9 * number], [28]]
 

@@ -73,7 +73,10 @@ class Mailbox(WordExchange):
             word = f"collect({_address(number, 'slot')}, wanted, tag, 1)"
             self._unpack(write, state, names, "", f"tl.sum({word}, {axis})")
         write(
-            *(f"{counter} = tl.full(({tile},), reduce_size, {state.acc})" for counter in self._implied(state))
+            *(
+                f"{counter} = tl.full(({tile},), reduce_size, {state.dtype(counter)})"
+                for counter in self._implied(state)
+            )
         )
 
     def _locate_relayed(self, write: Writer, keep: str, in_range: str, lanes: int, axis: int) -> None:

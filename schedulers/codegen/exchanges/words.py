@@ -114,7 +114,7 @@ class WordExchange(Exchange):
         for counter in self._implied(state):
             write(
                 f"counted = full_steps * {height} + tl.minimum(tl.maximum({rest}, 0), {height})",
-                f"{counter}_each = tl.where(awaited, {counted}, 0).to({state.acc})",
+                f"{counter}_each = tl.where(awaited, {counted}, 0).to({state.dtype(counter)})",
             )
 
     def _words(self, state: StageState) -> list[tuple[int, list[str]]]:
