@@ -9,13 +9,14 @@ import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import sympy
 import torch
 from torch import Tensor, fx
-from torch._dynamo import device_interface
+from torch._dynamo import config as dynamo_config
+from torch._dynamo import device_interface, pgo
 from torch._dynamo import utils as dynamo_utils
 from torch._functorch import config as functorch_config
 from torch._inductor import config
@@ -41,6 +42,8 @@ MEMORY_BYTES, BUS_BITS, MOST_THREADS_PER_BLOCK = 80 << 30, 5120, 1024
 WIDEST_HEAD, ATTENTION_ALIGNMENT = 256, 8
 # torch prefers cuDNN's attention on Hopper and Blackwell, and its own before them.
 CUDNN_ATTENTION_MAJORS = (9, 10)
+# Dynamo's limit of 8 is for all backends together, and past it the later one would run eagerly.
+RECOMPILE_LIMIT = 64
 # A C++ class's table has two words before its methods. In torch's AcceleratorHooksInterface.h,
 # `hasPrimaryContext` follows the two forms of the destructor, `isBuilt` and `isAvailable`.
 TABLE_HEADER, HAS_CONTEXT_SLOT, TABLE_WORDS = 2, 4, 128
@@ -56,6 +59,9 @@ class Guessing(FakeTensorMode):
         super().__init__(allow_non_fake_inputs=True)
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is aten._grouped_mm.default and args[0].dtype == torch.float32:
+            with self:  # the real op takes fp32, and torch's fake one does not
+                return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs or {}).float()
         try:
             return super().dispatch(func, types, args, kwargs or {})
         except (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException):
@@ -86,6 +92,12 @@ def let_vary(tensor: Tensor, dims: Sequence[int]) -> None:
     """torch.compile treats these dimensions as it would after seeing them change."""
     for dim in dims:
         torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def forget_varying_sizes() -> None:
+    """Code that one backend has compiled is new to the next: no size has varied, nor a limit been met."""
+    pgo.reset_code_state()
+    cast(Any, dynamo_config).recompile_limit = RECOMPILE_LIMIT
 
 
 @contextmanager
@@ -137,7 +149,7 @@ def _with_a_context() -> Iterator[None]:
 def _forget_the_card() -> None:
     device_interface.caching_worker_device_properties.clear()
     for remembered in (DeviceProperties.create, _triton.has_triton):
-        remembered.cache_clear()  # type: ignore[attr-defined]
+        remembered.cache_clear()
 
 
 def _answer(value: Any) -> Callable[..., Any]:

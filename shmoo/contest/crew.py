@@ -1,6 +1,7 @@
 """The workers of a contest. They compile side by side, and are then timed one at a time on a quiet GPU."""
 
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -38,6 +39,8 @@ class Crew:
         self.folder = folder
         """For files that last as long as the contest."""
         self.gpu_lock = str(folder / "gpu.lock")
+        self.turn = threading.Lock()
+        """Held for an entry while it is measured, so that only one at a time has all that memory."""
         devices = discover_devices(launcher) if on_gpu else [""]
         if not devices:
             raise ValueError("a benchmark needs a GPU, and none is visible")

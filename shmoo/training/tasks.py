@@ -124,14 +124,7 @@ def step_ms() -> float | None:
     if trainer.recipe.device != "cuda":
         return None
     steps = clamp(int(TURN_MS / _side.last_step_ms), FEWEST_STEPS, MOST_STEPS)
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    trainer.step()  # takes the switch from the other side's process, and hides the next launch
-    start.record()
-    for _ in range(steps):
-        trainer.step()
-    end.record()
-    end.synchronize()
-    _side.last_step_ms = float(start.elapsed_time(end)) / steps
+    _side.last_step_ms = working.mean_ms(trainer.step, steps)
     return _side.last_step_ms
 
 

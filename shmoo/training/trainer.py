@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shmoo.contest.working import release
-from shmoo.measure.garbage import collector_paused
+from shmoo.contest.working import captured, release, stop_dropout
 from shmoo.training.models import subject_of
 from shmoo.training.recipe import Recipe
 
@@ -19,8 +18,6 @@ MOMENTUM = 0.9
 LOSS_SCALE = 256.0
 # timm zeroes the last gain of a residual branch, which would zero the gradients that are to be checked.
 BRANCH_GAIN = 0.25
-# Where the layers of torch, timm and diffusers keep a probability of dropping something.
-DROP_RATES = ("p", "drop_prob", "dropout_prob")
 # A language model's logits and gradients take gigabytes, and a sample tells their error as well.
 MOST_CHECKED = 1 << 23
 
@@ -93,11 +90,8 @@ class Trainer:
         """From now on a step is one CUDA graph. Returns the most bytes of tensors that a step holds."""
         self._compute()  # the optimizer's first step is unlike the rest
         self._drop_step()
-        graph = torch.cuda.CUDAGraph()
         torch.cuda.reset_peak_memory_stats()
-        with collector_paused(), torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-            self._compute()
-        self._graph = graph
+        self._graph = captured(self._compute)
         return torch.cuda.max_memory_allocated()
 
     def restart(self) -> None:
@@ -132,11 +126,8 @@ class Trainer:
 
 
 def _make_checkable(model: torch.nn.Module) -> None:
-    """Turns dropout off, since eager and compiled steps would drop other elements, and opens every branch."""
-    for module in model.modules():
-        for name in DROP_RATES:
-            if hasattr(module, name) and (name != "p" or "Dropout" in type(module).__name__):
-                setattr(module, name, 0.0)
+    """Turns dropout off, and opens every branch."""
+    stop_dropout(model)
     for name, parameter in model.named_parameters():
         if name.endswith("weight") and parameter.dim() == 1 and not parameter.any():
             torch.nn.init.constant_(parameter, BRANCH_GAIN)

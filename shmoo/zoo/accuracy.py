@@ -15,9 +15,9 @@ LEAST_ERROR = 1e-5
 class Worst(NamedTuple):
     group: str
     ratio: float
-    """Our error in that group over stock's."""
+    """Our error over stock's, in the whole group or in one tensor."""
     tensor: str
-    """The one that adds most to that."""
+    """The group's worst."""
     fused: float
     stock: float
 
@@ -33,12 +33,18 @@ def _of_group(errors: Iterable[float | None]) -> float:
 
 
 def worst(fused: Errors, stock: Errors) -> Worst | None:
-    """The group in which we compare worst. Tensors that are not finite in stock either are left out."""
+    """The group or the tensor in which we compare worst. Those that are not finite in stock are left out."""
     found = []
     for group in sorted(fused.keys() & stock.keys()):
         theirs = {name: _number(error) for name, error in stock[group].items() if isfinite(_number(error))}
         if ours := {name: _number(fused[group].get(name)) for name in theirs}:
-            own, other = _of_group(ours.values()), _of_group(theirs.values())
-            tensor = max((ours[name] - theirs[name], name) for name in ours)[1]
-            found.append(Worst(group, max(own, LEAST_ERROR) / max(other, LEAST_ERROR), tensor, own, other))
+            usual = _of_group(theirs.values())
+            # Stock may be all but exact in one tensor by luck, so there it counts as no better than usual.
+            singles = [_compared(group, name, ours[name], max(theirs[name], usual)) for name in sorted(ours)]
+            single = max(singles, key=lambda each: each.ratio)
+            found += [single, _compared(group, single.tensor, _of_group(ours.values()), usual)]
     return max(found, key=lambda each: each.ratio, default=None)
+
+
+def _compared(group: str, tensor: str, fused: float, stock: float) -> Worst:
+    return Worst(group, max(fused, LEAST_ERROR) / max(stock, LEAST_ERROR), tensor, fused, stock)

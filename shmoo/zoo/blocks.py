@@ -91,7 +91,7 @@ def neighbours(root: Call, is_whole: bool) -> list[list[Call]]:
             plain.append(row[first : second + 1])
     singles = [[call] for call in row if is_block(call)]
     # A model that stopped early may have shown only its stem.
-    return pairs or singles or (plain if is_whole else [])
+    return pairs or (singles or plain if is_whole else [])
 
 
 def found_again(root: Call, calls: list[Call]) -> list[Call]:

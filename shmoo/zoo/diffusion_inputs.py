@@ -18,7 +18,7 @@ TEXT_WIDTHS = re.compile(r"(cross|joint)_attention_dim|caption_channels|(text|ca
 
 def guesses(model: Any) -> list[Callable[[int, int], dict[str, Any]]]:
     config = model.config
-    channels = config.get("in_channels") or config.get("num_channels") or 3
+    channels = config.get("in_channels") or 3
     side = config.get("sample_size") if isinstance(config.get("sample_size"), int) else LATENT_SIDE
     side = IMAGE_SIDE if hasattr(model, "encode") else side
     shapes = [
@@ -42,11 +42,15 @@ def _inputs(model: Any, shape: tuple[int, ...], width: int, side: int, batch: in
     places = torch.zeros(side * side, axes)
     places[:, 1:3] = torch.cartesian_prod(torch.arange(side), torch.arange(side))
     text, sizes = _unknown(batch, TEXT_TOKENS, width), torch.full((batch, 2), float(IMAGE_SIDE))
-    time, mask = torch.full((batch,), TIMESTEP), torch.ones(batch, TEXT_TOKENS, dtype=torch.long)
+    time, mask = torch.full((batch,), TIMESTEP), torch.ones(batch, TEXT_TOKENS, dtype=torch.bool)
     # Models need these though they have defaults.
     usual = {
         "timestep": time,
         "encoder_hidden_states": text,
+        "encoder_attention_mask": mask,
+        "num_frames": 1,
+        "height": side,
+        "width": side,
         "pooled_projections": _unknown(batch, config.get("pooled_projection_dim") or width),
         "img_ids": places,
         "txt_ids": torch.zeros(TEXT_TOKENS, axes),

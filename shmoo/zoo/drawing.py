@@ -64,7 +64,7 @@ def _dice(seed: int, name: str, what: str) -> Random:
 def draw(name: str, seed: int, fixed: Mapping[str, Any]) -> Draw:
     """`fixed` has the settings that are not left to the seed."""
     choices = CHOICES | {"batch": BATCHES[name.partition("/")[0]], "length": LENGTHS}
-    drawn = {what: _dice(seed, name, what).choice(values) for what, values in choices.items()}
+    drawn: dict[str, Any] = {what: _dice(seed, name, what).choice(values) for what, values in choices.items()}
     return Draw(name, seed, **drawn | dict(fixed))
 
 

@@ -15,13 +15,14 @@ from shmoo.zoo import diffusion_inputs
 from shmoo.zoo.drawing import DIFFUSERS, TIMM, TRANSFORMERS, Draw
 
 LANGUAGE_TASKS = ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM")
+PICTURE_TASKS = re.compile(r"AUTO_\w*(IMAGE|INPAINT|VIDEO)_PIPELINES_MAPPING")
 DIFFUSION_PARTS = ("unet", "vae", "transformer")
 # Enough to reach every kind of layer in a hybrid model, which may have attention only in every eighth.
 MOST_LAYERS = 8
 LAYER_COUNTS = re.compile(r"(num_hidden_|num_|n_|num_decoder_|encoder_|decoder_)layers?")
 EXPERT_COUNTS = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts")
-# A router that chooses in 8 groups needs two experts in each.
-FEWEST_EXPERTS = 16
+# A router keeps twice as many experts as it chooses, and two in each of its groups.
+EXPERT_CHOICES = re.compile(r".*(experts_per_tok|top_?k).*|n_group")
 
 Inputs = Callable[[int, int], dict[str, Any]]
 """From a batch and a length to the arguments of the model's `forward`, by name."""
@@ -67,7 +68,7 @@ def build(draw: Draw, name: str, shallow: bool, expert_share: float) -> Built:
     _trim(config, shallow, expert_share)
     kind = getattr(library, name)
     if not isinstance(config, kind.config_class or object):  # the text model of one that also takes images
-        config = config.get_text_config()
+        config = next((part for part in vars(config).values() if isinstance(part, kind.config_class)), config)
     model = kind(config)
     positions = getattr(config.get_text_config(), "max_position_embeddings", None)
     longest = positions if isinstance(positions, int) and positions > 0 else None
@@ -90,7 +91,8 @@ def _language_families() -> list[str]:
 def _diffusion_families() -> Iterator[str]:
     """The main models are in the pipelines that `AutoPipelineForText2Image` and its like choose from."""
     library = import_module("diffusers")
-    for task in import_module("diffusers.pipelines.auto_pipeline").SUPPORTED_TASKS_MAPPINGS:
+    tables = vars(import_module("diffusers.pipelines.auto_pipeline"))
+    for task in [table for name, table in tables.items() if PICTURE_TASKS.fullmatch(name)]:
         for pipeline in task.values():
             for name, part in inspect.signature(pipeline.__init__).parameters.items():
                 for kind in get_args(part.annotation) or [part.annotation]:
@@ -105,8 +107,10 @@ def _trim(config: Any, shallow: bool, expert_share: float) -> None:
             _trim(value, shallow, expert_share)
         elif type(value) is not int:
             continue
-        elif EXPERT_COUNTS.fullmatch(name) and value > FEWEST_EXPERTS:
-            setattr(config, name, max(FEWEST_EXPERTS, int(value * expert_share)))
+        elif EXPERT_COUNTS.fullmatch(name) and expert_share < 1:
+            counts = [n for other, n in vars(config).items() if EXPERT_CHOICES.fullmatch(other)]
+            fewest = 2 * max([n for n in counts if type(n) is int and n < value] or [value])
+            setattr(config, name, min(value, max(fewest, int(value * expert_share))))
         elif LAYER_COUNTS.fullmatch(name) and shallow and value > MOST_LAYERS:
             setattr(config, name, MOST_LAYERS)
             for other, for_each_layer in list(vars(config).items()):

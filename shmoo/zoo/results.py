@@ -117,7 +117,7 @@ class SliceResult:
         return self.worst and self.worst.ratio
 
     def to_dict(self) -> dict[str, Any]:
-        record = {"name": self.name} | {name: getattr(self, name) for name in RATIOS}
+        record: dict[str, Any] = {"name": self.name} | {name: getattr(self, name) for name in RATIOS}
         record |= {"worst": self.worst and self.worst._asdict()} | asdict(self)
         for name, side in (("stock", self.stock), ("fused", self.fused)):
             record[name] |= {"time_us": side.time_us, "outside_us": side.outside_us}

@@ -6,17 +6,18 @@ keep their values, which a slice needs, and which the model's own code may look 
 
 from collections import Counter
 from collections.abc import Collection
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, wraps
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from schedulers.torch_internals import AUTOCAST_TO_FP32
-from schedulers.torch_internals.absent_gpu import Guessing
+from schedulers.torch_internals.absent_gpu import Guessing, is_fake
 from shmoo.zoo.drawing import Draw
 from shmoo.zoo.nesting import mapped, tensors_in
 
@@ -24,6 +25,8 @@ from shmoo.zoo.nesting import mapped, tensors_in
 MOST_REAL_ELEMENTS = 1 << 15
 # Tables and masks come from the other factories, and may be larger. Past this they are weights too.
 MOST_TABLE_ELEMENTS = 1 << 26
+# Masks and tables come first in a run. What goes on past this is a recurrent layer's state.
+MOST_ELEMENTS_IN_A_RUN = 1 << 28
 FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.randn, torch.rand)
 # An ordinary layer has about 100. More than this is a loop over the sequence, which torch.compile unrolls.
 MOST_LAYER_OPS = 500
@@ -80,12 +83,16 @@ class _Reached(BaseException):
 class _Watching(TorchFunctionMode):
     """Counts ops and bytes. It also widens what autocast widens on a GPU, and not on the CPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, faking: Guessing) -> None:
+        self._faking, self._elements_left = faking, MOST_ELEMENTS_IN_A_RUN
         self.ops = self.bytes = 0
         self.most_ops: int | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        is_cheap = name == "__get__" or self._affords(_real_elements(func, args, kwargs))
+        with nullcontext() if is_cheap else self._faking:
+            result = func(*args, **kwargs)
         if not isinstance(result, Tensor) or name == "__get__":
             return result
         self.ops += 1
@@ -93,17 +100,32 @@ class _Watching(TorchFunctionMode):
             raise TooManyOps
         if name in AUTOCAST_TO_FP32 and result.dtype == torch.bfloat16 and torch.is_autocast_enabled("cpu"):
             result = result.float()
-        sources = [tensor.untyped_storage() for tensor in tensors_in(args[:1]) if _has_storage(tensor)]
-        if _has_storage(result) and not any(result.untyped_storage() is source for source in sources):
-            self.bytes += result.numel() * result.element_size()
+        # A tensor inside `torch.vmap`, with which some models make their masks, has no storage.
+        with suppress(NotImplementedError):
+            self.bytes += 0 if _is_view(result, args) else result.numel() * result.element_size()
         return result
 
+    def _affords(self, elements: int) -> bool:
+        if elements > max(MOST_REAL_ELEMENTS, min(MOST_TABLE_ELEMENTS, self._elements_left)):
+            return False
+        self._elements_left -= elements
+        return True
 
-def _has_storage(tensor: Tensor) -> bool:
-    """One inside `torch.vmap`, with which some models make their masks, has none."""
-    with suppress(NotImplementedError):
-        return tensor.untyped_storage() is not None
-    return False
+
+def _real_elements(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
+    """For how many elements the op would work out real values."""
+    tensors = tensors_in((args, kwargs))
+    if any(map(is_fake, tensors)) or not (tensors or func in FACTORIES):
+        return 0
+    with suppress(Exception):  # such as an op that needs the values
+        args, kwargs = mapped((args, kwargs), Tensor, lambda tensor: tensor.detach().to("meta"))
+        result = func(*args, **kwargs | ({} if tensors else {"device": "meta"}))
+        return sum(made.numel() for made in tensors_in(result) if not _is_view(made, args))
+    return 0
+
+
+def _is_view(result: Tensor, args: Any) -> bool:
+    return any(result.untyped_storage() is source.untyped_storage() for source in tensors_in(args[:1]))
 
 
 class Sketch:
@@ -127,7 +149,8 @@ class Sketch:
         dtype = torch.bfloat16 if self._draw.precision == "bf16" and follows_precision else tensor.dtype
         is_turned = self._draw.layout == "channels-last" and tensor.dim() == 4
         layout = torch.channels_last if is_turned else torch.contiguous_format
-        if not tensor.is_meta:
+        is_large_weight = isinstance(tensor, nn.Parameter) and tensor.numel() > MOST_REAL_ELEMENTS
+        if not (tensor.is_meta or is_large_weight):
             return tensor.detach().to(dtype, memory_format=layout)
         with self._faking:
             return torch.empty(tensor.shape, dtype=dtype, memory_format=layout)
@@ -139,33 +162,35 @@ class Sketch:
 
         Raises `TooManyOps` if one of the modules in `short` has too many.
         """
-        watching, counts = _Watching(), Counter[str]()
+        watching, counts = _Watching(self._faking), Counter[str]()
         stack = [Call("", 0, self.model, ((), {}))]
 
-        def enter(path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        def recorded(path: str, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
             # A copy, since a model may add to a list that it has passed.
             call = Call(path, counts[path], module, mapped((args, kwargs), Tensor, lambda tensor: tensor))
             counts[path] += 1
-            call.made_bytes = -watching.bytes
             stack[-1].inner.append(call)
             stack.append(call)
+            bytes_before, limit_before = watching.bytes, watching.most_ops
             if module in short:
                 watching.most_ops = watching.ops + MOST_LAYER_OPS
-
-        def leave(module: nn.Module, args: Any, result: Any) -> None:
-            call = stack.pop()
+            try:
+                result = forward(*args, **kwargs)
+            finally:
+                stack.pop()
+                watching.most_ops = limit_before
             call.result, call.is_finished = tensors_in(result), True
-            call.made_bytes += watching.bytes
-            if module in short:
-                watching.most_ops = None
+            call.made_bytes = watching.bytes - bytes_before
             if call.key == until:
                 raise _Reached
+            return result
 
         inputs = mapped(inputs, Tensor, lambda tensor: self._converted(tensor, tensor.is_meta))
         with ExitStack() as undo:
             for path, module in list(self.model.named_modules())[1:]:
-                undo.enter_context(module.register_forward_pre_hook(partial(enter, path), with_kwargs=True))
-                undo.enter_context(module.register_forward_hook(leave))
+                # Hooks would miss the models that call a layer's `forward` themselves.
+                watched = wraps(module.forward)(partial(recorded, path, module, module.forward))
+                undo.enter_context(patch.object(module, "forward", watched))
             undo.enter_context(torch.set_grad_enabled(self._draw.trains))
             undo.enter_context(torch.autocast("cpu", torch.bfloat16, self._draw.precision == "autocast"))
             try:

@@ -70,16 +70,19 @@ class Slice(nn.Module):
 
 
 class Specimen:
-    """The same draw gives the same values in every process."""
+    """The same draw gives the same values in every process. With `exact`, they are in fp32 and stay so."""
 
-    def __init__(self, cut: Cut, device: str) -> None:
-        self.draw, self.device = cut.draw, device
+    def __init__(self, cut: Cut, device: str, exact: bool = False) -> None:
+        self.draw, self.device, self._exact = cut.draw, device, exact
+        self._paths = [call.path for call in cut.runs[0]]
         torch.manual_seed(cut.draw.seed)
         sketched = Slice(cut.runs[0])
         held = [[*m.parameters(False), *m.buffers(False), *tensors_in(vars(m))] for m in sketched.modules()]
         tensors = {id(tensor): tensor for own in held for tensor in own}
         copies: dict[int, Any] = {key: self._weight(tensor) for key, tensor in tensors.items()}
         self.module = deepcopy(sketched, copies).train(cut.draw.trains)
+        self._initial = [buffer.clone() for buffer in self.module.buffers()]
+        self._buffers = list(self.module.buffers())
         self.inputs = [mapped(_inputs_of(calls), Tensor, self._input) for calls in cut.runs]
         """For each size."""
         for first, second in zip(self.inputs[0], self.inputs[-1], strict=False):
@@ -87,9 +90,20 @@ class Specimen:
                 sizes = enumerate(zip(first.shape, second.shape, strict=False))
                 let_vary(first, [dim for dim, (one, other) in sizes if one != other])
 
+    def path_of(self, name: str) -> str:
+        """The model's name for one of the module's weights."""
+        owner, number, rest = name.split(".", 2)
+        return f"{self._paths[int(number)]}.{rest}" if owner == "blocks" else name
+
+    def restart(self) -> None:
+        """Undoes what steps did to the buffers."""
+        for buffer, initial in zip(self._buffers, self._initial, strict=True):
+            if not torch.equal(buffer, initial):  # some are expanded, and cannot be written
+                buffer.copy_(initial)
+
     def call(self, forward: Callable[..., list[Tensor]], inputs: Sequence[Any]) -> list[Tensor]:
         """`forward` is the module, compiled or not."""
-        mixed = self.draw.precision == "autocast"
+        mixed = self.draw.precision == "autocast" and not self._exact
         with (
             torch.set_grad_enabled(self.draw.trains),
             torch.autocast(self.device, torch.bfloat16, enabled=mixed, cache_enabled=False),
@@ -97,13 +111,17 @@ class Specimen:
             return forward(*inputs)
 
     def _input(self, sketched: Tensor) -> Tensor:
-        return self._placed(sketched, spread=1.0).requires_grad_(sketched.requires_grad and self.draw.trains)
+        tensor = self._widened(self._placed(sketched, spread=1.0))
+        return tensor.requires_grad_(sketched.requires_grad and self.draw.trains)
+
+    def _widened(self, tensor: Tensor) -> Tensor:
+        return tensor.float() if self._exact and tensor.dtype == torch.bfloat16 else tensor
 
     def _weight(self, sketched: Tensor) -> Tensor:
         fan_in = sketched.numel() // len(sketched) if sketched.dim() > 1 and sketched.numel() else 1
         weight = self._placed(sketched, spread=fan_in**-0.5)
         if not isinstance(sketched, nn.Parameter):
-            return weight
+            return self._widened(weight)
         if (
             not is_fake(weight)
             and weight.is_floating_point()
@@ -111,7 +129,7 @@ class Specimen:
             and weight.min() == weight.max()
         ):
             weight += WEIGHT_NOISE * fan_in**-0.5 * torch.randn_like(weight)
-        return nn.Parameter(weight, sketched.requires_grad)
+        return nn.Parameter(self._widened(weight), sketched.requires_grad)
 
     def _placed(self, sketched: Tensor, spread: float) -> Tensor:
         """With the same strides, and the same values where those are known."""

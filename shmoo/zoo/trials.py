@@ -7,12 +7,12 @@ from typing import Any
 from heuristics import Device
 from shmoo.contest.crew import NOT_THE_TASKS_FAULT, Crew, Failed
 from shmoo.contest.runner import Crowded
-from shmoo.contest.sides import FUSED, STOCK
+from shmoo.contest.sides import FUSED, SIDES, STOCK
 from shmoo.pool.worker import Worker
 from shmoo.zoo import results
 from shmoo.zoo.accuracy import MOST_ERROR_RATIO
 from shmoo.zoo.drawing import Draw
-from shmoo.zoo.results import Fitted, SliceResult
+from shmoo.zoo.results import Fitted, Side, SliceResult
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Trial:
         self._method, self._crew, self._worker, self._alone = method, crew, worker, alone
         self._result, self._draw = SliceResult(draw), asdict(draw)
         self._failure = ""
+        self._sides: dict[str, Side] = {STOCK: self._result.stock, FUSED: self._result.fused}
 
     def run(self) -> SliceResult:
         start, result = time.monotonic(), self._result
@@ -47,10 +48,12 @@ class Trial:
 
     def _call(self, what: str, task: str, **arguments: Any) -> Any:
         """None if it fails, and then `_failure` says why."""
+        self._failure = ""
         try:
             return self._crew.call(self._worker, what, f"shmoo.zoo.{task}", **arguments)
         except Failed as failure:
             if failure.status in NOT_THE_TASKS_FAULT:
+                self._worker.stop()  # it may hold a slice on the GPU
                 raise
             if failure.status == "out_of_memory" and not self._alone:
                 raise Crowded from failure
@@ -73,7 +76,81 @@ class Trial:
             result.plans = [Fitted(**plan) for plan in plans]
 
     def _compare(self) -> None:
-        raise NotImplementedError
+        if self._build_both():
+            with self._crew.turn:
+                is_timed = self._check() and self._method.device == "cuda" and self._time()
+            if is_timed:
+                self._profile()
+        if self._failure:  # it may have left a capture open, or memory in use
+            self._worker.stop()
+        else:
+            self._call("ending", "measuring:end")
+
+    def _begin(self) -> bool:
+        how = {"device": self._method.device, "force": self._method.force, "gpu_lock": self._crew.gpu_lock}
+        card = self._call("making the weights", "measuring:begin", draw=self._draw, **how)
+        self._result.card = card or self._result.card
+        return card is not None
+
+    def _build(self, side: str) -> bool:
+        if found := self._call("compiling and running", "measuring:build", side=side):
+            self._sides[side].compile_seconds = found["compile_seconds"]
+            self._result.decisions += found["decisions"]
+        return found is not None
+
+    def _build_both(self) -> bool:
+        """Ours goes first, so that whatever a process keeps from one compile to the next helps stock."""
+        result = self._result
+        is_built = self._begin() and self._build(FUSED)
+        if not is_built:
+            result.failure = self._failure
+        if not ((is_built or self._begin()) and self._build(STOCK)):
+            result.stock_failure = self._failure
+        return not (result.failure or result.stock_failure)
+
+    def _measured(self, what: str, task: str, **arguments: Any) -> Any:
+        """Both sides have run by now. A failure counts as ours, and keeps the figures that came before it."""
+        found = self._call(what, f"measuring:{task}", **arguments)
+        self._result.failure = self._failure or None
+        return found
+
+    def _check(self) -> bool:
+        if (found := self._measured("checking", "check")) is None:
+            return False
+        for side in SIDES:
+            self._sides[side].errors = found["errors"][side]
+        if self._result.worst is None:
+            self._result.notes.append(f"not checked, since {found['note'] or 'no result is finite in stock'}")
+        return True
+
+    def _time(self) -> bool:
+        if (found := self._measured("measuring memory", "survey")) is None:
+            return False
+        for side in SIDES:
+            self._sides[side].peak_bytes = found["peak_bytes"][side]
+        if found["can_capture"]:
+            self._call("capturing stock's CUDA graph", "measuring:capture", side=STOCK)
+            if self._failure:
+                self._note_failure("not timed")
+                return False
+            self._measured("capturing our CUDA graph", "capture", side=FUSED)
+        else:
+            self._result.notes.append("timed without CUDA graphs, since it waits for the GPU")
+        if self._failure or (rounds := self._measured("timing", "rounds_us")) is None:
+            return False
+        for side in SIDES:
+            self._sides[side].rounds_us = rounds[side]
+        return True
+
+    def _profile(self) -> None:
+        if (kernels := self._call("profiling", "measuring:kernels_us")) is None:
+            self._note_failure("no profile")  # some hosts allow no profiler
+            return
+        for side in SIDES:
+            self._sides[side].kernels_us = kernels[side]
+
+    def _note_failure(self, consequence: str) -> None:
+        self._result.notes.append(f"{consequence}, after a failure in {self._failure.splitlines()[0]}")
 
 
 def _status(result: SliceResult) -> str:
