@@ -1,1 +1,1 @@
-"""From a fusion, a problem and params to Triton source. Only `intrinsics` imports Triton."""
+"""From a fusion, a problem and params to Triton source. Only `device_library` imports Triton."""

@@ -1,229 +1,191 @@
-"""A whole kernel: the passes of a fusion in order, with an exchange after each reduction."""
+"""The order of a kernel's parts: the passes of a fusion, with an exchange after each reduction."""
 
-from heuristics.model.resources import loads_ahead, prefetches, triton_pipelines
-from schedulers.codegen.exchanges.counted import CountedExchange
-from schedulers.codegen.exchanges.exchange import Exchange
-from schedulers.codegen.expressions import Expressions
-from schedulers.codegen.indexing import Indexing
+from collections.abc import Sequence
+
+from schedulers.codegen.choices import Choices
+from schedulers.codegen.kernel_ir import Function, Statement
+from schedulers.codegen.maths.expressions import Expressions
+from schedulers.codegen.maths.state import StageState
+from schedulers.codegen.outputs.results import Results
+from schedulers.codegen.outputs.second_sums import SumsAcross, SumsAlong, store_factored
 from schedulers.codegen.passes import Passes
-from schedulers.codegen.results import Results
-from schedulers.codegen.state import StageState
-from schedulers.codegen.summed import SumsAcross, SumsAlong, store_factored
-from schedulers.codegen.writer import Writer
+from schedulers.codegen.residency.residence import Residence
+from schedulers.codegen.signature import Size
 from schedulers.ir.factoring import factored_form
 from schedulers.ir.fusion import Fusion, summand
 from schedulers.ir.types import Types
 
 
-class KernelWriter:
-    """A kernel that waits for other blocks is written as phases, of which a launch runs FIRST to LAST.
+class Kernel:
+    """Calls each of the choices at its moment. It knows them only by what they have in common."""
 
-    So one source serves a cooperative launch, and a launch for each phase.
-    """
-
-    def __init__(
-        self, fusion: Fusion, dtypes: dict[str, str], indexing: Indexing, exchange: Exchange
-    ) -> None:
+    def __init__(self, fusion: Fusion, dtypes: dict[str, str], choices: Choices) -> None:
         """`fusion` is the main part of a `Split`, and `dtypes` has the type of each tensor and buffer."""
-        problem, types, free = indexing.problem, Types(fusion, dtypes), list[str]()
-        if fusion.summed and not problem.sums_across:
-            fusion, free = factored_form(fusion, types, {operand.name for operand in problem.tiled})
-            types = Types(fusion, dtypes)
-        self.fusion, self.indexing, self.exchange = fusion, indexing, exchange
-        self.geometry, self.params, self.wide = indexing.geometry, indexing.params, indexing.wide
-        self.write = Writer()
-        self.expressions = Expressions(fusion, types, indexing, self.write)
-        self.factored = {name: fusion.outputs[name] for name in free}
-        summed = {name: fusion.outputs[name] for name in fusion.summed if name not in free}
-        kind = SumsAcross if problem.sums_across else SumsAlong
-        self.sums = kind(self.expressions, summed) if summed else None
-        self.results = Results(fusion, dtypes, self.expressions, exchange.grouping)
-        self.passes = Passes(self.expressions, self.sums)
-        # What each phase computes: its pass, and at last the outputs that have one value for each result.
-        self.roots = [list(roots) for roots in self.passes.roots]
-        self.roots[-1] += self.results.in_columns.values()
-        self.roots[0] += [summand(total).args[1] for total in self.factored.values()]
-        self.roots[0] += [factor for stage in fusion.stages[:1] for node in stage for factor in node.args[1:]]
-        self.phased = self.geometry.exchange not in ("none", "last_arriver")
-        self.phases = len(fusion.stages) * exchange.phases_per_stage + 1 if self.phased else 1
-
-    def kernel(self, argument_groups: list[list[str]], overlapped: bool, finishing: list[str]) -> str:
-        """The last block to end runs the lines in `finishing`."""
-        write = self.write
-        self._begin("@triton.jit", [*argument_groups, ["FIRST: tl.constexpr", "LAST: tl.constexpr"]])
-        with write.block(")"):
-            write(*["await_predecessor()"] * overlapped)
-            self._locate_block()
-            self._block()
-            with write.block(self._in_phase(len(self.fusion.stages)) if finishing else None):
-                if finishing:
-                    write.section("The last block to end adds up the partial sums.")
-                    leader = "(tl.program_id(0) == 0) & (tl.program_id(1) == 0)"
-                    with write.block(f"if arrives_last(flags + last_flag, groups * splits, {leader})"):
-                        write(*finishing)
-        return write.text()
-
-    def function(self, argument_groups: list[list[str]]) -> str:
-        """For one block that does all the work, inside another kernel."""
-        self._begin("@device_function", argument_groups)
-        with self.write.block(")"):
-            self.write(f"group, groups = {self._one_split()}")
-            self._locate_lanes()
-            self._block()
-        return self.write.text()
-
-    def _begin(self, decorator: str, argument_groups: list[list[str]]) -> None:
-        for state in self.expressions.states:
-            state.define_merge(self.write)
-        self.write("", "", decorator, f"def {self.fusion.name}_kernel(")
-        self.write(*(f"    {', '.join(group)}," for group in argument_groups if group))
-
-    def _block(self) -> None:
-        write = self.write
-        write(*self.exchange.opening())
-        if self.sums:
-            self.sums.begin_block()
-        if self.passes.has_invariants:
-            # A row that is masked in a block's first tile is masked in all its others.
-            write(*self.indexing.result_lines("group"))
-            self.passes.load_invariant()
-        self.passes.prepare_copies()
-        prefetching = self.params.num_stages > 1 and prefetches(self.geometry.problem, self.params)
-        by_triton = self.params.persistent and triton_pipelines(self.geometry.problem, self.params)
-        stages = self.params.num_stages if by_triton else 1
-        looped = f"for tile in loop(group, tiles, groups, num_stages={stages})"
-        with write.block(looped if self.params.reentrant else None):
-            if prefetching:
-                self.passes.prefetch()
-            if loads_ahead(self.params):
-                # The same value, but the compiler no longer keeps each tile's offset from wave to wave.
-                write(f"span = (splits + (tile < 0).to(tl.int32)) * {self.geometry.reduce_tile}")
-            self._tile()
-        with write.block(self._in_phase(len(self.fusion.stages))):
-            if self.sums:
-                self.sums.end_block()
-            write(*self.exchange.closing())
-
-    def _place(self, axis: int) -> str:
-        cast = ".to(tl.int64)" if self.wide else ""
-        return f"tl.program_id({axis}){cast}, tl.num_programs({axis}){cast}"
-
-    def _locate_block(self) -> None:
-        group = "group" if self.params.reentrant else "tile"
-        self.write(f"{group}, groups = {self._place(1 if self.params.flip_grid else 0)}")
-        self._locate_lanes()
-
-    def _locate_lanes(self) -> None:
-        length, place = self.geometry.reduce_tile, self._place(0 if self.params.flip_grid else 1)
-        self.write(
-            f"split, splits = {place if self.params.grid_splits > 1 else self._one_split()}",
-            f"lane, span = split * {length} + tl.arange(0, {length}), splits * {length}",
+        self._addressing, self._columns, self._last_flag = (
+            choices.addressing,
+            choices.columns,
+            choices.last_flag,
         )
+        self._prefetch, self._exchange, self._phases = (
+            choices.prefetch,
+            choices.exchange,
+            choices.exchange.phases,
+        )
+        self._code, self._grid, geometry = (
+            self._addressing.code,
+            self._addressing.grid,
+            self._addressing.geometry,
+        )
+        problem, free = geometry.problem, list[str]()
+        if fusion.summed and not problem.sums_across:
+            fusion, free = factored_form(fusion, Types(fusion, dtypes), {o.name for o in problem.tiled})
+        self.fusion = fusion
+        self._expressions = Expressions(fusion, Types(fusion, dtypes), self._addressing, geometry.keep_tile)
+        self._factored = {name: fusion.outputs[name] for name in free}
+        summed = {name: fusion.outputs[name] for name in fusion.summed if name not in free}
+        self._sums = (SumsAcross if summed and problem.sums_across else SumsAlong)(self._expressions, summed)
+        self._results = Results(self._expressions, self._columns, dtypes)
+        self._passes = Passes(self._expressions, self._sums, self._phases)
+        self._residences: list[Residence] = []
+        for make in choices.residences:
+            self._residences.append(make(self._passes, choices.traffic, tuple(self._residences)))
+        self._loads = self._passes.all_fetched([value for each in self._residences for value in each.kept])
+        # What each phase computes: its pass, and at last the outputs that have one value for each result.
+        self._roots = [list(roots) for roots in self._passes.roots]
+        self._roots[-1] += self._results.in_columns.values()
+        self._roots[0] += [summand(total).args[1] for total in self._factored.values()]
+        self._roots[0] += [
+            factor for stage in fusion.stages[:1] for node in stage for factor in node.args[1:]
+        ]
 
-    def _one_split(self) -> str:
-        dtype = "tl.int64" if self.wide else "tl.int32"
-        return f"tl.full((), 0, {dtype}), tl.full((), 1, {dtype})"
+    def sizes(self) -> dict[str, Size]:
+        sizes = {} if self._last_flag is None else {"last_flag": Size(self._last_flag)}
+        sizes |= self._addressing.extents() | self._prefetch.sizes() | self._addressing.layout_sizes()
+        return sizes | self._exchange.sizes | self._columns.sizes()
 
-    def _tile(self) -> None:
-        self.write(*self.indexing.result_lines("tile.to(tl.int64)" if self.wide else "tile"))
-        self.passes.open_slots()
-        if self.passes.staging:
-            self.passes.staging.begin_tile()
-        if self.exchange.grouping and self.fusion.stages:
-            self.exchange.grouping.locate(self.write, "first_column")
-        self.expressions.write_per_result(self.passes.places, 0)
-        self.passes.load_ends()
-        if self.geometry.exchange == "last_arriver":
-            self._reduce(self.expressions.states[0])
-            self._finish_in_last_block(self.expressions.states[0])
-            return
-        for state in self.expressions.states:
+    def merge_functions(self) -> list[Function]:
+        return [state.merge_function() for state in self._passes.states]
+
+    def body(self, overlapped: bool, finishing: Sequence[str]) -> list[Statement]:
+        """The last block to end makes the calls in `finishing`."""
+        code = self._code
+        if overlapped:
+            code.do("await_predecessor()")
+        self._block(alone=False)
+        if finishing:
+            with self._phases.during(self._passes.last):
+                code.heading("The last block to end adds up the partial sums.")
+                leader = "(tl.program_id(0) == 0) & (tl.program_id(1) == 0)"
+                with code.when(f"arrives_last(flags + last_flag, groups * splits, {leader})"):
+                    for call in finishing:
+                        code.do(call)
+        return code.body
+
+    def body_for_one_block(self) -> list[Statement]:
+        """For a block that does all the work, inside another kernel."""
+        self._block(alone=True)
+        return self._code.body
+
+    def _block(self, alone: bool) -> None:
+        self._grid.locate_block(alone)
+        self._exchange.begin_block()
+        self._sums.begin_block()
+        for residence in self._residences:
+            residence.begin_block()
+        if self._prefetch.uses_shared_memory or any(each.uses_shared_memory for each in self._residences):
+            self._code.do("declare_shared_memory(tiles < 0)")
+        self._prefetch.begin_block()
+        with self._grid.entrances(self._prefetch.entrance_stages):
+            self._entrance()
+        with self._phases.during(self._passes.last):
+            self._sums.end_block()
+            self._exchange.end_block()
+
+    def _entrance(self) -> None:
+        self._begin_tile()
+        for state in self._passes.states:
             self._reduce(state)
-            if self.phased:
-                self._wait_and_gather(state)
-        self.write.section("Outputs.")
-        if not self.fusion.stages:
-            self.passes.load_held()
-        with self.write.block(self._in_phase(len(self.fusion.stages))):
-            self.expressions.write_per_result(self.roots[-1], len(self.fusion.stages))
-            if self.sums:
-                self.sums.begin_tile()
-            if self.passes.roots[-1]:
-                self.passes.epilogue()
-            if self.sums:
-                self.sums.end_tile()
-            if self.passes.staging:
-                self.passes.staging.end_tile()
-            self.results.work_out_groups(len(self.fusion.stages))
-            # Last, and in few blocks: each of these stores takes a trip through shared memory.
-            owns = "(split == 0) & (first_column < keep_size)"
-            shared = self.phased or self.params.grid_splits * self.params.row_fold > 1
-            with self.write.block(f"if {owns}" if shared else None):
-                # A thread has only seven predicate registers. If `in_range` stayed alive for several rows,
-                # it would take them all, and the assembler would issue the loads one by one.
-                many_masks = self.params.rows_per_thread > 1 and not self.geometry.problem.slab
-                self.results.store("column < keep_size" if self.indexing.folded or many_masks else "in_range")
+            if elected := self._exchange.elect(state):
+                self._finish_for_team(state, elected)
+                return
+            self._wait_and_gather(state)
+        self._code.heading("Outputs.")
+        for residence in () if self._passes.states else self._residences:
+            residence.skip_reductions()
+        with self._phases.during(self._passes.last):
+            self._last_pass()
 
-    def _in_phase(self, stage: int) -> str | None:
-        phase = stage * self.exchange.phases_per_stage
-        return f"if FIRST <= {phase} and {phase} <= LAST" if self.phased else None
-
-    def _from_phase(self, stage: int) -> str | None:
-        return f"if {stage * self.exchange.phases_per_stage} <= LAST" if self.phased else None
+    def _begin_tile(self) -> None:
+        self._prefetch.enter(self._passes.operands(self._loads))
+        self._addressing.locate_results(self._grid.index("tile"))
+        for residence in self._residences:
+            residence.begin_tile()
+        self._prefetch.begin_tile()
+        if self._passes.states:
+            self._columns.locate()
+        # A gather that is loaded ahead needs its index before any pass.
+        self._expressions.work_out_per_result((v.args[0] for v in self._loads if v.op == "load"), 0)
+        for residence in self._residences:
+            residence.load_early()
 
     def _reduce(self, state: StageState) -> None:
-        write, stage = self.write, state.index
-        write.section(f"Reduction {stage + 1}: each lane by itself, then the lanes of the block.")
+        stage = state.index
+        self._code.heading(f"Reduction {stage + 1}: each lane by itself, then the lanes of the block.")
         if stage:
-            with write.block(self._from_phase(stage)):
-                self.expressions.write_per_result(self.roots[stage], stage)
+            with self._phases.since(stage):
+                self._expressions.work_out_per_result(self._roots[stage], stage)
         else:
-            # With no long wait ahead, small loads hide behind the first tiles.
-            self.expressions.write_per_result(self.roots[0], 0)
-            if self.geometry.exchange == "none" or self.params.clustered:
-                self.expressions.write_per_result(self.roots[-1], 0)
-                self.results.work_out_groups(0)
-        with write.block(self._in_phase(stage)):
-            self.passes.stream_into(state)
-        if stage == 0:
-            self.passes.load_held()
-        # A phase that is launched by itself works out the kept values anew.
-        always = stage == 0 and self.passes.kept
-        with write.block(None if always else self._in_phase(stage)):
-            self.passes.use_held(stage, guard=self._in_phase(stage) if always else None)
-        with write.block(self._in_phase(stage)):
-            self.passes.merge_lanes(state)
-            if self.factored and stage == 0:
-                store_factored(self.expressions, self.factored, state)
-            if grouping := self.exchange.grouping:
-                grouping.merge(write, state)
-            if self.geometry.exchange != "none":
-                self.exchange.publish(write, state)
-            elif grouping:
-                grouping.spread(write, state)
+            self._expressions.work_out_per_result(self._roots[0], 0)
+            if self._exchange.skips_l2:  # with no long wait ahead, small loads hide behind the first tiles
+                self._load_for(self._passes.last)
+        with self._phases.during(stage):
+            self._passes.start_lanes(state)
+            # Backwards, so that what the first residence waits for comes right before its tiles.
+            for residence in reversed(self._residences):
+                residence.begin_reduction(state)
+        for residence in self._residences:
+            residence.reduce(state)
+        with self._phases.during(stage):
+            self._passes.merge_lanes(state)
+            for residence in self._residences:
+                residence.end_reduction(state)
+            if self._factored and not stage:
+                store_factored(self._expressions, self._factored, state)
+            self._columns.to_partials(state)
+            self._exchange.publish(state)
+
+    def _load_for(self, number: int) -> None:
+        """The values for each result that pass `number` needs, as far as they follow from no reduction."""
+        self._expressions.work_out_per_result(self._roots[number], 0)
+        self._results.work_out_groups(0)
 
     def _wait_and_gather(self, state: StageState) -> None:
-        write, stage = self.write, state.index
-        write.section("Exchange: wait for the other blocks, and merge everyone's partial results.")
-        # Small loads for the next phase hide behind the wait.
-        self.expressions.write_per_result(self.roots[stage + 1], 0)
-        self.results.work_out_groups(0)
-        self.exchange.wait(write, state)
-        with write.block(self._from_phase(stage + 1)):
-            self.exchange.gather(write, state)
-            if self.exchange.grouping:
-                self.exchange.grouping.spread(write, state)
+        if self._exchange.waits:
+            self._code.heading("Exchange: wait for the other blocks, and merge everyone's partial results.")
+            self._load_for(state.index + 1)  # these small loads hide behind the wait
+            self._exchange.wait(state)
+        with self._phases.since(state.index + 1):
+            self._exchange.gather(state)
+            self._columns.to_columns(state)
 
-    def _finish_in_last_block(self, state: StageState) -> None:
-        write = self.write
-        assert isinstance(self.exchange, CountedExchange)
-        write.section("Exchange: the last block to arrive merges everyone's partial results.")
-        with write.block(f"if arrives_last({self.exchange.arrival(state)})"):
-            looped = f"for start in loop(0, keep_size, {self.geometry.keep_tile}, num_stages=1)"
-            with write.block(looped if self.indexing.folded else None):
-                if self.indexing.folded:
-                    write(*self.indexing.column_lines("start.to(tile.dtype)", "keep_size"))
-                    self.expressions.forget()
-                self.exchange.gather(write, state)
-                self.expressions.write_per_result(self.roots[-1], 1)
-                self.results.store("in_range")
+    def _finish_for_team(self, state: StageState, elected: str) -> None:
+        self._code.heading("Exchange: the last block to arrive merges everyone's partial results.")
+        with self._code.when(elected), self._columns.each_tile_of_team(self._expressions.forget):
+            self._exchange.gather(state)
+            self._expressions.work_out_per_result(self._roots[-1], 1)
+            self._results.store("in_range")
+
+    def _last_pass(self) -> None:
+        last = self._passes.last
+        self._expressions.work_out_per_result(self._roots[last], last)
+        self._sums.begin_tile()
+        if self._passes.roots[last]:
+            for residence in sorted(self._residences, key=lambda residence: residence.turn):
+                residence.finish()
+        self._sums.end_tile()
+        self._prefetch.end_tile()
+        self._results.work_out_groups(last)
+        # Last, and in few blocks: each of these stores takes a trip through shared memory.
+        shared = self._exchange.waits or self._grid.splits * self._columns.fold > 1
+        with self._code.when("(split == 0) & (first_column < keep_size)" if shared else None):
+            self._results.store(self._columns.stored)

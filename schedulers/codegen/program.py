@@ -1,6 +1,5 @@
 """The generator's product: source, and all that it takes to compile and launch it, as plain data."""
 
-import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,14 +7,13 @@ from heuristics import Device, Operand, Problem, ReductionParams, schedule
 from heuristics.device import MAX_ACCESS_BYTES, OVERLAP_CAPABILITY
 from heuristics.model.geometry import Geometry
 from heuristics.model.resources import copied_bytes
-from schedulers.codegen.exchanges.cluster import Cluster
-from schedulers.codegen.exchanges.counted import CountedExchange
-from schedulers.codegen.exchanges.mailbox import Mailbox
-from schedulers.codegen.expressions import is_checked
-from schedulers.codegen.indexing import INT32_LIMIT, Indexing, Size
-from schedulers.codegen.kernel import KernelWriter
-from schedulers.codegen.numbers import signature_type
-from schedulers.codegen.tails import Buffer, one_block_params, split_off_tails
+from schedulers.codegen.choices import decode
+from schedulers.codegen.kernel import Kernel
+from schedulers.codegen.kernel_ir import Function, printed
+from schedulers.codegen.maths.dtypes import signature_type
+from schedulers.codegen.maths.expressions import is_checked
+from schedulers.codegen.outputs.tails import Buffer, one_block_params, split_off_tails
+from schedulers.codegen.signature import Argument, pointer
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.resident import resident_form
 from schedulers.ir.rounding import with_rounded_products
@@ -23,26 +21,6 @@ from schedulers.ir.types import Types
 from schedulers.ir.value import SHARE
 
 FLOAT8_CAPABILITY = (8, 9)  # conversions of float8 came with Ada
-
-# The device functions that generated source may call, by module.
-_HELPERS = {
-    "schedulers.codegen.intrinsics": """
-        await_predecessor check_divisors check_indices decay device_function expm1 floor_divide from_float8
-        gaussian halves integer_power largest log1p loop maximum minimum modulo narrow narrow_with_infinities
-        normal_cdf opaque pick power precedes prefetch quick_exp quotient ratio reciprocal reduce_lanes repeat
-        rint rounded sigmoid sign sum_rows tanh trunc uniform vectors widen""",
-    "schedulers.codegen.shared_memory": """
-        await_copies close_copies copy_tile declare_shared_memory keep_tile read_tile""",
-    "schedulers.codegen.run_memory": "copy_run read_elements store_run write_elements",
-    "schedulers.codegen.exchanges.cluster_memory": "await_cluster fetch_word leave_word release_words",
-    "schedulers.codegen.exchanges.synchronization": "arrives_last collect grid_barrier pack post unpack",
-}
-
-
-class Argument(NamedTuple):
-    name: str
-    type: str
-    divisor: int = 1  # of a number, or of a pointer's address
 
 
 class Code(NamedTuple):
@@ -135,95 +113,73 @@ def check_types(fusion: Fusion, problem: Problem, device: Device) -> None:
 
 
 class _Generator:
+    """Joins a kernel, its arguments and its tails."""
+
     def __init__(self, fusion: Fusion, geometry: Geometry, real: str, scalars: dict[str, str]) -> None:
-        problem, params = geometry.problem, geometry.params
         self.geometry, self.real, self.scalars = geometry, real, scalars
-        dtypes = {"": real} | {operand.name: operand.dtype for operand in problem.operands}
+        dtypes = {"": real} | {operand.name: operand.dtype for operand in geometry.problem.operands}
         types = Types(fusion, dtypes)
         fusion, self.partials, self.tails = split_off_tails(fusion, types, geometry)
         fusion = with_rounded_products(fusion, types)
         dtypes |= {buffer.name: buffer.dtype for buffer in self.partials}
-        if params.persistent and geometry.partials == 1 and problem.fastest_dim:
-            fusion = resident_form(fusion, types)
-        self.indexing = indexing = Indexing(geometry)
-        in_words = Cluster if params.clustered else Mailbox
-        self.exchange = exchange = (
-            in_words(indexing, fusion) if params.exchange_hops else CountedExchange(indexing)
+        self.choices = choices = decode(fusion, geometry, max((b.elements for b in self.partials), default=0))
+        self.kernel = Kernel(
+            resident_form(fusion, types) if choices.holds_whole_rows else fusion, dtypes, choices
         )
-        sizes = {"last_flag": Size(exchange.spare_flag())} if params.finishes_sums else {}
-        scratch = (exchange.workspace_elements, exchange.flag_words, *(b.elements for b in self.partials))
-        indexing.wide = indexing.wide or max(scratch) >= INT32_LIMIT
-        sizes |= indexing.sizes() | exchange.sizes | (exchange.grouping.sizes if exchange.grouping else {})
-        integer = "i64" if indexing.wide else "i32"
-        self.sizes = {Argument(name, integer, size.divisor): size.value for name, size in sizes.items()}
-        self.pointers = {o.name: self._pointer(o) for o in problem.operands if not (o.virtual or o.summed)}
-        for buffer in self.partials:
-            self.pointers[buffer.name] = _pointer(buffer.name, buffer.dtype, MAX_ACCESS_BYTES)
-        self.writer = KernelWriter(fusion, dtypes, indexing, exchange)
-
-    def _pointer(self, operand: Operand) -> Argument:
-        problem, params = self.geometry.problem, self.geometry.params
-        if params.staged and operand in problem.in_runs:
-            return _pointer(operand.name, operand.dtype, MAX_ACCESS_BYTES)
-        # With few rows, the results of a plain outer reduction are a good part of its traffic.
-        one_step = self.geometry.partials == problem.passes == len(problem.accumulators) == 1
-        in_vectors = (
-            operand in problem.tiled
-            or operand.table
-            or ((one_step or problem.sums_across) and not problem.fastest_dim)
-        )
-        # The compiler takes the widest access that it can prove, so it is told of no more than a vector.
-        size = operand.itemsize * (params.vectorize_factor if in_vectors else 1)
-        return _pointer(operand.name, operand.dtype, min(operand.alignment, size))
-
-    def _scalar_arguments(self) -> list[Argument]:
-        return [Argument(f"{name}_value", signature_type(dtype)) for name, dtype in self.scalars.items()]
-
-    def _tail(self, fusion: Fusion, problem: Problem, params: ReductionParams) -> "_Generator":
-        return _Generator(fusion, Geometry(problem, params), self.real, self.scalars)
-
-    def _take_in(self, tail: "_Generator") -> tuple[str, str]:
-        """Makes a tail's arguments this kernel's. Returns the tail as a function, and its call."""
-        name = tail.writer.fusion.name
-        self.pointers = tail.pointers | self.pointers
-        renamed = {size._replace(name=f"{name}_{size.name}"): value for size, value in tail.sizes.items()}
-        self.sizes |= renamed
-        shared = [argument.name for argument in (*tail.pointers.values(), *self._scalar_arguments())]
-        function = tail.writer.function([shared, [size.name for size in tail.sizes]])
-        return function, f"{name}_kernel({', '.join([*shared, *(size.name for size in renamed)])})"
+        self.name = f"{fusion.name}_kernel"
+        integer = "i64" if choices.addressing.grid.wide else "i32"
+        self.sizes = {
+            Argument(n, integer, size.divisor): size.value for n, size in self.kernel.sizes().items()
+        }
+        self.numbers = [Argument(f"{name}_value", signature_type(dtype)) for name, dtype in scalars.items()]
+        tensors = [
+            operand for operand in geometry.problem.operands if not (operand.virtual or operand.summed)
+        ]
+        self.pointers = {o.name: pointer(f"{o.name}_ptr", o.dtype, self._alignment(o)) for o in tensors}
+        self.pointers |= {b.name: pointer(f"{b.name}_ptr", b.dtype, MAX_ACCESS_BYTES) for b in self.partials}
 
     def program(self, device: Device) -> Program:
-        params, exchange, fusion = self.geometry.params, self.exchange, self.writer.fusion
-        inside, after = [], []
+        choices, exchange, fusion = self.choices, self.choices.exchange, self.kernel.fusion
+        functions, calls, after = list[Function](), list[str](), list[Program]()
         for tail, problem in self.tails:
-            if params.finishes_sums:
-                inside.append(
-                    self._take_in(self._tail(tail, problem, one_block_params(problem, params.num_warps)))
-                )
-            else:
+            if choices.last_flag is None:
                 after.append(self._tail(tail, problem, schedule(problem, device)).program(device))
-        workspace = Argument("workspace", f"*{signature_type(exchange.workspace_dtype)}", MAX_ACCESS_BYTES)
-        scratch = [workspace, Argument("flags", "*i32", 4), Argument("salt", "i64")]
-        groups = [list(self.pointers.values()), scratch, self._scalar_arguments(), list(self.sizes)]
+            else:
+                inside = self._tail(tail, problem, one_block_params(problem, choices.num_warps))
+                functions += inside._as_functions()
+                calls.append(self._take_in(inside))
+        workspace = pointer("workspace", exchange.workspace_dtype, MAX_ACCESS_BYTES)
+        scratch = [workspace, pointer("flags", "int32", 4), Argument("salt", "i64")]
+        groups = [list(self.pointers.values()), scratch, self.numbers, list(self.sizes)]
+        names = [
+            *([a.name for a in group] for group in groups),
+            ["FIRST: tl.constexpr", "LAST: tl.constexpr"],
+        ]
         overlapped = device.compute_capability >= OVERLAP_CAPABILITY
-        names = [[argument.name for argument in group] for group in groups]
-        body = "".join(function for function, _ in inside)
-        body += self.writer.kernel(names, overlapped, [call for _, call in inside])
-        arguments = tuple(argument for group in groups for argument in group)
-        cooperative = params.cooperative and not params.clustered  # a cluster's blocks always start together
-        launch = (params.num_warps, params.register_limit, cooperative, overlapped)
-        cluster = params.grid_splits if params.clustered else 1
-        checks = any(map(is_checked, fusion.values))
-        source, copied = self._header(body) + body, copied_bytes(self.geometry)
+        kernel = Function(self.name, names, self.kernel.body(overlapped, calls), is_kernel=True)
+        kind, shape = "inner" if choices.addressing.inner else "outer", choices.addressing.shape
+        title = f"Generated: {fusion.name} as an {kind} reduction, in tiles of {shape}."
+        code = Code(
+            name=self.name,
+            source=printed(title, [*functions, *self.kernel.merge_functions(), kernel]),
+            arguments=tuple(argument for group in groups for argument in group),
+            num_warps=choices.num_warps,
+            register_limit=choices.register_limit,
+            cooperative=exchange.cooperative,
+            overlapped=overlapped,
+            checks_indices=any(map(is_checked, fusion.values)),
+            copied_bytes=copied_bytes(self.geometry),
+            cluster=exchange.cluster,
+        )
         return Program(
-            code=Code(f"{fusion.name}_kernel", source, arguments, *launch, checks, copied, cluster),
+            code=code,
             grid=self.geometry.grid,
             tensors=tuple(self.pointers),
             scalars=tuple(self.scalars),
             integers=tuple(name for name, dtype in self.scalars.items() if dtype == "int64"),
             sizes=tuple(self.sizes.values()),
-            phases=self.writer.phases,
-            tagged=isinstance(exchange, Mailbox),
+            phases=exchange.phases.count(len(fusion.stages)),
+            tagged=exchange.tagged,
             workspace_dtype=exchange.workspace_dtype,
             workspace_elements=exchange.workspace_elements,
             flag_words=exchange.flag_words,
@@ -232,18 +188,36 @@ class _Generator:
             tails=tuple(after),
         )
 
-    def _header(self, body: str) -> str:
-        kind, words = "inner" if self.indexing.inner else "outer", set(re.findall(r"\w+", body))
-        title = f"{self.writer.fusion.name} as an {kind} reduction, in tiles of {self.indexing.shape}"
-        lines = [f'"""Generated: {title}."""', "", "import triton", "import triton.language as tl", ""]
-        for module, names in _HELPERS.items():
-            if used := [name for name in names.split() if name in words]:
-                lines.append(f"from {module} import {', '.join(used)}")
-        return "\n".join(lines) + "\n"
+    def _alignment(self, operand: Operand) -> int:
+        """The compiler takes the widest access that it can prove, so it is told of no more than is wanted."""
+        if operand in self.choices.prefetch.in_runs:
+            return MAX_ACCESS_BYTES
+        problem = self.geometry.problem
+        # With few rows, the results of a plain outer reduction are a good part of its traffic.
+        one_step = self.geometry.partials == problem.passes == len(problem.accumulators) == 1
+        results_in_vectors = (one_step or problem.sums_across) and not problem.fastest_dim
+        in_vectors = operand in problem.tiled or operand.table or results_in_vectors
+        return min(
+            operand.alignment, operand.itemsize * (self.choices.addressing.vector if in_vectors else 1)
+        )
 
+    def _tail(self, fusion: Fusion, problem: Problem, params: ReductionParams) -> "_Generator":
+        return _Generator(fusion, Geometry(problem, params), self.real, self.scalars)
 
-def _pointer(name: str, dtype: str, divisor: int) -> Argument:
-    return Argument(f"{name}_ptr", f"*{signature_type(dtype)}", divisor)
+    def _tensors_and_numbers(self) -> list[str]:
+        return [argument.name for argument in (*self.pointers.values(), *self.numbers)]
+
+    def _as_functions(self) -> list[Function]:
+        """For a tail that one block of another kernel runs."""
+        names = [self._tensors_and_numbers(), [size.name for size in self.sizes]]
+        return [*self.kernel.merge_functions(), Function(self.name, names, self.kernel.body_for_one_block())]
+
+    def _take_in(self, tail: "_Generator") -> str:
+        """Makes such a tail's arguments this kernel's, and returns its call."""
+        prefix = tail.kernel.fusion.name
+        sizes = {size._replace(name=f"{prefix}_{size.name}"): value for size, value in tail.sizes.items()}
+        self.pointers, self.sizes = tail.pointers | self.pointers, self.sizes | sizes
+        return f"{tail.name}({', '.join([*tail._tensors_and_numbers(), *(size.name for size in sizes)])})"
 
 
 def _check_match(fusion: Fusion, problem: Problem) -> None:

@@ -18,7 +18,7 @@ from torch import Tensor
 from heuristics import Device, ReductionParams
 from heuristics.device import MAX_ACCESS_BYTES
 from heuristics.problem.axes import dense_strides
-from schedulers.codegen.intrinsics import INTERPRETED
+from schedulers.codegen.device_library import INTERPRETED
 from schedulers.codegen.program import Program, generate
 from schedulers.fuser import reporting
 from schedulers.fuser.calls import Call, Dims, axis_order, dim_order, turned

@@ -12,7 +12,7 @@ from heuristics.arithmetic import ceil_pow2
 from heuristics.device import MAX_ACCESS_BYTES, WARP_SIZE
 from heuristics.model.cost import prediction
 from heuristics.model.geometry import Geometry
-from schedulers.codegen.intrinsics import INTERPRETED
+from schedulers.codegen.device_library import INTERPRETED
 from schedulers.fuser import aten
 from schedulers.fuser.boundary import Boundary
 from schedulers.fuser.regions import available_from

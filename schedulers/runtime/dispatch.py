@@ -10,7 +10,7 @@ import torch
 
 from heuristics import Device, ReductionParams, check, schedule
 from heuristics.device import MAX_ACCESS_BYTES
-from schedulers.codegen.intrinsics import INTERPRETED
+from schedulers.codegen.device_library import INTERPRETED
 from schedulers.codegen.program import generate
 from schedulers.planning import preferences
 from schedulers.planning.subject import Subject

@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.runtime.errors import InterpreterError, OutOfResources
 
-from schedulers.codegen.intrinsics import INTERPRETED, IndexOutOfBounds
+from schedulers.codegen.device_library import INTERPRETED, IndexOutOfBounds
 from schedulers.codegen.program import Code, Program
 from schedulers.planning.resolving import tensor_behind
 from schedulers.runtime import flags

@@ -9,7 +9,7 @@ import torch
 import triton
 
 from heuristics import ReductionParams
-from schedulers.codegen.intrinsics import INTERPRETED
+from schedulers.codegen.device_library import INTERPRETED
 from schedulers.runtime.dispatch import INTERPRETED_DEVICE, card_of
 from schedulers.runtime.probe import probe_device
 from shmoo.measure import peers

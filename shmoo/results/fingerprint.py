@@ -6,13 +6,16 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cache, lru_cache
-from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
+import schedulers
 from schedulers.codegen.program import Program
 
 OUR_PACKAGES = ("heuristics", "schedulers")
+LIBRARY = "schedulers.codegen.device_library"
 # It gives Triton the options that a program does not hold.
 COMPILER = ("schedulers.runtime.compiler", "compile_code")
 
@@ -29,23 +32,90 @@ def digest(*texts: str) -> str:
     return hashlib.sha256(repr(texts).encode()).hexdigest()[:12]
 
 
+class Essence(NamedTuple):
+    """What is left of generated source without its variables' names, its comments and its layout."""
+
+    digest: str
+    calls: frozenset[str]
+    """The names that it takes from elsewhere."""
+
+
 def fingerprint(program: Program) -> str:
-    """Changes with the source, arguments and launch, and not with a device function's comments or layout."""
-    return digest(repr(program), *(_called_code(part.code.source) for part in program.chain))
+    """Changes with the code, arguments and launch, and not with names, comments or where a function lies."""
+    return digest(*map(_fingerprint_of_kernel, program.chain))
+
+
+def _fingerprint_of_kernel(program: Program) -> str:
+    code, source = program.code, essence(program.code.source)
+    arguments = tuple(argument._replace(name="") for argument in code.arguments)
+    nameless = replace(program, code=code._replace(source=source.digest, arguments=arguments), tails=())
+    return digest(repr(nameless), _reached(frozenset((LIBRARY, name) for name in source.calls)))
 
 
 @lru_cache(4096)
-def _called_code(source: str) -> str:
-    tree = _parsed(source)
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    return _reached(frozenset(name for alias, name in _imports(tree.body) if alias in used))
+def essence(source: str) -> Essence:
+    texts, calls = [], set[str]()
+    module = _parsed(source)
+    for statement in module.body[ast.get_docstring(module) is not None :]:
+        if isinstance(statement, ast.FunctionDef):
+            _join_phases(statement.body)
+            calls |= _number_variables(statement)
+        if not isinstance(statement, ast.ImportFrom):  # what it imports counts by its code
+            texts.append(_written(statement))
+    return Essence(digest(*texts), frozenset(calls))
+
+
+def _join_phases(body: list[ast.stmt]) -> None:
+    """Two branches in a row for the same phases are as one, since Triton compiles only what is inside."""
+    joined: list[ast.stmt] = []
+    for statement in body:
+        match [*joined[-1:], statement]:
+            case [ast.If(orelse=[]) as first, ast.If(orelse=[]) as second] if _same_phases(
+                first.test, second.test
+            ):
+                first.body += second.body
+            case _:
+                joined.append(statement)
+    body[:] = joined
+    for statement in body:
+        if isinstance(statement, ast.If | ast.For):
+            _join_phases(statement.body)
+
+
+def _same_phases(first: ast.expr, second: ast.expr) -> bool:
+    names = {node.id for node in ast.walk(first) if isinstance(node, ast.Name)}
+    return names <= {"FIRST", "LAST"} and ast.dump(first) == ast.dump(second)
+
+
+def _number_variables(function: ast.FunctionDef) -> set[str]:
+    """Renames its arguments and variables by the order in which they come. Returns all other names."""
+    names = [node for node in ast.walk(function) if isinstance(node, ast.Name)]
+    arguments = function.args.args
+    own = dict.fromkeys([*(a.arg for a in arguments), *(n.id for n in names if isinstance(n.ctx, ast.Store))])
+    numbered = {name: f"_{number}" for number, name in enumerate(own)}
+    others = {node.id for node in names} - own.keys()
+    for argument in arguments:
+        argument.arg = numbered[argument.arg]
+    for node in names:
+        node.id = numbered.get(node.id, node.id)
+    return others
+
+
+def _written(statement: ast.stmt) -> str:
+    # Python versions differ in which quotes they write back.
+    return re.sub(r"""[\\'"]""", "", ast.unparse(statement))
 
 
 def _imports(statements: Iterable[ast.stmt]) -> Iterator[tuple[str, Name]]:
     for statement in statements:
-        if isinstance(statement, ast.ImportFrom) and (statement.module or "").startswith(OUR_PACKAGES):
+        if isinstance(statement, ast.ImportFrom) and (module := statement.module or "").startswith(
+            OUR_PACKAGES
+        ):
             for alias in statement.names:
-                yield alias.asname or alias.name, (str(statement.module), alias.name)
+                if alias.name == "*":
+                    yield from ((name, (module, name)) for name in _top_level(module)[0] if name[0] != "_")
+                else:
+                    yield alias.asname or alias.name, (module, alias.name)
 
 
 @cache
@@ -67,9 +137,7 @@ def _reached(called: frozenset[Name]) -> str:
 @cache
 def _top_level(module: str) -> tuple[dict[str, list[tuple[str, set[str]]]], dict[str, Name]]:
     """Each name's definitions, as their code and the names in it; and the names that come from elsewhere."""
-    spec = find_spec(module)
-    assert spec is not None
-    statements = list(_unconditional(_parsed(Path(str(spec.origin)).read_bytes()).body))
+    statements = list(_unconditional(_parsed(_file_of(module).read_bytes()).body))
     definitions = defaultdict(list)
     for statement in statements:
         names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
@@ -78,11 +146,15 @@ def _top_level(module: str) -> tuple[dict[str, list[tuple[str, set[str]]]], dict
             statement.body = statement.body[ast.get_docstring(statement) is not None :]
         else:
             defined = [node.id for node in names if isinstance(node.ctx, ast.Store)]
-        # Python versions differ in which quotes they write back.
-        text = re.sub(r"""[\\'"]""", "", ast.unparse(statement))
         for name in defined:
-            definitions[name].append((text, {node.id for node in names}))
+            definitions[name].append((_written(statement), {node.id for node in names}))
     return definitions, dict(_imports(statements))
+
+
+def _file_of(module: str) -> Path:
+    """Asking Python for it would import its package, and with that Triton."""
+    path = Path(schedulers.__file__).parents[1].joinpath(*module.split("."))
+    return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
 
 
 def _unconditional(statements: Iterable[ast.stmt]) -> Iterator[ast.stmt]:

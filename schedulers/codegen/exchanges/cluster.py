@@ -1,10 +1,9 @@
 """An exchange inside a cluster: a few blocks that start together, and can read each other's shared memory."""
 
 from heuristics.model.resources import WORD_BYTES, copied_bytes
+from schedulers.codegen.addressing.columns import Columns
 from schedulers.codegen.exchanges.words import WordExchange
-from schedulers.codegen.indexing import Indexing
-from schedulers.codegen.state import StageState
-from schedulers.codegen.writer import Writer
+from schedulers.codegen.maths.state import StageState
 from schedulers.ir.fusion import Fusion
 
 
@@ -13,23 +12,28 @@ class Cluster(WordExchange):
 
     They lie below any tiles there, as [entrance's parity, word, result]. A block may leave its next
     entrance's words while a slower one still reads the last, but the barrier lets it get no further ahead.
+    A cluster's blocks always start together, so it needs no cooperative launch.
     """
 
-    def __init__(self, indexing: Indexing, fusion: Fusion) -> None:
-        super().__init__(indexing, fusion)
-        self.flag_words = int(indexing.params.finishes_sums)
+    skips_l2 = True
+
+    def __init__(self, columns: Columns, fusion: Fusion) -> None:
+        super().__init__(columns, fusion)
+        self.cluster = self.addressing.grid.splits
 
     def spare_flag(self) -> int:
+        self.flag_words = 1
         return 0
 
-    def opening(self) -> list[str]:
-        return ["declare_shared_memory(tiles < 0)"]
+    def begin_block(self) -> None:
+        self.code.do("declare_shared_memory(tiles < 0)")
 
-    def closing(self) -> list[str]:
-        return ["await_cluster()  # a block's shared memory must outlast the others' reads"]
+    def wait(self, state: StageState) -> None:
+        self.code.do("release_words()")
+        self.code.do("await_cluster()")
 
-    def wait(self, write: Writer, state: StageState) -> None:
-        write("release_words()", "await_cluster()")
+    def end_block(self) -> None:
+        self.code.do("await_cluster()", "a block's shared memory must outlast the others' reads")
 
     def _slot(self, result: str, part: str) -> str:
         return f"{result} % {self.merged}"
@@ -41,6 +45,6 @@ class Cluster(WordExchange):
         return f"fetch_word({self._depth(number, 'slots')}, part, awaited, tile)"
 
     def _depth(self, number: int, slot: str) -> str:
-        parity = f"tile // groups % 2 * {sum(self.words)} + " * self.indexing.params.reentrant
+        parity = f"tile // groups % 2 * {sum(self.words)} + " * self.addressing.grid.reentrant
         place = f"({parity}{number}) * {self.merged} + {slot}"
         return f"{copied_bytes(self.geometry)} - {WORD_BYTES} * ({place})"

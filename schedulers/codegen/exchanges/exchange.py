@@ -1,59 +1,62 @@
+# ruff: noqa: B027 - a subclass acts only at the moments that it needs
 """What a kernel needs from any way of sharing partial results between blocks."""
 
 from abc import ABC, abstractmethod
 
-from schedulers.codegen.grouping import Grouping
-from schedulers.codegen.indexing import Indexing, Size
-from schedulers.codegen.state import StageState
-from schedulers.codegen.writer import Writer
+from schedulers.codegen.addressing.columns import Columns
+from schedulers.codegen.maths.state import StageState
+from schedulers.codegen.phases import Phases
+from schedulers.codegen.signature import Size
 
 
 class Exchange(ABC):
     """Every output tile has its own slice of the workspace in every stage, so entrances never collide.
 
-    Partials are merged in a fixed order, so results repeat bit for bit.
+    Partials are merged in a fixed order, so results repeat bit for bit. The kernel calls these methods in the
+    order in which they stand.
     """
 
+    waits = 1
+    """Times that a block waits for others after each stage. Each wait ends a phase."""
+    skips_l2 = False
+    """Whether it needs no trip to L2, so that there is no long wait for other loads to hide behind."""
+    cooperative = False
+    """Whether its launch must have all blocks resident."""
+    cluster = 1
+    """The blocks that must start together as a cluster."""
+    tagged = False
+    """See `Program.tagged`."""
     sizes: dict[str, Size]
     workspace_dtype: str
     workspace_elements = 0
     flag_words = 0
-    phases_per_stage = 1
 
-    def __init__(self, indexing: Indexing) -> None:
-        self.indexing, self.geometry = indexing, indexing.geometry
-        self.problem = indexing.problem
-        self.grouping = Grouping(indexing) if indexing.params.grouped else None
-        # In the source: the results that this block has a share in, and which of them exist.
-        self.results, self.valid = ("result", "present") if self.grouping else ("keep", "in_range")
-
-    @abstractmethod
-    def publish(self, write: Writer, state: StageState) -> None:
-        """Shares the block's state."""
-
-    @abstractmethod
-    def wait(self, write: Writer, state: StageState) -> None:
-        """What comes between `publish` and `gather` in a kernel whose blocks wait for each other."""
-
-    @abstractmethod
-    def gather(self, write: Writer, state: StageState) -> None:
-        """Leaves the final state of the block's results."""
+    def __init__(self, columns: Columns) -> None:
+        self.columns, self.addressing, self.code = columns, columns.addressing, columns.code
+        self.geometry, self.problem = columns.geometry, columns.geometry.problem
+        self.phases = Phases(self.code, self.waits)
 
     @abstractmethod
     def spare_flag(self) -> int:
         """Sets a flag aside at which all the grid's blocks can count themselves in, and returns its place."""
 
-    def opening(self) -> list[str]:
-        """The kernel's first lines."""
-        return []
+    def begin_block(self) -> None:
+        """Before the loop of entrances."""
 
-    def closing(self) -> list[str]:
-        """The last lines of its last phase."""
-        return []
+    @abstractmethod
+    def publish(self, state: StageState) -> None:
+        """Shares the block's partials."""
 
-    @property
-    def _part(self) -> str:
-        """The number of this block's partial, among those of its result."""
-        if self.grouping:
-            return self.grouping.part
-        return "split * (columns // keep_size) + column // keep_size" if self.indexing.folded else "split"
+    def elect(self, state: StageState) -> str | None:
+        """Source for whether this block is the one of its team that goes on; None if they all do."""
+        return None
+
+    def wait(self, state: StageState) -> None:
+        """Until the team's partials can be gathered."""
+
+    @abstractmethod
+    def gather(self, state: StageState) -> None:
+        """Leaves the final state of the block's results."""
+
+    def end_block(self) -> None:
+        """After the loop of entrances, in the last phase."""

@@ -4,10 +4,10 @@ from abc import abstractmethod
 
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp
 from heuristics.model.resources import MOST_SLOTS_IN_FLIGHT, WORD_BYTES
+from schedulers.codegen.addressing.columns import Columns
 from schedulers.codegen.exchanges.exchange import Exchange
-from schedulers.codegen.indexing import Indexing, Size
-from schedulers.codegen.state import StageState
-from schedulers.codegen.writer import Writer
+from schedulers.codegen.maths.state import StageState
+from schedulers.codegen.signature import Size
 from schedulers.ir.fusion import Fusion
 
 
@@ -19,23 +19,21 @@ class WordExchange(Exchange):
 
     workspace_dtype = "int64"
 
-    def __init__(self, indexing: Indexing, fusion: Fusion) -> None:
-        super().__init__(indexing)
-        geometry, problem, params = self.geometry, self.problem, indexing.params
+    def __init__(self, columns: Columns, fusion: Fusion) -> None:
+        super().__init__(columns)
+        geometry, problem = self.geometry, self.problem
         self.merged = geometry.merged_results
         self.lanes = clamp(geometry.threads // self.merged, 1, ceil_pow2(geometry.partials))
         self.together = min(ceil_pow2(cdiv(geometry.partials, self.lanes)), MOST_SLOTS_IN_FLIGHT)
         self.per_word = WORD_BYTES // problem.accumulator_itemsize
-        # The number of values in a partial follows from its position, unless rows are peeled.
-        self.posts_counts = params.peeled
         uncounted = (sum(node.detail.reducer.uncounted for node in stage) for stage in fusion.stages)
-        posted = fusion.accumulators if self.posts_counts else uncounted
+        posted = uncounted if self.addressing.counts_are_even else fusion.accumulators
         self.words = [cdiv(count, self.per_word) for count in posted]
         self.sizes = {
             "partials": Size(geometry.partials),
             "reduce_size": Size(problem.reduce_size),
-            "last_step_size": Size(problem.reduce_size % (indexing.span * params.row_fold)),
-            "fold_bits": Size(params.row_fold.bit_length() - 1),
+            "last_step_size": Size(problem.reduce_size % (self.addressing.grid.span * columns.fold)),
+            "fold_bits": Size(columns.fold.bit_length() - 1),
         }
 
     @abstractmethod
@@ -50,72 +48,59 @@ class WordExchange(Exchange):
     def _loaded(self, number: int) -> str:
         """Source for the words in `slots`, where they are `awaited`."""
 
-    def publish(self, write: Writer, state: StageState) -> None:
-        indexing = self.indexing
-        lanes = None if indexing.inner else indexing.column_lanes
-        if self.grouping:
-            lanes = max(self.grouping.members, self.geometry.threads // self.merged)
-        if lanes:
-            write(
-                f"slot = ({self._slot(self.results, self._part)})[:, None]",
-                f"wanted = {self.valid}[:, None] & (tl.arange(0, {lanes}) == 0)[None, :]",
-            )
-            self._post(write, state, "[:, None]")
+    def publish(self, state: StageState) -> None:
+        addressing, columns, code = self.addressing, self.columns, self.code
+        slot = f"({self._slot(columns.results, columns.part)})"
+        if lanes := columns.partial_lanes:
+            code.let(slot=f"{slot}[:, None]")
+            code.let(wanted=f"{columns.valid}[:, None] & (tl.arange(0, {lanes}) == 0)[None, :]")
+            self._post(state, "[:, None]")
             return
         # Posting from a whole tile spares the state a trip through shared memory.
-        first = indexing.per_position(f"(tl.arange(0, {self.geometry.reduce_tile}) == 0)")
-        write(
-            "slot = " + indexing.per_result(f"({self._slot('keep', self._part)})"),
-            f"wanted = {first} & {indexing.per_result('in_range')}",
-        )
-        self._post(write, state, indexing.per_result(""))
+        first = addressing.per_position(f"(tl.arange(0, {self.geometry.reduce_tile}) == 0)")
+        code.let(slot=addressing.per_result(slot))
+        code.let(wanted=f"{first} & {addressing.per_result(columns.valid)}")
+        self._post(state, addressing.per_result(""))
 
-    def gather(self, write: Writer, state: StageState) -> None:
-        self._merge(write, state, self.results, self.valid)
+    def gather(self, state: StageState) -> None:
+        self._merge(state, self.columns.results, self.columns.valid)
 
-    def _merge(self, write: Writer, state: StageState, keep: str, in_range: str) -> None:
-        """Leaves the final state of the results in `keep`."""
+    def _merge(self, state: StageState, results: str, valid: str) -> None:
+        """Leaves the final state of `results`."""
         step = self.lanes * self.together
-        looped = self.geometry.partials > step
-        if looped:
-            state.start(write, (self.merged, self.lanes), "_all")
-        with write.block(f"for first in loop(0, partials, {step}, num_stages=1)" if looped else None):
-            rounds = f"tl.arange(0, {self.together})[:, None, None] * {self.lanes}"
-            write(
-                f"part = {'first + ' * looped}{rounds} + tl.arange(0, {self.lanes})[None, None, :]",
-                "slots = " + self._slot(f"{keep}[None, :, None]", "part"),
-                f"awaited = {in_range}[None, :, None] & (part < partials)",
-            )
-            if self.grouping:
-                self.grouping.overlap(write, f"{keep}[None, :, None]")
-                write("awaited = awaited & (overlap > 0)")
-            self._count(write, state)
-            for number, names in self._words(state):
-                self._unpack(write, state, names, "_each", self._loaded(number))
-            for name, identity in zip(state.names, state.identities, strict=True):
-                if identity != "0.0":
-                    write(f"{name}_each = tl.where(awaited, {name}_each, {identity})")
-            state.reduce(write, "_each", axis=0, into="_next" if looped else "_all")
-            if looped:
-                state.absorb(write, "_all", "_next")
-        state.reduce(write, "_all", axis=1)
+        if self.geometry.partials > step:
+            state.start((self.merged, self.lanes), "_all")
+            with self.code.loop("first", 0, "partials", step):
+                self._collect(state, results, valid, "first + ", "_next")
+                state.absorb("_all", "_next")
+        else:
+            self._collect(state, results, valid, "", "_all")
+        state.reduce("_all", axis=1)
+
+    def _collect(self, state: StageState, results: str, valid: str, start: str, into: str) -> None:
+        """Each lane merges `together` partials of each result."""
+        code, results = self.code, f"{results}[None, :, None]"
+        rounds = f"tl.arange(0, {self.together})[:, None, None] * {self.lanes}"
+        code.let(part=f"{start}{rounds} + tl.arange(0, {self.lanes})[None, None, :]")
+        code.let(slots=self._slot(results, "part"))
+        code.let(awaited=f"{valid}[None, :, None] & (part < partials)")
+        if exists := self.columns.exists(results):
+            code.let(awaited=f"awaited & {exists}")
+        height, rest = self.geometry.reduce_tile, self.columns.rows_in_last_step()
+        for counter in self._implied(state):
+            code.let(counted=f"full_steps * {height} + tl.minimum(tl.maximum({rest}, 0), {height})")
+            count = f"tl.where(awaited, {self.columns.elements('counted')}, 0)"
+            code.assign(f"{counter}_each", f"{count}.to({state.dtype(counter)})")
+        for number, names in self._words(state):
+            self._unpack(state, names, "_each", self._loaded(number))
+        for name, identity in state.identities.items():
+            if identity != "0.0":
+                code.assign(f"{name}_each", f"tl.where(awaited, {name}_each, {identity})")
+        state.reduce("_each", axis=0, into=into)
 
     def _implied(self, state: StageState) -> list[str]:
-        """The counters that are not posted."""
-        return [] if self.posts_counts else state.counters
-
-    def _count(self, write: Writer, state: StageState) -> None:
-        height = self.geometry.reduce_tile
-        rest = f"last_step_size - {'part // reach' if self.grouping else 'part'} * {height}"
-        counted = "counted * overlap" if self.grouping else "counted"
-        if self.indexing.folded:
-            rows = "(last_step_size + (~part & ((1 << fold_bits) - 1))) >> fold_bits"
-            rest = f"({rows}) - (part >> fold_bits) * {height}"
-        for counter in self._implied(state):
-            write(
-                f"counted = full_steps * {height} + tl.minimum(tl.maximum({rest}, 0), {height})",
-                f"{counter}_each = tl.where(awaited, {counted}, 0).to({state.dtype(counter)})",
-            )
+        """The counters that are not posted, since a partial's number tells how many values it has."""
+        return state.counters if self.addressing.counts_are_even else []
 
     def _words(self, state: StageState) -> list[tuple[int, list[str]]]:
         """Each word's number, and the parts of the state that it holds."""
@@ -123,20 +108,19 @@ class WordExchange(Exchange):
         first, count = sum(self.words[: state.index]), self.per_word
         return [(first + n, names[n * count : (n + 1) * count]) for n in range(self.words[state.index])]
 
-    def _post(self, write: Writer, state: StageState, spread: str) -> None:
+    def _post(self, state: StageState, spread: str) -> None:
         for number, names in self._words(state):
-            word = (
-                f"pack({names[0]}, {names[-1]})"
-                if self.per_word == 2
-                else f"{state.as_slot(names[0])}.to(tl.uint64, bitcast=True)"
-            )
-            write(self._stored(number, word + spread))
+            whole = f"{state.as_slot(names[0])}.to(tl.uint64, bitcast=True)"
+            word = f"pack({names[0]}, {names[-1]})" if self.per_word == 2 else whole
+            self.code.do(self._stored(number, word + spread))
 
-    def _unpack(self, write: Writer, state: StageState, names: list[str], suffix: str, word: str) -> None:
+    def _unpack(self, state: StageState, names: list[str], suffix: str, word: str) -> None:
         if self.per_word == 1:
-            write(f"{names[0]}{suffix} = {word}.to(tl.float64, bitcast=True)")
+            self.code.assign(names[0] + suffix, f"{word}.to(tl.float64, bitcast=True)")
+        elif len(names) == 1:
+            self.code.assign(names[0] + suffix, f"unpack({word})[0]")
         else:
-            write(f"{', '.join(name + suffix for name in names)} = unpack({word}){'[0]' * (len(names) == 1)}")
+            self.code.assign([name + suffix for name in names], f"unpack({word})")
         for name in names:
             if (source := state.from_slot(name, name + suffix)) != name + suffix:
-                write(f"{name}{suffix} = {source}")
+                self.code.assign(name + suffix, source)

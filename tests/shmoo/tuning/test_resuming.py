@@ -78,9 +78,13 @@ def test_a_fingerprint_follows_the_device_functions_that_the_kernel_calls_and_no
             module.write(f"\n{code}\n")
         return subprocess.check_output([sys.executable, "-c", FINGERPRINT], cwd=tmp_path)
 
-    first = after_adding("codegen/intrinsics.py", "")
-    assert after_adding("codegen/intrinsics.py", "# a comment\ndef gaussian(x): return x") == first
-    called = after_adding("codegen/intrinsics.py", "def ratio(a, b): return a / b * SCALE\nSCALE = 1")
-    constant = after_adding("codegen/intrinsics.py", "SCALE = 2")
+    first = after_adding("codegen/device_library/functions.py", "")
+    assert (
+        after_adding("codegen/device_library/functions.py", "# a comment\ndef gaussian(x): return x") == first
+    )
+    called = after_adding(
+        "codegen/device_library/functions.py", "def ratio(a, b): return a / b * SCALE\nSCALE = 1"
+    )
+    constant = after_adding("codegen/device_library/functions.py", "SCALE = 2")
     compiler = after_adding("runtime/compiler.py", "def compile_code(): return None")
     assert len({first, called, constant, compiler}) == 4

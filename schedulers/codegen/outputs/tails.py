@@ -78,7 +78,7 @@ def _partial_axes(output: Operand, geometry: Geometry) -> tuple[int, list[int]]:
     if output.early:
         return 1, kept
     if not problem.sums_across:
-        return geometry.params.grid_splits, kept
+        return geometry.blocks // geometry.groups, kept  # one for each split
     reduced = [axis for axis in range(len(problem.reduced)) if axis not in kept]
     return geometry.groups // geometry.period, [*problem.unsummed_axes, *reduced]
 

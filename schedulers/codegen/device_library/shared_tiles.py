@@ -15,11 +15,9 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from schedulers.codegen.intrinsics import INTERPRETED, device_function
+from schedulers.codegen.device_library.interpreter import INTERPRETED, device_function, holding
 
 if INTERPRETED:
-    from schedulers.codegen.intrinsics import holding
-
     # Blocks run one after another, so they can all use the same bytes. No card has more.
     memory = np.zeros(1 << 18, np.uint8)
 

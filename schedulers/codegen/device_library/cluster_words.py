@@ -1,7 +1,7 @@
 # mypy: allow-untyped-decorators
 """Device functions with which a cluster's blocks read words in each other's shared memory.
 
-A word's place is its `depth`, as a tile's is in `shared_memory.py`.
+A word's place is its `depth`, as a tile's is in `shared_tiles.py`.
 """
 
 from typing import Any
@@ -10,12 +10,10 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from schedulers.codegen.intrinsics import INTERPRETED
-from schedulers.codegen.shared_memory import top
+from schedulers.codegen.device_library.interpreter import INTERPRETED, holding
+from schedulers.codegen.device_library.shared_tiles import top
 
 if INTERPRETED:
-    from schedulers.codegen.intrinsics import holding
-
     # A phase goes through all blocks and entrances before the next begins, so their words are kept apart.
     _words: dict[tuple[int, int, int], int] = {}
 

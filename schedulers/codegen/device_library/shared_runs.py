@@ -2,19 +2,18 @@
 """Device functions for staged rows, which pass through shared memory as one flat run.
 
 A run lies in its buffer as it does in global memory, from an aligned `origin` on. So it moves in and out
-16 bytes at a time, though its rows start anywhere. `depth` is as in `shared_memory.py`.
+16 bytes at a time, though its rows start anywhere. `depth` is as in `shared_tiles.py`.
 """
 
 import numpy as np
 import triton
 import triton.language as tl
 
-from schedulers.codegen.intrinsics import INTERPRETED, device_function
-from schedulers.codegen.shared_memory import copy_bytes, read_tile, top
+from schedulers.codegen.device_library.interpreter import INTERPRETED, device_function, holding
+from schedulers.codegen.device_library.shared_tiles import copy_bytes, read_tile, top
 
 if INTERPRETED:
-    from schedulers.codegen.intrinsics import holding
-    from schedulers.codegen.shared_memory import bytes_at, memory
+    from schedulers.codegen.device_library.shared_tiles import bytes_at, memory
 
     def _read(places: tl.tensor, bits: int) -> tl.tensor:
         elements = memory[bytes_at(places, bits // 8)].view(f"int{bits}")[..., 0]

@@ -1,13 +1,12 @@
 """Pointwise nodes as source, either once for each result or once for each element of a tile."""
 
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from heuristics import Operand
-from schedulers.codegen.grouping import BY_GROUP
-from schedulers.codegen.indexing import Indexing
-from schedulers.codegen.numbers import converted, literal, triton_type
-from schedulers.codegen.state import StageState
-from schedulers.codegen.writer import Writer
+from schedulers.codegen.addressing.tiles import Addressing, Tile
+from schedulers.codegen.maths.dtypes import converted, literal, triton_type
+from schedulers.codegen.maths.state import StageState
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.graph import operand_of, walk
 from schedulers.ir.liveness import Liveness
@@ -15,6 +14,11 @@ from schedulers.ir.pointwise import POINTWISE, Kind
 from schedulers.ir.rounding import ROUNDED
 from schedulers.ir.types import FLOATS, WHOLE, Types, widened
 from schedulers.ir.value import OVERFLOWS, Value, is_index, overflows
+
+
+class Typed(NamedTuple):
+    source: str
+    dtype: str
 
 
 def is_checked(value: Value) -> bool:
@@ -28,32 +32,32 @@ class Expressions:
     """Each value is a variable, of the type that `types.held` gives."""
 
     def __init__(
-        self, fusion: Fusion, types: Types, indexing: Indexing, write: Writer, by_group: bool = False
+        self, fusion: Fusion, types: Types, addressing: Addressing, length: int, suffix: str = ""
     ) -> None:
-        """`by_group` gives a result one element for each group of a tile, and not for each of its columns."""
-        problem, suffix = indexing.problem, BY_GROUP * by_group
-        self._keep, self._in_range = f"keep{suffix}", f"in_range{suffix}"
-        self._length = indexing.geometry.tile_results if by_group else indexing.geometry.keep_tile
-        self.types, self.indexing, self.write = types, indexing, write
+        """A value for each result has `length` elements. `suffix` ends its name, and its mask's."""
+        problem, self._length = addressing.problem, length
+        self.keep, self.in_range = f"keep{suffix}", f"in_range{suffix}"
+        self.fusion, self.types, self.addressing, self.code = fusion, types, addressing, addressing.code
         self.operands = {operand.name: operand for operand in problem.operands}
         self.liveness = Liveness(fusion, types, problem.tiled, problem.full_size)
         self.tiled = self.liveness.tiled
         numbers = {value: number for number, value in enumerate(fusion.values)}
+        self.variables = {value: f"v{number}{suffix}" for value, number in numbers.items()}
         bits = 8 * problem.accumulator_itemsize
         self.states = [
-            StageState(fusion.name, n, {node: numbers[node] for node in stage}, types, bits)
+            StageState(self.code, fusion.name, n, {node: numbers[node] for node in stage}, types, bits)
             for n, stage in enumerate(fusion.stages)
         ]
         parts = {node: list(parts.values()) for state in self.states for node, parts in state.parts.items()}
-        self._names = {value: f"v{number}{suffix}" for value, number in numbers.items()}
+        self._final: dict[Value, str] = {}
         for value in numbers:
             if value.op == "state" and (node := value.args[0]) in parts:
                 given = f"int{bits}" if is_index(value) else types.arguments[node][0]
-                self._names[value] = converted(parts[node][value.detail] + suffix, given, types.held(value))
+                self._final[value] = converted(parts[node][value.detail] + suffix, given, types.held(value))
         self._written: set[Value] = set()
 
     def forget(self) -> None:
-        """For a scope with other results than those of the values written so far."""
+        """For when `keep` has other results than those of the values written so far."""
         self._written.clear()
 
     def operand(self, value: Value) -> Operand | None:
@@ -64,64 +68,61 @@ class Expressions:
         """Its variable, or that as a `dtype` in which arithmetic is done."""
         if dtype and self.types.stored[value] == WHOLE:  # which a float might round
             return self._filled(literal(value.detail, dtype), dtype)
-        return converted(self._names[value], self.types.held(value), dtype or self.types.held(value))
+        source = self._final.get(value) or self.code.names[self.variables[value]]
+        return converted(source, self.types.held(value), dtype or self.types.held(value))
 
     def in_tile(self, value: Value, dtype: str | None = None) -> str:
         source = self.name(value, dtype)
-        return source if value in self.tiled else self.indexing.per_result(source)
+        return source if value in self.tiled else self.addressing.per_result(source)
 
-    def for_storing(self, value: Value, dtype: str, in_tile: bool) -> str:
-        wide = widened(dtype)
-        return self.narrowed(value, self.in_tile(value, wide) if in_tile else self.name(value, wide), dtype)
-
-    def narrowed(self, value: Value, source: str, dtype: str) -> str:
-        """`source` holds `value` as `widened(dtype)`. A float8 that is infinite already does not saturate."""
+    def for_storing(self, value: Value, dtype: str, tile: Tile | None = None) -> str:
+        """As a `dtype`. A value for each result is spread over the `tile`, if there is one."""
+        if tile and value not in self.tiled:
+            each = self.in_tile(value, widened(dtype))
+            source = f"tl.where({tile.mask}, {each}, {each})"
+        else:
+            source = self.name(value, widened(dtype))
         if dtype == self.types.stored[value] == "float8_e5m2" and (value.op != "cast" or overflows(value)):
-            return f"narrow_with_infinities({source})"
+            return f"narrow_with_infinities({source})"  # one that is infinite already does not saturate
         return converted(source, widened(dtype), dtype)
 
-    def write_per_result(self, roots: Iterable[Value], stage: int) -> None:
+    def work_out_per_result(self, roots: Iterable[Value], stage: int) -> None:
         """What `roots` need that is known after `stage` stages, and constant along the reduction."""
         for value in walk(roots, through_reductions=False):
             known = value in self.tiled or value in self._written or value.op == "state"
             if value.stage <= stage and not known:
                 self._written.add(value)
-                self.write(f"{self.name(value)} = {self._per_result(value)}")
+                self.code.let(**{self.variables[value]: self._per_result(value)})
 
-    def write_tiled(self, roots: Iterable[Value], given: Mapping[Value, tuple[str, str]]) -> None:
-        """`given` has the source and the type of the values that are in registers already.
-
-        The offsets of all other operands, and `mask`, must be defined.
-        """
+    def work_out_tiled(self, roots: Iterable[Value], tile: Tile, given: Mapping[Value, Typed]) -> None:
+        """`given` are in registers already. The `tile` has the offsets of all other operands."""
         for value in self.liveness.needed(roots, given):
             operand, held = self.operand(value), self.types.held(value)
             if value in given:
                 source = converted(*given[value], held)
             elif operand and operand.virtual:
-                source = f"{self.indexing.spread(self.indexing.offset_name(operand))}.to(tl.int64)"
+                source = f"{tile.spread(tile.offsets[operand])}.to(tl.int64)"
             elif operand:
-                source = converted(self.gathered(value), operand.dtype, held)
+                source = converted(self.gathered(value, tile), operand.dtype, held)
             else:
-                source = self._computed(value)
-            self.write(f"{self.name(value)} = {source}")
+                source = self._computed(value, tile)
+            self.code.let(**{self.variables[value]: source})
 
-    def gathered(self, load: Value) -> str:
+    def gathered(self, load: Value, tile: Tile | None) -> str:
         """The source that reads a table. An index that is out of range is reported, and never followed."""
-        operand, in_tile = self.operands[load.detail.operand], load in self.tiled
-        place = (self.in_tile if in_tile else self.name)(load.args[0], "int64")
-        mask, offset = "mask" if in_tile else self._in_range, self._offset(operand)
-        if operand in self.indexing.problem.tiled:
-            offset = self.indexing.offset_name(operand)
-        elif in_tile:
-            offset = self.indexing.per_result(offset)
+        operand = self.operands[load.detail.operand]
+        place = (self.in_tile if tile else self.name)(load.args[0], "int64")
+        mask, offset = tile.mask if tile else self.in_range, self._offset(operand)
+        if tile:
+            varies = operand in self.addressing.problem.tiled
+            offset = tile.offsets[operand] if varies else self.addressing.per_result(offset)
         if is_checked(load):
-            inside = f"{self.name(load)}_inside"
-            self.write(f"{inside} = ({place} >= 0) & ({place} < {operand.name}_extent)")
-            self.write(f"check_indices({inside} | ~{mask})")
-            mask = f"{mask} & {inside}"
-        offset += f" + {place}" + self.indexing.table_factor(operand)
-        offset = self.indexing.spread(offset) if in_tile else f"({offset})"
-        return f"tl.load({operand.name}_ptr + {offset}, {mask})"
+            name = f"{self.variables[load]}_inside"
+            self.code.let(**{name: f"({place} >= 0) & ({place} < {operand.name}_extent)"})
+            self.code.do(f"check_indices({self.code.names[name]} | ~{mask})")
+            mask = f"{mask} & {self.code.names[name]}"
+        offset += f" + {self.addressing.strides.in_table(operand, place)}"
+        return f"tl.load({operand.name}_ptr + {tile.spread(offset) if tile else f'({offset})'}, {mask})"
 
     def _per_result(self, value: Value) -> str:
         held = self.types.held(value)
@@ -129,23 +130,22 @@ class Expressions:
             offset = self._offset(operand)
             if operand.virtual:
                 return f"{offset}.to(tl.int64)"
-            load = f"tl.load({operand.name}_ptr + {offset}, {self._in_range})"
-            return converted(self.gathered(value) if operand.table else load, operand.dtype, held)
+            load = f"tl.load({operand.name}_ptr + {offset}, {self.in_range})"
+            return converted(self.gathered(value, None) if operand.table else load, operand.dtype, held)
         if value.args:
-            return self._computed(value)
-        return self._filled(
-            literal(value.detail, held) if value.op == "constant" else f"{value.detail}_value", held
-        )
+            return self._computed(value, None)
+        number = literal(value.detail, held) if value.op == "constant" else f"{value.detail}_value"
+        return self._filled(number, held)
 
     def _offset(self, operand: Operand) -> str:
-        return f"({self.indexing.result_offset(operand, self._keep)})"
+        return f"({self.addressing.strides.of_result(operand, self.keep)})"
 
     def _filled(self, number: str, dtype: str) -> str:
         return f"tl.full(({self._length},), {number}, {triton_type(dtype)})"
 
-    def _computed(self, value: Value) -> str:
+    def _computed(self, value: Value, tile: Tile | None) -> str:
         taken, stored, held = self.types.arguments[value], self.types.stored[value], self.types.held(value)
-        name = self.in_tile if value in self.tiled else self.name
+        name = self.in_tile if tile else self.name
         arguments = [name(arg, dtype) for arg, dtype in zip(value.args, taken, strict=True)]
         if value.op == "cast":
             source = converted(converted(arguments[0], held, stored), stored, held)
@@ -154,8 +154,7 @@ class Expressions:
                 return f"tl.where({too_large}, {arguments[0]} * {arguments[1]}, {source})"
             return source
         if is_checked(value):
-            mask = "mask" if value in self.tiled else self._in_range
-            self.write(f"check_divisors(({arguments[1]} != 0) | ~{mask})")
+            self.code.do(f"check_divisors(({arguments[1]} != 0) | ~{tile.mask if tile else self.in_range})")
         function = POINTWISE[value.op]
         template = function.triton if taken[-1] in FLOATS else function.on_integers or function.triton
         source = template.format(*arguments)

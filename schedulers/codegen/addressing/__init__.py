@@ -1,0 +1,1 @@
+"""Where a tile lies in memory, and which results its columns belong to."""

@@ -1,0 +1,105 @@
+"""From an index along the kept or the reduced axes to an offset in each tensor."""
+
+from math import gcd
+from typing import NamedTuple
+
+from heuristics import Operand, Problem
+from schedulers.codegen.addressing.grid import Grid
+from schedulers.codegen.signature import INT32_LIMIT, Size
+
+
+class Term(NamedTuple):
+    """An offset grows by `jump` each time that an index passes a multiple of `inside`."""
+
+    axis: int
+    inside: int
+    jump: int
+
+
+class Strides:
+    """Strides are run-time arguments, so one kernel serves every problem with the same pattern of them."""
+
+    def __init__(self, problem: Problem, grid: Grid, vector: int) -> None:
+        self._problem, self._grid, self._vector = problem, grid, vector
+        # Operands with equal strides share their offsets.
+        self._layouts = list(dict.fromkeys(o.strides for o in problem.operands if not o.summed))
+
+    def name(self, operand: Operand) -> str:
+        """Of the variable for its offsets."""
+        return f"offset{self._layouts.index(operand.strides)}"
+
+    def along_vector(self, value: int, applies: bool = True) -> Size:
+        """A size that the compiler may know to be a multiple of a vector's length."""
+        return Size(value, gcd(value, self._vector) if applies else 1)
+
+    def sizes(self) -> dict[str, Size]:
+        sizes = {}
+        for operand in self._problem.operands:
+            if operand.table:
+                sizes[f"{operand.name}_extent"] = Size(operand.table.extent)
+                if operand.table.stride != 1:
+                    sizes[f"{operand.name}_stride"] = self.along_vector(operand.table.stride)
+        for layout, strides in enumerate(self._layouts):
+            for reduced in (True, False):
+                for term in self.terms(strides, reduced):
+                    if term.jump != 1:
+                        sizes[_factor(layout, term)] = self.along_vector(term.jump)
+                    if term.inside > 1:
+                        sizes |= self._divisor_sizes(term, reduced)
+        return sizes
+
+    def largest(self) -> int:
+        """A bound on every offset, and on its terms."""
+        kinds = ((True, self._problem.reduce_size), (False, self._problem.keep_size))
+        reach = (
+            sum(size // t.inside * abs(t.jump) for kind, size in kinds for t in self.terms(strides, kind))
+            for strides in self._layouts
+        )
+        tables = (number for operand in self._problem.operands for number in operand.table or ())
+        return max(0, *reach, *tables)
+
+    def terms(self, strides: tuple[int, ...], reduced: bool) -> list[Term]:
+        """Innermost first. An axis that only continues the one inside it needs no term, and no division."""
+        terms, inside, spanned = [], 1, 0
+        for axis in reversed(range(len(strides))):
+            if self._problem.reduced[axis] == reduced:
+                if jump := strides[axis] - spanned:
+                    terms.append(Term(axis, inside, jump))
+                inside *= self._problem.extents[axis]
+                spanned = strides[axis] * self._problem.extents[axis]
+        return terms
+
+    def of_result(self, operand: Operand, keep: str) -> str:
+        """The offset of each result in `keep`."""
+        return self.offset(operand, keep, reduced=False) or f"{keep} * 0"
+
+    def in_table(self, operand: Operand, index: str) -> str:
+        return index if operand.table and operand.table.stride == 1 else f"{index} * {operand.name}_stride"
+
+    def offset(self, operand: Operand, index: str, reduced: bool, in_vectors: bool = False) -> str:
+        """The part that comes from the axes of one kind, if any. `index` may run along vectors."""
+        layout, parts = self._layouts.index(operand.strides), []
+        for term in reversed(self.terms(operand.strides, reduced)):
+            if term.inside == 1:
+                count = index
+            elif self._grid.wide or not reduced:
+                count = f"{index} // inside{term.axis}"
+            else:
+                alike = self.along_vector(term.inside, in_vectors).divisor
+                count = f"quotient({index}, magic{term.axis}, shift{term.axis}, {alike})"
+            parts.append(count if term.jump == 1 else f"{count} * {_factor(layout, term)}")
+        return " + ".join(parts)
+
+    def _divisor_sizes(self, term: Term, reduced: bool) -> dict[str, Size]:
+        if self._grid.wide or not reduced:
+            return {
+                f"inside{term.axis}": self.along_vector(term.inside, reduced == self._problem.fastest_dim)
+            }
+        # A position is divided for every load, so it is done by a multiplication. See `quotient`.
+        shift = (term.inside - 1).bit_length()
+        magic = -(-(INT32_LIMIT << shift) // term.inside) - 2 * INT32_LIMIT
+        return {f"magic{term.axis}": Size(magic), f"shift{term.axis}": Size(shift)}
+
+
+def _factor(layout: int, term: Term) -> str:
+    return f"{'jump' if term.inside > 1 else 'stride'}{layout}_{term.axis}"

@@ -1,0 +1,1 @@
+"""The ways to fetch tiles ahead of their use."""
