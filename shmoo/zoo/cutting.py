@@ -10,6 +10,7 @@ import torch
 from heuristics.arithmetic import cdiv, ceil_pow2
 from shmoo.zoo import blocks, libraries
 from shmoo.zoo.drawing import TRANSFORMERS, Draw
+from shmoo.zoo.nesting import hides_tensors, leaves
 from shmoo.zoo.sketching import Call, Sketch, TooManyOps, Weightless
 
 # Sixteen workers share a card. These bound a slice's weights, and all the tensors that its ops give in eager.
@@ -101,6 +102,8 @@ def _cut_sketch(draw: Draw, name: str, sketch: Sketch, inputs: libraries.Inputs,
     if not choices:
         raise failure or ValueError("it has no blocks in a row")
     calls = _chosen(draw, choices)
+    if hidden := [leaf for call in calls for leaf in leaves(call.arguments) if hides_tensors(leaf)]:
+        raise ValueError(f"its blocks take tensors inside a {type(hidden[0]).__name__}")
 
     def again(batch: int, length: int) -> list[Call]:
         root, failure = sketch.run(inputs(batch, length), (), until=calls[-1].key)

@@ -1,13 +1,15 @@
 """From a library's model to a slice with values."""
 
+from collections import UserDict
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 from shmoo.contest import working
-from shmoo.zoo import accuracy, blocks, cutting, libraries, measuring
+from shmoo.zoo import accuracy, blocks, cutting, libraries, measuring, nesting
 from shmoo.zoo.drawing import draw
 from shmoo.zoo.sketching import Sketch, Weightless
 from shmoo.zoo.specimen import Slice, Specimen
@@ -51,6 +53,13 @@ def test_a_slice_calls_its_blocks_as_the_model_does():
     between = model.blocks[0](stem.clone(), [x], times=2)["x"]
     (found,) = Slice(calls)(stem, x, 2, between, 3)
     torch.testing.assert_close(found, model(x))
+
+
+def test_tensors_that_a_slice_could_not_move_are_noticed():
+    tensor = torch.ones(1)
+    assert nesting.tensors_in([UserDict(keys=(tensor,))]) == [tensor]
+    assert nesting.hides_tensors(SimpleNamespace(layers=[SimpleNamespace(keys=tensor)]))
+    assert not nesting.hides_tensors(SimpleNamespace(width=4))
 
 
 def test_only_large_weights_have_no_values():
