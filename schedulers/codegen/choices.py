@@ -18,20 +18,20 @@ from schedulers.codegen.exchanges.exchange import Exchange
 from schedulers.codegen.exchanges.mailbox import Mailbox, RelayedMailbox
 from schedulers.codegen.exchanges.stored import Barrier, LastArriver, Launches, NoExchange
 from schedulers.codegen.kernel_ir import Builder
-from schedulers.codegen.passes import Passes
+from schedulers.codegen.passes import Passes, Traffic
 from schedulers.codegen.prefetch.into_l2 import IntoL2
 from schedulers.codegen.prefetch.next_tiles import NextTiles
 from schedulers.codegen.prefetch.prefetch import Prefetch
 from schedulers.codegen.prefetch.staged_rows import StagedRows
 from schedulers.codegen.residency.registers import InRegisters
-from schedulers.codegen.residency.residence import Residence, Traffic
+from schedulers.codegen.residency.residence import Residence
 from schedulers.codegen.residency.row_ends import RowEnds
 from schedulers.codegen.residency.shared_memory import InSharedMemory
 from schedulers.codegen.residency.streamed import Streamed
 from schedulers.codegen.signature import INT32_LIMIT
 from schedulers.ir.fusion import Fusion
 
-ResidenceMaker = Callable[[Passes, Traffic, Sequence[Residence]], Residence]
+ResidenceMaker = Callable[[Passes, Sequence[Residence]], Residence]
 
 
 class Choices(NamedTuple):

@@ -21,21 +21,11 @@ class Kernel:
 
     def __init__(self, fusion: Fusion, dtypes: dict[str, str], choices: Choices) -> None:
         """`fusion` is the main part of a `Split`, and `dtypes` has the type of each tensor and buffer."""
-        self._addressing, self._columns, self._last_flag = (
-            choices.addressing,
-            choices.columns,
-            choices.last_flag,
-        )
-        self._prefetch, self._exchange, self._phases = (
-            choices.prefetch,
-            choices.exchange,
-            choices.exchange.phases,
-        )
-        self._code, self._grid, geometry = (
-            self._addressing.code,
-            self._addressing.grid,
-            self._addressing.geometry,
-        )
+        self._addressing, self._columns = choices.addressing, choices.columns
+        self._prefetch, self._exchange = choices.prefetch, choices.exchange
+        self._code, self._grid = self._addressing.code, self._addressing.grid
+        self._phases, self._last_flag = self._exchange.phases, choices.last_flag
+        geometry = self._addressing.geometry
         problem, free = geometry.problem, list[str]()
         if fusion.summed and not problem.sums_across:
             fusion, free = factored_form(fusion, Types(fusion, dtypes), {o.name for o in problem.tiled})
@@ -45,10 +35,10 @@ class Kernel:
         summed = {name: fusion.outputs[name] for name in fusion.summed if name not in free}
         self._sums = (SumsAcross if summed and problem.sums_across else SumsAlong)(self._expressions, summed)
         self._results = Results(self._expressions, self._columns, dtypes)
-        self._passes = Passes(self._expressions, self._sums, self._phases)
+        self._passes = Passes(self._expressions, self._sums, self._phases, choices.traffic)
         self._residences: list[Residence] = []
         for make in choices.residences:
-            self._residences.append(make(self._passes, choices.traffic, tuple(self._residences)))
+            self._residences.append(make(self._passes, tuple(self._residences)))
         self._loads = self._passes.all_fetched([value for each in self._residences for value in each.kept])
         # What each phase computes: its pass, and at last the outputs that have one value for each result.
         self._roots = [list(roots) for roots in self._passes.roots]
@@ -140,7 +130,7 @@ class Kernel:
                 self._load_for(self._passes.last)
         with self._phases.during(stage):
             self._passes.start_lanes(state)
-            # Backwards, so that what the first residence waits for comes right before its tiles.
+            # Backwards, so that a barrier for the streamed tiles comes right before the first reads.
             for residence in reversed(self._residences):
                 residence.begin_reduction(state)
         for residence in self._residences:

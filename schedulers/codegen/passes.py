@@ -1,6 +1,7 @@
 """What each pass over the data needs and does, wherever its tiles are."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
 
 from heuristics import Operand
 from schedulers.codegen.addressing.tiles import Steps, Tile
@@ -11,19 +12,25 @@ from schedulers.codegen.phases import Phases
 from schedulers.ir.value import Value
 
 
+class Traffic(NamedTuple):
+    """What all of a block's residences must know of each other's loads."""
+
+    reads_twice: bool
+    """Whether later passes read some tiles from memory."""
+    in_flight: Callable[[int], int]
+    """Of so many tiles, how many have room in registers for all their inputs."""
+
+
 class Passes:
     """Pass n feeds `states[n]`, and the last one feeds the second sums. Each writes its own outputs.
 
     During a pass, each lane of the tile has a running state of its own, whose variables end in `_lanes`.
     """
 
-    def __init__(self, expressions: Expressions, sums: SumsAlong, phases: Phases) -> None:
-        self.expressions, self.sums, self.phases = expressions, sums, phases
-        self.addressing, self.code, self.liveness = (
-            expressions.addressing,
-            expressions.code,
-            expressions.liveness,
-        )
+    def __init__(self, expressions: Expressions, sums: SumsAlong, phases: Phases, traffic: Traffic) -> None:
+        self.expressions, self.sums, self.phases, self.traffic = expressions, sums, phases, traffic
+        self.addressing, self.code = expressions.addressing, expressions.code
+        self.liveness = expressions.liveness
         self.states, self.last = expressions.states, len(expressions.states)
         self.roots = [*self.liveness.roots[:-1], [*self.liveness.stored[-1].values(), *sums.terms]]
         """What each pass works out for every element."""
@@ -32,9 +39,9 @@ class Passes:
     def is_fetchable(self, value: Value) -> bool:
         """Whether it is read from an address that is known with no other load and no reduction."""
         operand = self.expressions.operand(value)
-        return not (
-            operand is None or operand.virtual or value.stage or self.liveness.waits_for_a_load(value)
-        )
+        if operand is None or operand.virtual or value.stage:
+            return False
+        return not self.liveness.waits_for_a_load(value)
 
     def fetched(self, roots: Iterable[Value], known: Collection[Value] = ()) -> list[Value]:
         """What can be loaded ahead for `roots`, beside the values that are `known`."""
@@ -63,9 +70,8 @@ class Passes:
             self.sums.add(steps, tile.mask)
             return
         # Steps are taken in order and only the last can be masked, so the step is the count so far.
-        self.update(
-            self.states[number], tile, steps.at("u"), "_lanes", self._lane_vector(self.states[number])
-        )
+        state = self.states[number]
+        self.update(state, tile, steps.at("u"), "_lanes", self._lane_vector(state))
 
     def update(self, state: StageState, tile: Tile, seen: str, suffix: str, vector: int) -> None:
         expressions = self.expressions

@@ -123,10 +123,9 @@ class _Generator:
         fusion = with_rounded_products(fusion, types)
         dtypes |= {buffer.name: buffer.dtype for buffer in self.partials}
         self.choices = choices = decode(fusion, geometry, max((b.elements for b in self.partials), default=0))
-        self.kernel = Kernel(
-            resident_form(fusion, types) if choices.holds_whole_rows else fusion, dtypes, choices
-        )
-        self.name = f"{fusion.name}_kernel"
+        if choices.holds_whole_rows:
+            fusion = resident_form(fusion, types)
+        self.kernel, self.name = Kernel(fusion, dtypes, choices), f"{fusion.name}_kernel"
         integer = "i64" if choices.addressing.grid.wide else "i32"
         self.sizes = {
             Argument(n, integer, size.divisor): size.value for n, size in self.kernel.sizes().items()
@@ -197,9 +196,8 @@ class _Generator:
         one_step = self.geometry.partials == problem.passes == len(problem.accumulators) == 1
         results_in_vectors = (one_step or problem.sums_across) and not problem.fastest_dim
         in_vectors = operand in problem.tiled or operand.table or results_in_vectors
-        return min(
-            operand.alignment, operand.itemsize * (self.choices.addressing.vector if in_vectors else 1)
-        )
+        elements = self.choices.addressing.vector if in_vectors else 1
+        return min(operand.alignment, operand.itemsize * elements)
 
     def _tail(self, fusion: Fusion, problem: Problem, params: ReductionParams) -> "_Generator":
         return _Generator(fusion, Geometry(problem, params), self.real, self.scalars)

@@ -12,9 +12,7 @@ from schedulers.codegen.signature import Size
 class FoldedRows(Addressing):
     """The last row may be cut short, so masks compare offsets and not positions. All operands share those."""
 
-    def offsets(
-        self, shape: tuple[int, ...], operands: Sequence[Operand], whole_vectors: bool = True
-    ) -> Tile:
+    def offsets(self, shape: tuple[int, ...], operands: Sequence[Operand]) -> Tile:
         return self._tile(shape, operands, {})
 
     def _within(self, step: str, end: str) -> str:

@@ -34,9 +34,9 @@ class Grid:
         self._code.let(lane=f"split * {length} + tl.arange(0, {length})", span=f"splits * {length}")
 
     def entrances(self, stages: int) -> AbstractContextManager[None]:
-        return (
-            self._code.loop("tile", "group", "tiles", "groups", stages) if self.reentrant else nullcontext()
-        )
+        if not self.reentrant:
+            return nullcontext()
+        return self._code.loop("tile", "group", "tiles", "groups", stages)
 
     def _locate(self, number: str, count: str, axis: int | None) -> None:
         dtype = "tl.int64" if self.wide else "tl.int32"

@@ -95,14 +95,11 @@ class GroupedColumns(Columns):
         return all(operand.name != output for operand in self.geometry.whole.tiled)
 
     def _locate_members(self, skipped: str) -> None:
-        self.code.let(
-            member=f"tl.maximum(begins, 0)[:, None] + {skipped}tl.arange(0, {self._members})[None, :]"
-        )
-        end = f"tl.minimum(begins + group_size, {self._width})"
+        first, end = "tl.maximum(begins, 0)", f"tl.minimum(begins + group_size, {self._width})"
+        self.code.let(member=f"{first}[:, None] + {skipped}tl.arange(0, {self._members})[None, :]")
         self.code.let(is_member=f"present[:, None] & (member < {end}[:, None])")
 
     def _gather(self, state: StageState, suffix: str) -> None:
         for name, identity in state.identities.items():
-            self.code.assign(
-                name + suffix, f"tl.where(is_member, pick({name}, member * is_member), {identity})"
-            )
+            picked = f"pick({name}, member * is_member)"
+            self.code.assign(name + suffix, f"tl.where(is_member, {picked}, {identity})")

@@ -24,9 +24,8 @@ class PeeledRows(Addressing):
         problem, threads = self.problem, self.geometry.threads // self.geometry.keep_tile
         if problem.body.variance:
             return self.vector
-        return max(
-            self.vector, min(LINE_BYTES // problem.itemsize, threads // 2, floor_pow2(problem.reduce_size))
-        )
+        longest = min(LINE_BYTES // problem.itemsize, threads // 2, floor_pow2(problem.reduce_size))
+        return max(self.vector, longest)
 
     @property
     def ends_shape(self) -> tuple[int, int]:
@@ -58,16 +57,13 @@ class PeeledRows(Addressing):
     def count_elements(self) -> str:
         return "tl.maximum(middle - lane[None, :] + span - 1, 0) // span"
 
-    def offsets(
-        self, shape: tuple[int, ...], operands: Sequence[Operand], whole_vectors: bool = True
-    ) -> Tile:
+    def offsets(self, shape: tuple[int, ...], operands: Sequence[Operand]) -> Tile:
         at, name, vector = self.code.names, self.strides.name, self.vector
         starts = {name(self.problem.operands[0]): at.middle_start}
         for operand in filter(self.problem.is_peeled_alike, operands):
             # The division is exact. It only shows the compiler that the middle is aligned.
-            starts.setdefault(
-                name(operand), f"({self._row_start(operand)} + {at.head}) // {vector} * {vector}"
-            )
+            start = f"({self._row_start(operand)} + {at.head}) // {vector} * {vector}"
+            starts.setdefault(name(operand), start)
         aligned = {offset: f"{start} + {at.position}" for offset, start in starts.items()}
         others = [operand for operand in operands if name(operand) not in starts]
         return self._tile(shape, operands, aligned | self._offsets(others, f"({at.head} + {at.position})"))

@@ -12,12 +12,8 @@ class Slots:
 
     def __init__(self, addressing: Addressing, operands: Sequence[Operand], count: str) -> None:
         """`count` is the size that counts the slots."""
-        self._addressing, self._code, self.operands, self._count = (
-            addressing,
-            addressing.code,
-            operands,
-            count,
-        )
+        self._addressing, self._code = addressing, addressing.code
+        self.operands, self._count = operands, count
         sizes = (addressing.geometry.tile_elements * operand.itemsize for operand in operands)
         self._depths = dict(zip(operands, accumulate(sizes), strict=True))
 

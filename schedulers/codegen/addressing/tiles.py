@@ -149,21 +149,21 @@ class Addressing:
         self.bound_columns(tile)
         self.locate_columns(self.code.names.first_column, self.code.names.column_end, lanes)
 
-    def locate(self, step: str, part: str | None, operands: Sequence[Operand]) -> Tile:
-        """The tile of one step, masked at the end of `part`, or with none at the end of the reduction."""
-        self._mask(self.code.names.lane, step, part)
+    def locate(self, steps: Steps, number: str, operands: Sequence[Operand]) -> Tile:
+        """The tile of one of `steps`."""
+        self._mask(self.code.names.lane, steps.at(number), steps.part)
         return self.offsets(self.shape, operands)
 
-    def locate_coarse(self, step: str, part: str | None, operands: Sequence[Operand]) -> Tile:
+    def locate_coarse(self, steps: Steps, number: str, operands: Sequence[Operand]) -> Tile:
         """As `locate`, with one element for each value of operands that are coarse."""
-        code, at = self.code, self.code.names
+        code, at, step, part = self.code, self.code.names, steps.at(number), steps.part
         with code.scope("_coarse"):
             if self.inner:
                 self._mask(self._vector_lanes(), step, part)
-                return self.offsets(self._shape_in_vectors(), operands, whole_vectors=False)
+                return self.offsets(self._shape_in_vectors(), operands)
             code.let(position=f"{at.lane} + {step} * span")
             code.let(mask=f"{at.position} < {self.end_of(part)}")
-            return self.offsets(self.shape[:1], operands, whole_vectors=False)
+            return self.offsets(self.shape[:1], operands)
 
     def locate_vector_results(self, tile: str) -> None:
         """As `locate_results`, for `locate_vectors`. It needs a scope of its own."""
@@ -174,34 +174,29 @@ class Addressing:
     def locate_vectors(self, step: str, operands: Sequence[Operand]) -> Tile:
         """As `locate`, for only the first element of each vector."""
         self._mask(self.code.names.lane, step, None)
-        return self.offsets(self._shape_in_vectors(), operands, whole_vectors=False)
+        return self.offsets(self._shape_in_vectors(), operands)
 
     def count_elements(self) -> str:
         """Source for the number of elements that each lane of a tile meets in a pass."""
         self._mask(self.code.names.lane, "full_steps", None)
         return f"full_steps + {self.code.names.mask}.to(tl.int32)"
 
-    def offsets(
-        self, shape: tuple[int, ...], operands: Sequence[Operand], whole_vectors: bool = True
-    ) -> Tile:
+    def offsets(self, shape: tuple[int, ...], operands: Sequence[Operand]) -> Tile:
         """The tile at the `position` and `mask` of the current scope."""
-        return self._tile(shape, operands, self._offsets(operands, self.code.names.position, whole_vectors))
+        in_vectors = self.inner and shape == self.shape  # a smaller one has only a vector's first element
+        return self._tile(shape, operands, self._offsets(operands, self.code.names.position, in_vectors))
 
     def _tile(self, shape: tuple[int, ...], operands: Sequence[Operand], offsets: Mapping[str, str]) -> Tile:
         for name, source in offsets.items():
             self.code.let(**{name: source})
-        at = self.code.names
-        return Tile(
-            shape, at.mask, {o: at[self.strides.name(o)] for o in operands if o in self.problem.tiled}
-        )
+        at, tiled = self.code.names, self.problem.tiled
+        return Tile(shape, at.mask, {o: at[self.strides.name(o)] for o in operands if o in tiled})
 
-    def _offsets(
-        self, operands: Sequence[Operand], position: str, whole_vectors: bool = True
-    ) -> dict[str, str]:
+    def _offsets(self, operands: Sequence[Operand], position: str, in_vectors: bool = True) -> dict[str, str]:
         offsets, keep = {}, self.per_result(self.code.names.keep)
         for operand in operands:
-            reduced = self.strides.offset(operand, position, True, in_vectors=self.inner and whole_vectors)
-            kept = self.strides.offset(operand, keep, False)
+            reduced = self.strides.offset(operand, position, reduced=True, in_vectors=in_vectors)
+            kept = self.strides.offset(operand, keep, reduced=False)
             if reduced:  # a table that only its index moves through has none
                 offsets[self.strides.name(operand)] = f"{reduced} + {kept}" if kept else reduced
         return offsets
@@ -216,9 +211,8 @@ class Addressing:
 
     def _end_and_step(self) -> tuple[Size, int]:
         """What `_within` compares with, and by how much a step brings that nearer."""
-        along = self.inner or bool(
-            self.problem.transposed
-        )  # a transposed operand's vectors lie across the others'
+        # A transposed operand's vectors lie across the others'.
+        along = self.inner or bool(self.problem.transposed)
         return self.strides.along_vector(self.problem.reduce_size, along), self.grid.span
 
     def _result_of(self, column: str) -> str:

@@ -38,10 +38,9 @@ class Results:
     def store(self, columns: str) -> None:
         """`columns` is the mask of those that this block stores. Groups have a mask of their own."""
         for name, value in self.in_columns.items():
-            first = f"({columns}) & (column % group_size == 0)"
-            self._store(
-                name, value, self._expressions, first if self._columns.is_one_a_group(name) else columns
-            )
+            shared = self._columns.is_one_a_group(name)
+            mask = f"({columns}) & (column % group_size == 0)" if shared else columns
+            self._store(name, value, self._expressions, mask)
         for name, value in self._in_groups.items():
             self._store(name, value, self._group_expressions, self._group_expressions.in_range)
 

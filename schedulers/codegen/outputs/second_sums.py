@@ -120,7 +120,7 @@ class SumsAcross(SumsAlong):
             total = self._merged(f"tl.where({mask}, {self._term(name)}, 0)")
             if self._adds_to_memory:
                 total += f" + tl.load({name}_ptr + sum_place, sum_wanted & (tile != group), 0)"
-            self.code.do(f"tl.store({name}_ptr + sum_place, {total}, sum_wanted)")
+            self._store(name, total)
 
     def end_tile(self) -> None:
         for name in self.sums if self._held else ():
@@ -133,14 +133,15 @@ class SumsAcross(SumsAlong):
             with self.code.unrolled("u", self._held.length):
                 self._locate(self._held)
                 for name in self.sums:
-                    self.code.do(
-                        f"tl.store({name}_ptr + sum_place, {self._merged(f'{name}_sums[u]')}, sum_wanted)"
-                    )
+                    self._store(name, self._merged(f"{name}_sums[u]"))
 
     def _added(self, name: str, sums: str, mask: str) -> str:
         if self._vector == 1:
             return super()._added(name, sums, mask)
         return f"{sums} + tl.sum(vectors(tl.where({mask}, {self._term(name)}, 0), {self._vector}), 2)"
+
+    def _store(self, name: str, total: str) -> None:
+        self.code.do(f"tl.store({name}_ptr + sum_place, {total}, sum_wanted)")
 
     def _merged(self, tile: str) -> str:
         return tile if self._apart else self._total(tile, 1 - self.addressing.reduce_axis)
@@ -148,9 +149,8 @@ class SumsAcross(SumsAlong):
     def _locate(self, steps: Steps) -> None:
         position, end = f"(lane + {steps.at('u')} * span)", self.addressing.end_of(steps.part)
         if not self._apart:
-            self.code.let(
-                sum_place=f"{self._grid.group} * end + {position}", sum_wanted=f"{position} < {end}"
-            )
+            place = f"{self._grid.group} * end + {position}"
+            self.code.let(sum_place=place, sum_wanted=f"{position} < {end}")
             return
         position, per_result = self.addressing.per_position(position), self.addressing.per_result
         self.code.let(sum_place=f"{per_result('sum_row')} * end + {position}")

@@ -7,7 +7,7 @@ from heuristics import Operand
 from heuristics.model.resources import LATE_TILES
 from schedulers.codegen.addressing.tiles import Steps, Tile
 from schedulers.codegen.maths.expressions import Typed
-from schedulers.codegen.residency.residence import Residence
+from schedulers.codegen.passes import Passes
 from schedulers.ir.value import Value
 
 LAST_USE = ', eviction_policy="evict_first"'
@@ -30,21 +30,21 @@ class Batch:
     These come from global memory. A subclass changes that with `locate`, `read`, `write` and `policy`.
     """
 
-    def __init__(self, residence: Residence, name: str, steps: Steps, eviction: str = LAST_USE) -> None:
+    def __init__(self, passes: Passes, name: str, steps: Steps, eviction: str = LAST_USE) -> None:
         """`eviction` is the policy for inputs of which no other tile reads the same elements."""
-        self.passes, self.code, self.addressing = residence.passes, residence.code, residence.addressing
-        self.expressions, self._traffic = self.passes.expressions, residence.traffic
+        self.passes, self.code, self.addressing = passes, passes.code, passes.addressing
+        self.expressions = passes.expressions
         self.name, self.steps, self._eviction = name, steps, eviction
 
     def locate(self, number: str, operands: Sequence[Operand]) -> Tile:
-        return self.addressing.locate(self.steps.at(number), self.steps.part, operands)
+        return self.addressing.locate(self.steps, number, operands)
 
     def read(self, fetch: Fetch, number: str, tile: Tile) -> str:
         return f"tl.load({tile.address(fetch.operand)}, {tile.mask}{self.policy(fetch)})"
 
     def write(self, number: int, operand: Operand, source: str, tile: Tile) -> None:
         # An output must not push out of L2 what is about to be read again.
-        policy = LAST_USE if 0 < number == self.passes.last and self._traffic.reads_twice else ""
+        policy = LAST_USE if 0 < number == self.passes.last and self.passes.traffic.reads_twice else ""
         self.code.do(f"tl.store({tile.address(operand)}, {source}, {tile.mask}{policy})")
 
     def policy(self, fetch: Fetch) -> str:
@@ -56,9 +56,8 @@ class Batch:
 
     def fetch(self, value: Value, operand: Operand | None = None, at_once: bool = False) -> Fetch:
         """From the operand that `value` reads, unless another is given."""
-        (operand,) = [operand] if operand else self.passes.operands([value])
-        length = self.steps.length
-        ahead = length if at_once else self._traffic.in_flight(length)
+        operand, length = operand or self.passes.operands([value])[0], self.steps.length
+        ahead = length if at_once else self.passes.traffic.in_flight(length)
         return Fetch(value, operand, min(length, LATE_TILES) if operand.late else ahead)
 
     def loop(self, number: int, fetches: list[Fetch], count: str, stages: int = 1) -> None:
@@ -86,9 +85,8 @@ class Batch:
         for count in sorted({fetch.ahead for fetch in fetches if fetch.ahead < length}):
             together = [fetch for fetch in fetches if fetch.ahead == count]
             # In the last pass a finished tile frees all its registers, so loads can gain on it.
-            freed = (
-                sum(self.addressing.problem.kept_itemsizes) if all(f.operand.late for f in together) else 0
-            )
+            late = all(fetch.operand.late for fetch in together)
+            freed = sum(self.addressing.problem.kept_itemsizes) if late else 0
             pace = 2 if sum(fetch.operand.itemsize for fetch in together) <= freed else 1
             bounds = f"{count} + {pace} * u", f"{count + pace} + {pace} * u"
             with code.unrolled("n", *bounds), code.when(f"n < {length}"):
@@ -97,9 +95,7 @@ class Batch:
     def work_out(self, number: int, given: Mapping[Value, Typed]) -> Tile:
         """Locates tile `u`, and works out what pass `number` needs of it."""
         passes, roots = self.passes, self.passes.roots[number]
-        inline = passes.operands(
-            value for value in passes.liveness.needed(roots, given) if value not in given
-        )
+        inline = passes.operands(v for v in passes.liveness.needed(roots, given) if v not in given)
         tile = self.locate("u", [*passes.outputs(number), *inline])
         self.expressions.work_out_tiled(roots, tile, given)
         return tile
@@ -147,17 +143,11 @@ class Batch:
             self.expressions.work_out_tiled(indices, tile, {})
             self._append(number, fine, tile)
         if coarse:
-            operands = [fetch.operand for fetch in coarse]
-            self._append(
-                number,
-                coarse,
-                self.addressing.locate_coarse(self.steps.at(number), self.steps.part, operands),
-            )
+            tile = self.addressing.locate_coarse(self.steps, number, [fetch.operand for fetch in coarse])
+            self._append(number, coarse, tile)
 
     def _append(self, number: str, fetches: list[Fetch], tile: Tile) -> None:
         for fetch in fetches:
-            gathers = fetch.operand.table
-            source = (
-                self.expressions.gathered(fetch.value, tile) if gathers else self.read(fetch, number, tile)
-            )
-            self.code.append(self.tuple_of(fetch.value), source)
+            value, operand, _ = fetch
+            load = self.expressions.gathered(value, tile) if operand.table else self.read(fetch, number, tile)
+            self.code.append(self.tuple_of(value), load)

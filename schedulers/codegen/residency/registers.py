@@ -10,7 +10,7 @@ from schedulers.codegen.maths.state import StageState
 from schedulers.codegen.passes import Passes
 from schedulers.codegen.prefetch.prefetch import Prefetch
 from schedulers.codegen.residency.batch import LAST_USE, USED_AGAIN, Batch, Fetch
-from schedulers.codegen.residency.residence import Residence, Traffic, Turn
+from schedulers.codegen.residency.residence import Residence, Turn
 from schedulers.ir.value import Value
 
 
@@ -18,7 +18,6 @@ class InRegisters(Residence):
     def __init__(
         self,
         passes: Passes,
-        traffic: Traffic,
         earlier: Sequence[Residence],
         length: int,
         prefetch: Prefetch,
@@ -29,14 +28,17 @@ class InRegisters(Residence):
 
         With `stay_packed`, not even the assembler may keep a 16-bit tile's fp32 copy for the next pass.
         """
-        super().__init__(passes, traffic, earlier)
+        super().__init__(passes, earlier)
         self.turn = Turn.IN_THE_WAY if in_the_way else Turn.IN_REGISTERS
         self._prefetch, self._stay_packed = prefetch, stay_packed
-        self._batch = batch = _Held(self, Steps(length, f"({self.skipped}{{}})"), prefetch)
+        self._batch = batch = _Held(passes, Steps(length, f"({self.skipped}{{}})"), prefetch)
         passes.sums.hold(batch.steps)
         self.kept = [value for value in passes.liveness.kept() if not passes.is_fetchable(value)]
-        outlasting = passes.fetched(passes.later_roots, self.kept)
-        self._fetches = {v: batch.fetch(v, at_once=v in outlasting) for v in passes.all_fetched(self.kept)}
+        # An input that later passes use must be in registers anyway. Others are loaded as there is room.
+        values, at_once = passes.all_fetched(self.kept), passes.fetched(passes.later_roots, self.kept)
+        if prefetch.reuses_at_once:
+            at_once += [value for value in values if passes.expressions.operand(value) in prefetch.inputs]
+        self._fetches = {value: batch.fetch(value, at_once=value in at_once) for value in values}
         self._invariant = [f._replace(ahead=length) for f in self._fetches.values() if self._is_invariant(f)]
         self._fetches |= {fetch.value: fetch for fetch in self._invariant}
 
@@ -47,18 +49,22 @@ class InRegisters(Residence):
             self._batch.load_first(self._invariant)
 
     def reduce(self, state: StageState) -> None:
-        if not state.index:
-            self._load()
-        # A phase that is launched by itself works out the kept values anew.
-        always = bool(self.kept) and not state.index
-        with nullcontext() if always else self.phases.during(state.index):
-            self._use(state.index, guard_effects=always)
+        if state.index:
+            with self.phases.during(state.index):
+                self._later_pass(state.index)
+            return
+        self._load()
+        with nullcontext() if self.kept else self.phases.during(0):
+            self._first_pass()
 
     def skip_reductions(self) -> None:
         self._load()
 
     def finish(self) -> None:
-        self._use(self.passes.last)
+        if self.passes.last:
+            self._later_pass(self.passes.last)
+        else:
+            self._first_pass()
 
     def _is_invariant(self, fetch: Fetch) -> bool:
         """Such as a layer norm's weight, which is loaded once for all entrances."""
@@ -68,42 +74,42 @@ class InRegisters(Residence):
 
     def _load(self) -> None:
         with self._prefetch.loading():
-            self._batch.load_first(
-                [fetch for fetch in self._fetches.values() if fetch not in self._invariant]
-            )
+            self._batch.load_first([f for f in self._fetches.values() if f not in self._invariant])
 
-    def _use(self, number: int, guard_effects: bool = False) -> None:
-        batch, passes = self._batch, self.passes
-        making, known = ((), self.kept) if number else (self.kept, ())
-        fetches = [self._fetches[value] for value in passes.fetched(passes.roots[number], known)]
-        # A late input is loaded by the pass that needs it. After the first pass, the others are all there.
-        arriving = [fetch for fetch in fetches if fetch.operand.late or not number]
-        given = {}
-        for fetch in fetches:
-            is_fresh = fetch in arriving or self.addressing.is_coarse(fetch.operand)
-            given[fetch.value] = (
-                batch.unpacked(fetch) if is_fresh else self._again(fetch.value, fetch.operand.dtype, number)
-            )
-        given |= {value: self._again(value, self._kept_type(value), number) for value in known}
-        batch.start_tuples(making)
+    def _first_pass(self) -> None:
+        """Only its effects are confined to its phase. A later launch works out the kept values anew."""
+        batch, fetches = self._batch, [self._fetches[v] for v in self.passes.fetched(self.passes.roots[0])]
+        batch.start_tuples(self.kept)
         with self.code.unrolled("u", batch.steps.length):
-            batch.load_ahead(arriving)
-            tile = batch.work_out(number, given)
-            for value in making:
+            batch.load_ahead(fetches)
+            tile = batch.work_out(0, {fetch.value: batch.unpacked(fetch) for fetch in fetches})
+            for value in self.kept:
                 dtype = self._kept_type(value)
-                source = tile.spread(passes.expressions.for_storing(value, dtype))
-                self.code.append(
-                    batch.tuple_of(value), f"opaque({source}, 0)" if batch.is_packed(dtype) else source
-                )
-            with self.phases.during(number) if guard_effects else nullcontext():
-                batch.consume(number, tile)
+                source = tile.spread(self.passes.expressions.for_storing(value, dtype))
+                self.code.append(batch.tuple_of(value), self._opaque(source, dtype, "0"))
+            with self.phases.during(0) if self.kept else nullcontext():
+                batch.consume(0, tile)
+
+    def _later_pass(self, number: int) -> None:
+        """A late input is loaded by the pass that needs it. All else is there already."""
+        batch, roots = self._batch, self.passes.roots[number]
+        fetches = [self._fetches[value] for value in self.passes.fetched(roots, self.kept)]
+        given = {value: self._again(value, self._kept_type(value), number) for value in self.kept}
+        for fetch in fetches:
+            value, operand, _ = fetch
+            as_loaded = operand.late or self.addressing.is_coarse(operand)
+            given[value] = batch.unpacked(fetch) if as_loaded else self._again(value, operand.dtype, number)
+        with self.code.unrolled("u", batch.steps.length):
+            batch.load_ahead([fetch for fetch in fetches if fetch.operand.late])
+            batch.consume(number, batch.work_out(number, given))
 
     def _again(self, value: Value, dtype: str, number: int) -> Typed:
-        """A later pass sees a tile as a new value, or the compiler would keep its fp32 copy alive."""
-        source = f"{self._batch.tuple_of(value)}[u]"
-        if self._batch.is_packed(dtype):
-            source = f"opaque({source}, {f'(tiles < -{number}).to(tl.int32)' if self._stay_packed else 0})"
-        return self._batch.widened(source, dtype)
+        zero = f"(tiles < -{number}).to(tl.int32)" if self._stay_packed else "0"
+        return self._batch.widened(self._opaque(f"{self._batch.tuple_of(value)}[u]", dtype, zero), dtype)
+
+    def _opaque(self, source: str, dtype: str, zero: str) -> str:
+        """Each pass sees a 16-bit tile as a new value, or the compiler would keep its fp32 copy alive."""
+        return f"opaque({source}, {zero})" if self._batch.is_packed(dtype) else source
 
     def _kept_type(self, value: Value) -> str:
         types = self.passes.expressions.types
@@ -111,15 +117,11 @@ class InRegisters(Residence):
 
 
 class _Held(Batch):
-    def __init__(self, residence: InRegisters, steps: Steps, prefetch: Prefetch) -> None:
-        addressing, self._prefetch = residence.addressing, prefetch
+    def __init__(self, passes: Passes, steps: Steps, prefetch: Prefetch) -> None:
+        addressing, self._prefetch = passes.addressing, prefetch
         # Where blocks or entrances follow each other through memory, evicting early costs 2–4%.
-        in_turns = not residence.traffic.reads_twice and (addressing.inner or addressing.grid.reentrant)
-        super().__init__(residence, "held", steps, "" if in_turns else LAST_USE)
-
-    def fetch(self, value: Value, operand: Operand | None = None, at_once: bool = False) -> Fetch:
-        brought = self.expressions.operand(value) in self._prefetch.inputs
-        return super().fetch(value, operand, at_once or (brought and self._prefetch.reuses_at_once))
+        in_turns = not passes.traffic.reads_twice and (addressing.inner or addressing.grid.reentrant)
+        super().__init__(passes, "held", steps, "" if in_turns else LAST_USE)
 
     def read(self, fetch: Fetch, number: str, tile: Tile) -> str:
         return self._prefetch.read(fetch.operand, number, tile) or super().read(fetch, number, tile)
@@ -132,7 +134,6 @@ class _Held(Batch):
         # Every block waits for a row's weights, so those ask to stay in the caches. One block's worth takes
         # little room there.
         operand, grid = fetch.operand, self.addressing.grid
-        weights = (
-            operand.late and self.is_broadcast(operand) and self.addressing.is_same_in_all_entrances(operand)
-        )
+        weights = operand.late and self.is_broadcast(operand)
+        weights = weights and self.addressing.is_same_in_all_entrances(operand)
         return USED_AGAIN if weights and grid.splits == 1 and not grid.reentrant else super().policy(fetch)

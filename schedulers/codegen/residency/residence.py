@@ -2,9 +2,8 @@
 """What a kernel needs from any place where tiles stay between passes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum, auto
-from typing import NamedTuple
 
 from heuristics import Operand
 from schedulers.codegen.maths.state import StageState
@@ -22,15 +21,6 @@ class Turn(IntEnum):
     LOOSE = auto()
 
 
-class Traffic(NamedTuple):
-    """What all of a block's residences must know of each other's loads."""
-
-    reads_twice: bool
-    """Whether later passes read some tiles from memory."""
-    in_flight: Callable[[int], int]
-    """Of so many tiles, how many have room in registers for all their inputs."""
-
-
 class Residence(ABC):
     """Has some of a block's steps: those after the steps of the `earlier` residences.
 
@@ -44,8 +34,8 @@ class Residence(ABC):
     kept: Sequence[Value] = ()
     """Values that later passes get from the first, in place of the inputs that they are made of."""
 
-    def __init__(self, passes: Passes, traffic: Traffic, earlier: Sequence["Residence"]) -> None:
-        self.passes, self.traffic, self.earlier = passes, traffic, earlier
+    def __init__(self, passes: Passes, earlier: Sequence["Residence"]) -> None:
+        self.passes, self.earlier = passes, earlier
         self.code, self.addressing, self.phases = passes.code, passes.addressing, passes.phases
         self.skipped = "".join(f"{residence.part} + " for residence in earlier)
         """Source that goes before the number of a step among its own, and makes that the block's."""

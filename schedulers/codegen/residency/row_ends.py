@@ -8,7 +8,7 @@ from schedulers.codegen.addressing.tiles import Steps, Tile
 from schedulers.codegen.maths.state import StageState
 from schedulers.codegen.passes import Passes
 from schedulers.codegen.residency.batch import Batch
-from schedulers.codegen.residency.residence import Residence, Traffic, Turn
+from schedulers.codegen.residency.residence import Residence, Turn
 
 ENDS = "_ends"  # the suffix of its variables, whose shape is not the other tiles'
 
@@ -16,11 +16,9 @@ ENDS = "_ends"  # the suffix of its variables, whose shape is not the other tile
 class RowEnds(Residence):
     turn = Turn.LOOSE
 
-    def __init__(
-        self, passes: Passes, traffic: Traffic, earlier: Sequence[Residence], rows: PeeledRows
-    ) -> None:
-        super().__init__(passes, traffic, earlier)
-        self._rows, self._batch = rows, _Ends(self, rows)
+    def __init__(self, passes: Passes, earlier: Sequence[Residence], rows: PeeledRows) -> None:
+        super().__init__(passes, earlier)
+        self._rows, self._batch = rows, _Ends(passes, rows)
 
     def load_early(self) -> None:
         """First of all, and once for every pass: a wait for them would hold up the whole block."""
@@ -48,8 +46,8 @@ class RowEnds(Residence):
 
 
 class _Ends(Batch):
-    def __init__(self, residence: RowEnds, rows: PeeledRows) -> None:
-        super().__init__(residence, "ends", Steps(1, "0"), eviction="")
+    def __init__(self, passes: Passes, rows: PeeledRows) -> None:
+        super().__init__(passes, "ends", Steps(1, "0"), eviction="")
         self._rows = rows
 
     def locate(self, number: str, operands: Sequence[Operand]) -> Tile:

@@ -9,7 +9,7 @@ from schedulers.codegen.addressing.tiles import Steps, Tile
 from schedulers.codegen.maths.state import StageState
 from schedulers.codegen.passes import Passes
 from schedulers.codegen.residency.batch import Batch, Fetch
-from schedulers.codegen.residency.residence import Residence, Traffic, Turn
+from schedulers.codegen.residency.residence import Residence, Turn
 
 
 class InSharedMemory(Residence):
@@ -17,11 +17,9 @@ class InSharedMemory(Residence):
 
     turn, part, uses_shared_memory = Turn.ON_CHIP, "shared", True
 
-    def __init__(
-        self, passes: Passes, traffic: Traffic, earlier: Sequence[Residence], count: int, length: int
-    ) -> None:
+    def __init__(self, passes: Passes, earlier: Sequence[Residence], count: int, length: int) -> None:
         """It has `count` tiles. The last pass keeps the other inputs of `length` of them in flight."""
-        super().__init__(passes, traffic, earlier)
+        super().__init__(passes, earlier)
         self.addressing.add_part("shared", 0, count)
         first = passes.operands(passes.fetched(passes.roots[0]))
         operands = [operand for operand in self.addressing.problem.large_inputs if operand in first]
@@ -52,14 +50,15 @@ class InSharedMemory(Residence):
         values = self.passes.fetched(self.passes.roots[number])
         in_slots = [self.passes.expressions.operand(value) in self._slots.operands for value in values]
         # Shared memory answers at once. Only other inputs need several loads in flight.
-        batch = _FromSlots(self, Steps(1 if all(in_slots) else length, "(step + {})", self.part), self._slots)
+        steps = Steps(1 if all(in_slots) else length, "(step + {})", self.part)
+        batch = _FromSlots(self.passes, steps, self._slots)
         fetches = [batch.fetch(value, at_once=here) for value, here in zip(values, in_slots, strict=True)]
         batch.loop(number, fetches, "shared")
 
 
 class _FromSlots(Batch):
-    def __init__(self, residence: InSharedMemory, steps: Steps, slots: Slots) -> None:
-        super().__init__(residence, "shared", steps)
+    def __init__(self, passes: Passes, steps: Steps, slots: Slots) -> None:
+        super().__init__(passes, "shared", steps)
         self._slots = slots
 
     def read(self, fetch: Fetch, number: str, tile: Tile) -> str:

@@ -6,7 +6,7 @@ from schedulers.codegen.addressing.tiles import Steps
 from schedulers.codegen.maths.state import StageState
 from schedulers.codegen.passes import Passes
 from schedulers.codegen.residency.batch import LAST_USE, Batch, Fetch
-from schedulers.codegen.residency.residence import Residence, Traffic, Turn
+from schedulers.codegen.residency.residence import Residence, Turn
 from schedulers.ir.value import Value
 
 
@@ -19,11 +19,9 @@ class Streamed(Residence):
 
     turn, part = Turn.IN_L2, "streamed"
 
-    def __init__(
-        self, passes: Passes, traffic: Traffic, earlier: Sequence[Residence], length: int, stages: int
-    ) -> None:
+    def __init__(self, passes: Passes, earlier: Sequence[Residence], length: int, stages: int) -> None:
         """A batch has `length` tiles, and Triton keeps the loads of `stages` batches in flight."""
-        super().__init__(passes, traffic, earlier)
+        super().__init__(passes, earlier)
         self._length, self._stages = length, stages
         operands = passes.expressions.operands
         self._read_back = {value: operands[name] for value, name in passes.liveness.read_back().items()}
@@ -36,19 +34,19 @@ class Streamed(Residence):
     def reduce(self, state: StageState) -> None:
         with self.phases.during(state.index):
             if not state.index:
-                first = _Forwards(self, self._steps("(step + {})"), self._replaced, self.earlier)
+                first = _Forwards(self.passes, self._steps("(step + {})"), self._replaced, self.earlier)
                 self._loop(first, 0, f"{self.skipped}streamed")
-            elif self.traffic.reads_twice:
-                later = _Forwards(self, self._steps(f"({self.skipped}step + {{}})"), self._replaced)
+            elif self.passes.traffic.reads_twice:
+                later = _Forwards(self.passes, self._steps(f"({self.skipped}step + {{}})"), self._replaced)
                 self._loop(later, state.index)
 
     def finish(self) -> None:
         """Backwards, since the latest tiles are likeliest to be still in L2."""
-        if self.traffic.reads_twice:
+        if self.passes.traffic.reads_twice:
             self._await_read_back(self.passes.last)
             self.code.let(last_step=f"(streamed + {self._length - 1}) // {self._length} * {self._length} - 1")
             steps = self._steps(f"({self.skipped}last_step - step - {{}})")
-            self._loop(Batch(self, "tiles", steps), self.passes.last)
+            self._loop(Batch(self.passes, "tiles", steps), self.passes.last)
 
     def _steps(self, step: str) -> Steps:
         return Steps(self._length, step, self.part)
@@ -60,7 +58,7 @@ class Streamed(Residence):
         batch.loop(number, fetches, count, self._stages)
 
     def _await_read_back(self, number: int) -> None:
-        if number and self._read_back and self.traffic.reads_twice:
+        if number and self._read_back and self.passes.traffic.reads_twice:
             self.code.barrier("another thread may have written what this one reads back")
 
 
@@ -69,18 +67,19 @@ class _Forwards(Batch):
 
     def __init__(
         self,
-        residence: Streamed,
+        passes: Passes,
         steps: Steps,
         replaced: Collection[Value],
         keepers: Sequence[Residence] = (),
     ) -> None:
-        super().__init__(residence, "tiles", steps)
+        super().__init__(passes, "tiles", steps)
         self._replaced, self._keepers = replaced, keepers
 
     def policy(self, fetch: Fetch) -> str:
         return LAST_USE if fetch.value in self._replaced and not self.is_broadcast(fetch.operand) else ""
 
     def load_ahead(self, fetches: Sequence[Fetch]) -> None:
+        """Tile `u` has arrived by then, so this is also where it is offered."""
         super().load_ahead(fetches)
         for keeper in self._keepers:
             for fetch in fetches:
