@@ -179,6 +179,10 @@ def difference(ours: Any, theirs: Any) -> str | None:
     return ", ".join(sorted(fields)) or None
 
 
+def _is_refusal(answer: Any) -> bool:
+    return isinstance(answer, str) and answer.startswith("ValueError")
+
+
 def modes(case: Case, kernels: Any) -> frozenset[str]:
     """What a case exercises: its features, its exchange, and the device functions that it calls."""
     problem = case.workload.problem()
@@ -212,8 +216,11 @@ def compare(other: Path, cases: list[Case], count: int) -> bool:
     print(f"{len(ours)} device functions, of which these differ: {', '.join(changed) or 'none'}", flush=True)
 
     described, before = (dict(zip(cases, ask(c, "describe", cases), strict=True)) for c in checkouts)
+    refused = {case for case in cases if described[case] == before[case] and _is_refusal(before[case])}
+    print(f"Both refuse {len(refused)} cases, in the same words")
+    cases = [case for case in cases if case not in refused]
     reasons = {case: found for case in cases if (found := difference(described[case], before[case]))}
-    same = {case: kernels for case, kernels in described.items() if case not in reasons}
+    same = {case: described[case] for case in cases if case not in reasons}
     sources = {kernel["source"] for kernels in same.values() for kernel in kernels}
     print(f"{len(same):,} of {len(cases):,} cases are the same apart from names, in {len(sources):,} sources")
 
