@@ -1,6 +1,6 @@
-"""The fuser behind `torch.compile(model, backend="schedulers")`."""
+"""The fuser behind `torch.compile(model, backend="schedulers")`. `pipeline.py` lists what it does."""
 
 from schedulers.fuser.hooks import PreGradPass, backend
-from schedulers.fuser.reporting import Decision, Report, report
+from schedulers.fuser.reporting.decisions import Change, Decision, Report, report
 
-__all__ = ["Decision", "PreGradPass", "Report", "backend", "report"]
+__all__ = ["Change", "Decision", "PreGradPass", "Report", "backend", "report"]

@@ -75,6 +75,9 @@ VIEWS = RESHAPES | {aten.permute, aten.expand}
 WINDOWS = frozenset({aten.slice, aten.select})
 CONSTANTS = frozenset({aten.full, aten.scalar_tensor})
 
+# A tensor with more users is read from memory, so that the work for one region has a bound.
+MOST_USERS = 64
+
 Count = Callable[[], Value]
 
 
@@ -200,6 +203,8 @@ def is_stored(node: Node) -> bool:
     """Whether the result is in memory whatever the fuser does."""
     if is_view(node):
         return is_stored(node.all_input_nodes[0])
+    if len(node.users) > MOST_USERS:
+        return True
     return not is_inlining(node) or is_reduction(node) or not all(map(is_inlining, final_users(node)))
 
 

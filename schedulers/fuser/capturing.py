@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from schedulers.fuser import hooks, op
-from schedulers.fuser.policy import Settings
+from schedulers.fuser import hooks
+from schedulers.fuser.settings import Settings
 from schedulers.planning.plans import Plan
 from schedulers.torch_internals import compiling, inductor_ir
 
@@ -21,13 +21,15 @@ def capture(
     No kernel is compiled or run, and tensors may be real, fake or meta. With no GPU, plans are for an H100.
     `cooperative` and `force` are the backend's options.
     """
-    settings, found = Settings(cooperative=cooperative, force=force), dict[str, Plan]()
-
-    def lower_only(module: fx.GraphModule, examples: Sequence[Any]) -> Any:
-        return inductor_ir.compile_without_code(module, examples, hooks.prepare(module, settings, {}))
+    found: dict[str, Plan] = {}
 
     def note(plan: Plan) -> None:
         found.setdefault(repr(plan.subject.to_data()), plan)
+
+    settings = Settings(cooperative=cooperative, force=force, on_plan=note)
+
+    def lower_only(module: fx.GraphModule, examples: Sequence[Any]) -> Any:
+        return inductor_ir.compile_without_code(module, examples, hooks.prepare(module, settings, {}))
 
     def call(*arguments: Any) -> Any:
         if isinstance(function, torch.nn.Module):
@@ -42,10 +44,6 @@ def capture(
     state, arguments = compiling.stand_ins((dict(named), inputs))
     # Dynamo keeps what it compiled with the function's code, and only so much for each.
     fresh = FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
-    op.observers.append(note)
-    try:
-        with compiling.uncached():
-            torch.compile(fresh, backend=lower_only, dynamic=False)(*arguments)
-    finally:
-        op.observers.remove(note)
+    with compiling.uncached():
+        torch.compile(fresh, backend=lower_only, dynamic=False)(*arguments)
     return list(found.values())

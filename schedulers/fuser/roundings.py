@@ -10,16 +10,17 @@ is in both the forward and the backward.
 
 import operator
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from itertools import islice
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from schedulers.fuser import aten, combining
+from schedulers.fuser import aten, reduction_kinds
 from schedulers.fuser.aten import op_of, value_of
+from schedulers.fuser.visit import Visit
 from schedulers.torch_internals import compiling
 
 
@@ -51,20 +52,23 @@ _SCALING = frozenset({_ATEN.mul, _ATEN.div, aten.prims.convert_element_type})
 Test = Callable[[Node], bool]
 
 
-def mark_within(graph: Graph) -> None:
-    """For a forward, backward or inference graph."""
-    for node in graph.nodes:
+def mark_within(visit: Visit) -> Iterator[Node]:
+    """For a forward, backward or inference graph. Marks alone change nothing, so it yields no node."""
+    for node in visit.graph.nodes:
         if compiling.is_uniform_random(node):
             Mark.ONCE.put_on(node)
         for value in _meetings(node, _is_elementwise):
             Mark.ONCE.put_on(value)
+    return iter(())
 
 
-def mark_across(joint: Graph, is_ours: Test) -> None:
+def mark_across(visit: Visit) -> Iterator[Node]:
     """For the graph that has both the forward and the backward. What is not saved is worked out again."""
-    for node in joint.nodes:
+    for node in visit.graph.nodes:
+        if compiling.is_checkpointed(node):  # backward then reduces it anew
+            continue
         for value, meetings in _meetings(node, _is_exact).items():
-            if not is_ours(value) or compiling.is_checkpointed(node):  # backward then reduces it anew
+            if visit.settings.wrong_device(value_of(value).device):
                 continue
             # A softmax's input is too large to save. Its exponential hides the last bit of an fp32, but not
             # that of a 16-bit float.
@@ -74,6 +78,7 @@ def mark_across(joint: Graph, is_ours: Test) -> None:
                 compiling.save_for_backward(value)
                 if _is_half(value):
                     Mark.ROUNDED.put_on(value)
+                yield value
 
 
 def round_behind(tensors: Iterable[Node]) -> None:
@@ -83,13 +88,14 @@ def round_behind(tensors: Iterable[Node]) -> None:
             Mark.ROUNDED.put_on(node)
 
 
-def have_inductor_round(graph: Graph) -> None:
+def have_inductor_round(visit: Visit) -> Iterator[Node]:
     """Those that are marked so, and that no region has taken."""
-    for node in [node for node in graph.nodes if Mark.ROUNDED.is_on(node)]:
+    for node in [node for node in visit.graph.nodes if Mark.ROUNDED.is_on(node)]:
         if users := [user for user in node.users if aten.is_inlining(user) or aten.is_view(user)]:
             rounded = compiling.rounded_copy(node)
             for user in users:
                 user.replace_input_with(node, rounded)
+            yield node
 
 
 def _meetings(reduction: Node, passes: Test) -> dict[Node, list[Node]]:
@@ -97,7 +103,7 @@ def _meetings(reduction: Node, passes: Test) -> dict[Node, list[Node]]:
 
     Only a comparison can tell a last bit in a sum, or in an element that is picked by its place.
     """
-    by_order = combining.selects(reduction)
+    by_order = reduction_kinds.selects(reduction)
     if not (by_order or aten.is_reduction(reduction) or op_of(reduction) in _MOVING):
         return {}
     behind = _search(_arguments(reduction), _arguments, _is_exact)
@@ -163,7 +169,7 @@ def _is_elementwise(node: Node) -> bool:
 
 def _carries(node: Node, passes: Test) -> bool:
     """Whether a reduction's result is still in it, after a cast or after another selection too."""
-    again = combining.selects(node) or op_of(node) is aten.prims.convert_element_type
+    again = reduction_kinds.selects(node) or op_of(node) is aten.prims.convert_element_type
     return _has_floats(node) and (again or passes(node))
 
 

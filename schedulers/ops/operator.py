@@ -13,12 +13,12 @@ from heuristics.problem.named_ops import BACKWARD
 from schedulers import digest
 from schedulers.ir.fusion import Fusion
 from schedulers.ops import batching, derivatives, sharding
-from schedulers.ops.prepared import Prepared, PreparedCalls
-from schedulers.ops.prepared import Tensors as Tensors
 from schedulers.ops.tensors import DTYPES, check_dense, check_dtype
 from schedulers.planning import preferences
 from schedulers.planning.subject import Subject
 from schedulers.runtime.dispatch import Scheduled, check_runnable, common_device, layouts
+from schedulers.runtime.prepared import LaunchCache, Prepared
+from schedulers.runtime.prepared import Tensors as Tensors
 from schedulers.torch_internals import (
     PlainFunction,
     below_autograd,
@@ -77,7 +77,7 @@ class Operator(ABC):
         self._updated = [argument.split()[1] for argument in tensors.split(", ") if "!" in argument]
         self.number_names = [argument.split()[1] for argument in numbers.split(", ") if argument]
         self._results = results
-        self._prepared = PreparedCalls()
+        self._prepared = LaunchCache()
         # Exported programs name these arguments, so a new one goes last and has a default.
         common = "int[]? params, int[]? backward_params, *, int mapped=0"
         arguments = ", ".join(filter(None, (tensors, options, numbers, common)))
@@ -171,7 +171,7 @@ class Operator(ABC):
         results = self._allocate(given, call)
         device = common_device(given)
         check_runnable(device)
-        prepared = Prepared(list(results.values()), device, self.if_empty(*call.options))
+        prepared = Prepared(list(results.values()), self.if_empty(*call.options))
         if not next(iter(given.values())).numel():
             return prepared
         fusion, dims, views, scalars, second_dims = self._bind(given | results, call)

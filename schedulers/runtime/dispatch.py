@@ -1,7 +1,7 @@
 """From tensors to a launcher: describe them, get params, and generate the kernel."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import gcd
 from typing import Any
@@ -39,7 +39,10 @@ class Scheduled:
         device: torch.device,
         params: ReductionParams | None,
         pins: Mapping[str, Any] | None = None,
+        on_fall_back: Callable[[str, ReductionParams], None] | None = None,
     ) -> None:
+        """`on_fall_back` gets the cause, and the schedule that takes the pick's place."""
+        self._on_fall_back = on_fall_back
         self._subject, self._problem, self._device = subject, subject.problem, device
         self._card, self._pins = card_of(device), pins or {}
         self._chosen = params is not None and pins is None
@@ -63,8 +66,13 @@ class Scheduled:
         except Unrunnable as refusal:
             self._fall_back(refusal)
 
-    def __call__(self, tensors: Mapping[str, torch.Tensor], scalars: Mapping[str, float]) -> None:
-        self.run([tensors[name] for name in self.launcher.tensor_names], self.launcher.numbers(scalars))
+    @property
+    def tensor_names(self) -> Sequence[str]:
+        """These, and the numbers, are the same under every schedule."""
+        return self.launcher.tensor_names
+
+    def numbers(self, scalars: Mapping[str, float]) -> list[float]:
+        return self.launcher.numbers(scalars)
 
     def run(self, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> None:
         """As `Launcher.run`."""
@@ -95,7 +103,10 @@ class Scheduled:
         try:
             self._use(params)
         except Unrunnable as another:
-            self._fall_back(another)
+            return self._fall_back(another)
+        if self._on_fall_back:
+            self._on_fall_back(self.refusals[0], params)
+        return None
 
 
 def card_of(device: torch.device) -> Device:

@@ -39,7 +39,7 @@ class Launcher:
         self.program, self.device, self._index = program, device, device.index
         partials = [buffer.name for buffer in program.partials]
         given = (tensor_behind(name)[0] for step in program.chain for name in step.tensors)
-        self.tensor_names = tuple(dict.fromkeys(name for name in given if name not in partials))
+        self.tensor_names = tuple(sorted(set(given).difference(partials)))
         names = [*self.tensor_names, *partials]
         self._places = [
             [names.index(tensor_behind(name)[0]) for name in step.tensors] for step in program.chain
@@ -99,7 +99,7 @@ class Launcher:
                     for phases in step.launches(together=False):
                         function[step.grid](*arguments, *phases)
             except InterpreterError as error:
-                if isinstance(error.__cause__, IndexOutOfBounds):
+                if isinstance(error.__cause__, IndexOutOfBounds | ZeroDivisionError):
                     raise error.__cause__ from None
                 raise
 

@@ -1,8 +1,5 @@
 """The live card as a `Device`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -15,22 +12,6 @@ from schedulers.files import profile_path
 # one for each major version of the compute capability, and the minor versions that differ from it.
 _BLOCKS_PER_SM = {7: 32, 8: 16, 9: 32, 10: 32, 11: 32, 12: 24}
 _OTHER_BLOCKS_PER_SM = {(7, 5): 16, (8, 0): 32, (8, 9): 24, (10, 1): 24, (11, 0): 24}
-
-_pretended: ContextVar[Device | None] = ContextVar("card", default=None)
-
-
-@contextmanager
-def pretending(card: Device) -> Iterator[None]:
-    """The backend plans what it compiles inside the block for this card, whatever the machine has."""
-    token = _pretended.set(card)
-    try:
-        yield
-    finally:
-        _pretended.reset(token)
-
-
-def pretended() -> Device | None:
-    return _pretended.get()
 
 
 def probe_device(device: torch.device | str | int | None = None) -> Device:

@@ -1,7 +1,7 @@
 """Run a plan on a caller's tensors, once it is certain that they lie as planned."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import permutations
 from math import gcd
 from numbers import Integral, Real
@@ -17,6 +17,7 @@ from schedulers.planning.subject import Subject
 from schedulers.planning.tensors import Layout, layout_of
 from schedulers.runtime.dispatch import Scheduled, check_runnable, common_device
 from schedulers.runtime.overlap import distance, may_overlap
+from schedulers.runtime.prepared import LaunchCache, Prepared
 
 
 class Runner:
@@ -24,7 +25,8 @@ class Runner:
         self.subject, self.params, self.pins = subject, params, pins
         self.fusion, self.layouts = subject.fusion, subject.layouts
         self._pairs = [pair for pair in permutations(self.layouts, 2) if pair[0].name in self.fusion.outputs]
-        self._kernels: dict[torch.device, Scheduled] = {}
+        self._launches, self._names = LaunchCache(), [layout.name for layout in self.layouts]
+        self._scalars = [name for name in self.fusion.scalars if not name.startswith("_")]
 
     def __call__(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """`arguments` have the right names. Fake and meta tensors get blank outputs, and nothing runs."""
@@ -44,12 +46,20 @@ class Runner:
             if name not in tensors:
                 tensors[name] = first.new_empty_strided(shape, strides, dtype=getattr(torch, dtype))
         if real:
-            if device not in self._kernels:
-                self._kernels[device] = Scheduled(self.subject, device, self.params, self.pins)
+            every = [tensors[name] for name in self._names]
+            prepared = self._launches.laid_out(every, (device,), self._prepare)
             # Autograd then refuses a backward that needs what these held before.
             torch.autograd.graph.increment_version(written)
-            self._kernels[device](tensors, arguments)
+            prepared.launch(every, tuple(arguments[name] for name in self._scalars))
         return {name: tensors[name] for name in self.fusion.outputs}
+
+    def _prepare(self, tensors: Sequence[torch.Tensor]) -> Prepared:
+        prepared, kernel = Prepared(), Scheduled(self.subject, tensors[0].device, self.params, self.pins)
+        # A user's scalars may change in each run, and -0.0 equals 0.0.
+        prepared.use(
+            kernel, self._names, lambda given: dict(zip(self._scalars, given, strict=True)), repeats=False
+        )
+        return prepared
 
     def _warn_of_cut_gradients(self, tensors: Mapping[str, torch.Tensor]) -> None:
         tracked = [

@@ -178,6 +178,12 @@ def is_effectful(op: Any) -> bool:
     return name in ("with_effects", "triton_kernel_wrapper_mutation", "control_deps")
 
 
+def last_argument_of(op: Any) -> str | None:
+    """Its name, for an op with a schema."""
+    schema = getattr(op, "_schema", None)
+    return schema.arguments[-1].name if schema else None
+
+
 def context_of(node: fx.Node) -> tuple[Any, Any]:
     """The stream that the user's code runs it on, and the memory pool that it allocates from."""
     custom = node.meta.get("custom") or {}
@@ -396,14 +402,12 @@ def cache_folder() -> Path:
     return Path(cache_dir())
 
 
-def add_to_cache_artifacts(path: Path, content: Any) -> None:
+def add_to_cache_artifacts(name: str, content: Any) -> None:
     """Has `torch.compiler.save_cache_artifacts` take along a JSON file in the cache's folder.
 
     It goes as a kind that torch knows, so that a program can load it before it imports this library.
     """
-    CacheArtifactManager.record_artifact(
-        AutotuneCacheArtifact.type(), str(path.relative_to(cache_dir())), content
-    )
+    CacheArtifactManager.record_artifact(AutotuneCacheArtifact.type(), name, content)
 
 
 @contextmanager

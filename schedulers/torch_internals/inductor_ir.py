@@ -28,9 +28,9 @@ def lower_with(op: Any, function: Callable[..., Any]) -> None:
     lowering.register_lowering(op, type_promotion_kind=None)(function)
 
 
-def argument_nodes() -> Any:
-    """Of the node that is being lowered."""
-    return V.graph.current_node.args
+def current_node() -> Any:
+    """The one that is being lowered."""
+    return V.graph.current_node
 
 
 def keep_layouts_of_channels_last_graph() -> None:

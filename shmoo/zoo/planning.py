@@ -7,9 +7,9 @@ import torch
 
 from heuristics import Device
 from schedulers import Plan, fuser
-from schedulers.fuser import op
+from schedulers.fuser.hooks import Backend
+from schedulers.fuser.settings import Settings
 from schedulers.runtime.fallback import fit
-from schedulers.runtime.probe import pretending
 from schedulers.torch_internals.absent_gpu import absent_gpu
 from shmoo.contest import working
 from shmoo.contest.sides import FUSED
@@ -28,13 +28,10 @@ def trace(draw: dict[str, Any], side: str, card: dict[str, Any], force: bool) ->
     cut, device = cut_of(draw), Device.from_dict(card)
     torch.compiler.reset()
     _plans.clear()
-    op.observers.append(_note)
-    try:
-        with absent_gpu(device), pretending(device), fuser.report() as report:
-            specimen = Specimen(cut, "cuda")
-            specimen.call(working.compiled(specimen.module, side, force), specimen.inputs[0])
-    finally:
-        op.observers.remove(_note)
+    backend = Backend(Settings(force=force, card=device, on_plan=_note)) if side == FUSED else "inductor"
+    with absent_gpu(device), fuser.report() as report:
+        specimen = Specimen(cut, "cuda")
+        specimen.call(torch.compile(specimen.module, backend=backend), specimen.inputs[0])
     return working.described(report) if side == FUSED else []
 
 

@@ -5,7 +5,6 @@ from math import inf, nan
 
 import pytest
 import torch
-from triton.runtime.errors import InterpreterError
 
 from schedulers import Fusion, TensorSpec, plan, scalar, tensor, where
 from schedulers.planning.subject import Subject
@@ -95,7 +94,7 @@ def test_powers_of_integers_are_exact():
 @pytest.mark.skipif(HAS_GPU, reason="a device-side assert ends the CUDA context")
 @pytest.mark.parametrize("value", [7 // k, 7 % k, k // 0, k // k.amin()])
 def test_an_integer_division_by_zero_is_reported(value):
-    with pytest.raises((ZeroDivisionError, InterpreterError), match="integer division by zero"):
+    with pytest.raises(ZeroDivisionError, match="integer division by zero"):
         run(value, k=on_device([[3, 0, 1]]))
 
 

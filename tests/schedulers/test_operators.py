@@ -206,7 +206,7 @@ def test_a_call_allocates_only_its_results_and_its_stated_workspace(name, view, 
     monkeypatch.setattr(operator, "is_watched", lambda: False)
     monkeypatch.setattr("schedulers.runtime.launch.load_function", lambda *a: defaultdict(Mock))
     monkeypatch.setattr("schedulers.runtime.launch._fresh_flags", lambda *a: None)  # a GPU's are made once
-    for module in ("runtime.launch", "ops.prepared"):  # on a GPU these would go unseen
+    for module in ("runtime.launch", "runtime.prepared"):  # on a GPU these would go unseen
         monkeypatch.setattr(
             f"schedulers.{module}.empty_here",
             lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=x.device),

@@ -8,10 +8,10 @@ import schedulers
 from heuristics import schedule
 from schedulers import Fusion, TensorSpec, formulas, functional, tensor
 from schedulers.ops.norm_operators import NORMS
-from schedulers.ops.prepared import PreparedCalls
 from schedulers.planning import preferences
 from schedulers.planning.tuned import Key, Winners
 from schedulers.runtime import dispatch
+from schedulers.runtime.prepared import PreparedCalls
 from shmoo import Size
 from shmoo.workload import DIRECTIONS, workloads
 from tests.schedulers.support import CARD, channel_vectors, outcome, problem_for, randn

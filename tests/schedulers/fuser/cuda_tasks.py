@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import schedulers
 from heuristics import Device
-from schedulers import fuser
-from schedulers.fuser import op
+from schedulers.fuser.hooks import Backend
+from schedulers.fuser.settings import Settings
 from schedulers.runtime.compiler import compile_code, resource_use
 from schedulers.torch_internals.absent_gpu import absent_gpu
 
@@ -36,13 +36,13 @@ def generators_of_a_checkpointed_dropout():
 
     with (
         absent_gpu(H100),
+        schedulers.fuser.report() as report,
         mock.patch.object(GraphLowering, "codegen", noting),
-        mock.patch.object(op, "card_for", return_value=H100),
-        mock.patch.object(op, "observers", [note]),
         torch._functorch.config.patch(graphsafe_rng_functionalization=False),
     ):
         x = torch.randn(2048, 2048, device="cuda", requires_grad=True)
-        torch.compile(function, backend=fuser.backend, options={"schedulers.force": True})(x, x.detach())
+        torch.compile(function, backend=Backend(Settings(force=True, card=H100, on_plan=note)))(x, x.detach())
+    assert "dropout" in {change.stage for change in report.changes}
     return list(map(sorted, found[:2]))
 
 

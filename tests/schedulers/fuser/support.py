@@ -11,16 +11,17 @@ from torch.utils.checkpoint import checkpoint
 
 from schedulers import fuser
 from schedulers.fuser import hooks
-from schedulers.fuser.policy import Settings
+from schedulers.fuser.settings import Settings
 from schedulers.torch_internals import compiling_backward_at_once, inductor_ir
 from tests.conftest import DEVICE
+from tests.schedulers.fuser.checker import check_graph
 
 FORCE = {"schedulers.force": True}
 
 
 def real(**options):
     """The keywords of `torch.compile` for the whole backend. Inductor's C++ takes seconds to compile."""
-    return {"backend": fuser.backend, "options": FORCE | options}
+    return {"backend": hooks.Backend(Settings(after_stage=check_graph)), "options": FORCE | options}
 
 
 def fast(graphs=None, runs=True, options=None, **settings):
@@ -43,7 +44,9 @@ def fast(graphs=None, runs=True, options=None, **settings):
         return make_boxed_func(run)
 
     def backend(module, inputs):
-        own = hooks.prepare(module, Settings(**{"force": True} | settings), options or {})
+        own = hooks.prepare(
+            module, Settings(**{"force": True, "after_stage": check_graph} | settings), options or {}
+        )
         with compiling_backward_at_once(), torch._functorch.config.patch(enable_autograd_cache=False):
             return compile_fx(module, inputs, compile_graph, config_patches=(options or {}) | own)
 

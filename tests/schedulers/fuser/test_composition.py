@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from schedulers import fuser
-from schedulers.fuser import lowering, op, roundings
+from schedulers.fuser.lower import region_op, replacement, to_fusion
 from tests.conftest import DEVICE
 from tests.schedulers.fuser.support import (
     Checkpointed,
@@ -159,7 +159,8 @@ def test_a_warm_cache_gives_the_same_results_and_report(as_pass):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(lowering.Lowering, "call"), (op, "program_of"), (roundings, "mark_within")]
+    ("owner", "name"),
+    [(to_fusion.Lowering, "call"), (region_op, "program_of"), (replacement.Editor, "_erase_unused")],
 )
 def test_a_failure_leaves_the_region_with_its_reason(owner, name, monkeypatch):
     monkeypatch.setattr(owner, name, lambda *_: operator.getitem({}, "broken"))

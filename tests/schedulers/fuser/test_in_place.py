@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from schedulers.fuser import respelling, spellings
-from schedulers.fuser.policy import Settings
+from schedulers.fuser import pipeline
+from schedulers.fuser.pre_autograd import norm_ops
+from schedulers.fuser.settings import Settings
+from schedulers.fuser.visit import Visit
 from tests.schedulers.fuser.support import assert_all_taken, assert_same_step, checked, fast, images, randn
 
 
@@ -40,12 +42,12 @@ def test_a_write_before_a_norm_does_not_cost_it_its_spelling():
     targets = []
 
     def backend(module, _):
-        respelling.respell(module.graph, Settings(force=True))
+        pipeline.run(pipeline.BEFORE_AUTOGRAD, Visit(module.graph, Settings(force=True)))
         targets.extend(node.target for node in module.graph.nodes)
         return module
 
     torch.compile(function, backend=backend)(randn(2, 4, 3))
-    assert spellings.GROUP_NORM in targets
+    assert norm_ops.GROUP_NORM in targets
 
 
 def test_overwriting_the_graphs_input_leaves_the_gradients_right():

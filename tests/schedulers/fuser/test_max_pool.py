@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import schedulers
-from schedulers.fuser import spellings
+from schedulers.fuser.pre_autograd import norm_ops
 from tests.conftest import DEVICE
 
 # Kernel, stride, padding and ceil_mode: overlapping, with gaps between windows, and with a ragged last one.
@@ -20,7 +20,7 @@ def test_ties_nans_and_infinities_go_as_in_torch(layout):
     x = torch.randint(-2, 3, (2, 3, 8, 7), device=DEVICE).float().to(memory_format=layout)
     x[0, 0], x[0, 1, 2:4, 3] = -math.inf, math.nan
     x.requires_grad_()
-    ours = torch.compile(lambda x: [spellings.MAX_POOL(x, *window, "") for window in WINDOWS])(x)
+    ours = torch.compile(lambda x: [norm_ops.MAX_POOL(x, *window, "") for window in WINDOWS])(x)
     theirs = [F.max_pool2d(x, *window[:3], ceil_mode=window[3]) for window in WINDOWS]
     assert_close(ours, theirs, equal_nan=True, check_stride=True)
     tangents = [torch.randn_like(y) for y in theirs]

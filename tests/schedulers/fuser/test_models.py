@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from schedulers import fuser
-from schedulers.fuser import aten, hooks
+from schedulers.fuser import aten, pipeline
 from tests.conftest import DEVICE
 from tests.schedulers.fuser.support import assert_same_step, decisions, fast, randn
 
@@ -88,13 +88,13 @@ def test_a_training_step(make, layer, op):
 def test_every_reduction_is_listed_by_its_layer_when_all_are_left(monkeypatch):
     model = pytest.importorskip("diffusers").AutoencoderKL(block_out_channels=(4,), norm_num_groups=2)
     model.decoder.mid_block.attentions[0] = model.encoder.mid_block.attentions[0] = None
-    counts, rewrite = [], hooks.rewrite
+    counts, rewrite = [], pipeline.after_autograd
 
     def counting(graph, settings):
         counts.append(sum(map(aten.is_reduction, graph.nodes)))
         return rewrite(graph, settings)
 
-    monkeypatch.setattr(hooks, "rewrite", counting)
+    monkeypatch.setattr(pipeline, "after_autograd", counting)
     with torch.no_grad():
         found = decisions(model, torch.randn(2, 3, 4, 4), force=False)
     norms = [name for name, layer in model.named_modules() if isinstance(layer, nn.GroupNorm)]

@@ -6,9 +6,11 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import schedulers
-from schedulers.fuser import op, policy, regions
-from schedulers.fuser.policy import Settings
-from schedulers.fuser.rewriting import rewrite
+from schedulers.fuser import pipeline
+from schedulers.fuser.lower import region_op
+from schedulers.fuser.partition import policy
+from schedulers.fuser.regions import growth
+from schedulers.fuser.settings import Settings
 from shmoo.regions.definitions import CASES
 from tests.conftest import DEVICE
 from tests.schedulers.fuser.support import assert_all_taken, checked, decisions, fast, images, randn
@@ -194,7 +196,7 @@ def test_the_cpu_is_left_unless_forced():
 
 
 def test_dropout_compares_its_random_numbers_unrounded_as_inductor_does(monkeypatch):
-    monkeypatch.setattr(regions._Growth, "_draws_as_inductor_does", lambda *_: True)  # as on a GPU
+    monkeypatch.setattr(growth._Growth, "_draws_as_inductor_does", lambda *_: True)  # as on a GPU
     x = torch.empty(4, 32, dtype=torch.bfloat16, requires_grad=True)
     forward, _ = schedulers.capture(lambda x: F.layer_norm(F.dropout(x, 0.3), (32,)), x, force=True)
     values = forward.fusion.values
@@ -208,10 +210,10 @@ def test_a_region_reads_what_inductors_reduction_stores_anyway(monkeypatch):
         y = F.silu(norm(x))
         return y * y.mean((2, 3), keepdim=True)
 
-    monkeypatch.setattr(policy, "unable", lambda seed: "left" if "var_mean" in seed.name else None)
+    monkeypatch.setattr(policy, "unable", lambda seed, _: "left" if "var_mean" in seed.name else None)
     graphs = []
     checked(squeezed, images(), **fast(graphs))
-    first = next(node for node in graphs[0].graph.nodes if node.target is op.REGION)
+    first = next(node for node in graphs[0].graph.nodes if node.target is region_op.REGION)
     assert torch.ops.aten.rsqrt.default in [node.target for node in first.all_input_nodes]
 
 
@@ -235,6 +237,6 @@ def test_a_region_does_not_reach_across_a_wait_for_another_stream():
         return (early * x).sum(1)
 
     graph = make_fx(function, tracing_mode="fake")(randn(4, 6, grad=False)).graph
-    ((decision, *_),) = rewrite(graph, Settings(force=True))
+    ((decision, *_),) = pipeline.after_autograd(graph, Settings(force=True)).findings
     assert decision.taken
     assert graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)

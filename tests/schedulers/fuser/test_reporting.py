@@ -77,3 +77,8 @@ def test_all_is_left_under_a_promise_of_inductors(option, value):
     found = decisions(lambda x: F.group_norm(x, 2), randn(2, 4, 6), options={option: value})
     assert found
     assert all(not decision.taken and decision.reason.endswith(option) for decision in found)
+
+
+def test_caches_may_be_turned_off():
+    with torch.compiler.config.patch(force_disable_caches=True):
+        assert_all_taken(checked(lambda x: x.softmax(1), randn(4, 9, grad=False), **real()))

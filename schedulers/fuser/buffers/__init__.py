@@ -1,0 +1,1 @@
+"""Changes that lower peak memory."""

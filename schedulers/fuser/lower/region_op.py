@@ -1,0 +1,175 @@
+"""The one op that runs every region, and how Inductor calls it.
+
+In the graph it is `region`, which returns its outputs. Inductor allocates those itself, in the layout that
+suits its other kernels, and then calls `launch`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from math import gcd
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from heuristics import Device, ReductionParams
+from heuristics.device import MAX_ACCESS_BYTES
+from heuristics.problem.axes import dense_strides
+from schedulers.codegen.device_library import INTERPRETED
+from schedulers.codegen.program import Program, generate
+from schedulers.fuser.lower.call import Call, Dims, axis_order, dim_order, turned
+from schedulers.fuser.lower.sharing import shared_buffers
+from schedulers.fuser.lower.site import Site, site
+from schedulers.fuser.settings import Settings
+from schedulers.planning.plans import Plan
+from schedulers.planning.subject import Subject
+from schedulers.planning.tensors import TensorSpec
+from schedulers.runtime.compiler import compile_ahead
+from schedulers.runtime.prepared import KEPT_CALLS
+from schedulers.torch_internals import compiling, inductor_ir
+
+_library = torch.library.Library("schedulers", "FRAGMENT")
+_ARGUMENTS = "str call, Tensor[] inputs, Tensor(a!)[] written, SymInt[] sizes"
+# torch allows no op that may write to a list in a branch or a loop, so only a region that does write says so.
+_library.define(f"region({_ARGUMENTS.replace('(a!)', '')}) -> Tensor[]", tags=[torch.Tag.flexible_layout])
+_library.define(f"updating_region({_ARGUMENTS}) -> Tensor[]", tags=[torch.Tag.flexible_layout])
+_library.define(f"launch({_ARGUMENTS}) -> ()", tags=[torch.Tag.flexible_layout])
+REGION, LAUNCH = torch.ops.schedulers.region.default, torch.ops.schedulers.launch.default
+UPDATING_REGION = torch.ops.schedulers.updating_region.default
+OPS = (REGION, UPDATING_REGION)
+_TAKEN = "schedulers_region"
+
+
+@dataclass
+class Taken:
+    """What a region's node carries from the stages to Inductor's lowering of it."""
+
+    call: Call
+    plan: Plan
+    """For the layouts that were traced."""
+    settings: Settings
+    pads: bool = False
+    """Whether rows that a matrix product reads are padded."""
+    spent: Sequence[int] = ()
+    """The inputs that nothing else needs, so that an output may take their memory."""
+
+
+def describe(node: Node, taken: Taken) -> None:
+    node.meta[_TAKEN] = taken
+
+
+def regions_in(graph: Graph) -> list[tuple[Node, Taken]]:
+    return [
+        (node, node.meta[_TAKEN]) for op in OPS for node in graph.find_nodes(op="call_function", target=op)
+    ]
+
+
+def program_of(plan: Plan) -> Program:
+    return _program(plan.subject, plan.params, plan.device)
+
+
+@lru_cache(KEPT_CALLS)
+def _program(subject: Subject, params: ReductionParams, card: Device) -> Program:
+    """A model's layers repeat."""
+    return generate(subject.resolved, subject.problem, params, card)
+
+
+def spec_of(tensor: Tensor) -> TensorSpec:
+    """Of a fake tensor. A symbolic size counts as what it is in the call that is being compiled."""
+    shape, strides = (tuple(map(compiling.size_hint, sizes)) for sizes in (tensor.shape, tensor.stride()))
+    offset = compiling.size_hint(tensor.storage_offset()) * tensor.element_size()
+    return TensorSpec(shape, tensor.dtype, strides, gcd(offset, MAX_ACCESS_BYTES))
+
+
+def in_call_order(call: Call, inputs: Sequence[Any], written: Sequence[Any]) -> list[Any]:
+    """`written` starts with the inputs that are updated in place, which `inputs` leaves out."""
+    read, rest = iter(inputs), iter(written)
+    return [*(next(rest if n in call.updated else read) for n in range(len(call.inputs))), *rest]
+
+
+@lru_cache(KEPT_CALLS)
+def _site(text: str) -> Site:
+    return site(text, static=False)
+
+
+def _launch(text: str, inputs: list[Tensor], written: list[Tensor], sizes: list[int]) -> None:
+    _site(text)(inputs, written, sizes)
+
+
+def _allocate(text: str, inputs: list[Tensor], written: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    call, first = Call.read(text), (inputs + written)[0]
+    return [
+        first.new_empty_strided(shape, dense_strides(shape, output.order), dtype=getattr(torch, output.dtype))
+        for output, shape in zip(call.outputs, call.output_shapes(sizes), strict=True)
+    ]
+
+
+def _region(text: str, inputs: list[Tensor], written: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    outputs = _allocate(text, inputs, written, sizes)
+    _launch(text, inputs, written + outputs, sizes)
+    return outputs
+
+
+_library.impl("launch", _launch, "CompositeExplicitAutograd")
+torch.library.register_fake(LAUNCH, lambda *arguments: None, lib=_library)
+
+
+def _lower(text: str, inputs: list[Any], updated: list[Any], sizes: list[Any]) -> list[Any]:
+    """Inductor runs the convolutions of a contiguous model channels-last, so the strides that were traced are
+    only a wish. Where the main input has been turned, all that lay like it are turned with it."""
+    node = inductor_ir.current_node()
+    taken: Taken = node.meta[_TAKEN]
+    call = taken.call
+    inductor_ir.keep_layouts_of_channels_last_graph()
+    given = in_call_order(call, inputs, updated)
+    traced = [spec_of(each.meta["val"]) for each in in_call_order(call, *node.args[1:3])]
+    actual = list(map(inductor_ir.fixed_strides, given))
+    main = call.main_input(traced, preferred=[strides is not None for strides in actual])
+    wished = axis_order(call.inputs[main], traced[main].strides)
+    found = axis_order(call.inputs[main], actual[main] or traced[main].strides)
+
+    def order_for(dims: Dims, own: Sequence[int], free: bool) -> Sequence[int]:
+        return turned(dims, own, found) if free or [a for dim in own for a in dims[dim]] == wished else own
+
+    given = [
+        inductor_ir.in_memory(
+            tensor, None if strides else order_for(dims, dim_order(spec.strides), free=True)
+        )
+        for tensor, strides, dims, spec in zip(given, actual, call.inputs, traced, strict=True)
+    ]
+    device = given[0].get_device()
+    outputs = [
+        inductor_ir.empty(
+            shape, o.strides(shape, order_for(o.dims, o.order, o.free), taken.pads), o.dtype, device
+        )
+        for o, shape in zip(call.outputs, call.output_shapes(sizes), strict=True)
+    ]
+    specs = [TensorSpec(*inductor_ir.described(tensor)) for tensor in (*given, *outputs)]
+    try:
+        plan = call.plan(list(map(compiling.size_hint, sizes)), specs, taken.plan.device)
+    except ValueError:  # in these layouts, unlike those that were traced. The site will say so.
+        pass
+    else:
+        _foresee(plan, device, taken.settings)
+        for output, source in shared_buffers(plan, taken.spent).items():
+            outputs[output] = inductor_ir.viewed_like(given[source], outputs[output])
+    read = [tensor for number, tensor in enumerate(given) if number not in call.updated]
+    inductor_ir.call_for_effect(LAUNCH, text, read, [*(given[n] for n in call.updated), *outputs], sizes)
+    return outputs
+
+
+def _foresee(plan: Plan, device: torch.device, settings: Settings) -> None:
+    """Starts the kernels compiling in Inductor's processes, beside its own."""
+    if settings.on_plan:
+        settings.on_plan(plan)
+    elif not INTERPRETED and device.type == "cuda" and (pool := inductor_ir.compile_pool()):
+        compile_ahead(pool, program_of(plan), plan.device)
+
+
+for _op in OPS:
+    _library.impl(_op, _region, "CompositeExplicitAutograd")
+    torch.library.register_fake(_op, _allocate, lib=_library)
+    inductor_ir.lower_with(_op, _lower)
+inductor_ir.call_directly(LAUNCH, site)

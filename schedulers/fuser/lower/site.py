@@ -1,0 +1,91 @@
+"""What Inductor's generated code calls to run a region."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from math import gcd
+from typing import Any
+
+from torch import Tensor
+
+from heuristics import ReductionParams
+from heuristics.device import MAX_ACCESS_BYTES
+from schedulers.fuser.lower.call import Call
+from schedulers.fuser.lower.last_resort import ByInductor
+from schedulers.fuser.reporting.record import note_fall_back
+from schedulers.planning import preferences
+from schedulers.planning.tensors import TensorSpec
+from schedulers.runtime.compiler import Unrunnable, await_compiles
+from schedulers.runtime.dispatch import Scheduled, card_of, check_runnable
+from schedulers.runtime.prepared import LaunchCache, Prepared
+
+log = logging.getLogger("schedulers.fuser")
+
+
+def site(text: str, static: bool) -> "Site":
+    """What a compiled graph calls as it is loaded. Like Inductor, it waits there for its kernels."""
+    await_compiles()
+    return Site(text, static)
+
+
+class Site:
+    """One place in a compiled graph that runs a region. Every microsecond here is in each step."""
+
+    def __init__(self, text: str, static: bool) -> None:
+        """With `static`, Inductor has fixed every size and stride, so only addresses differ between calls."""
+        self._call, self._static, self._launches = Call.read(text), static, LaunchCache()
+        # The op's two lists of tensors have the inputs that are updated in place among the outputs.
+        names = self._call.names
+        self._names = sorted(names, key=lambda name: name in self._call.fusion.outputs)
+
+    def __call__(self, inputs: list[Tensor], written: list[Tensor], sizes: list[int]) -> None:
+        tensors = inputs + written
+        layouts: Any = (preferences.current(), tensors[0].device)
+        if not self._static:
+            layouts += (*sizes, *map(Tensor.stride, tensors))
+        prepared = self._launches.laid_out(tensors, layouts, self._prepare, sizes)
+        try:
+            prepared.launch(tensors)
+        except Unrunnable as refusal:  # only a launch shows all that a card refuses
+            self._leave(prepared, tensors, sizes, refusal)
+            prepared.launch(tensors)
+
+    def _prepare(self, tensors: Sequence[Tensor], sizes: list[int]) -> Prepared:
+        call, device = self._call, tensors[0].device
+        check_runnable(device)
+        prepared, scalars = Prepared(), {f"n{number}": size for number, size in enumerate(sizes)}
+        if not all(sizes[: call.rank]):
+            self._leave(prepared, tensors, sizes, None)
+            return prepared
+        try:
+            plan = call.plan(sizes, self._specs(tensors), card_of(device))
+            kernel = Scheduled(plan.subject, device, plan.params, call.pins, partial(self._note, sizes))
+            prepared.use(kernel, self._names, lambda _: scalars)
+        except ValueError as refusal:
+            self._leave(prepared, tensors, sizes, refusal)
+        return prepared
+
+    def _leave(
+        self, prepared: Prepared, tensors: Sequence[Tensor], sizes: list[int], cause: Exception | None
+    ) -> None:
+        """To Inductor. With no `cause`, a tensor is empty."""
+        prepared.use(ByInductor(self._call, sizes, self._specs(tensors)), self._names, lambda _: {})
+        if cause:
+            name, where = self._call.fusion.name, self._where(sizes)
+            log.warning("Inductor runs %s at %s in place of our kernel: %s", name, where, cause)
+            note_fall_back(self._call.key, f"no kernel of ours runs at {where}: {cause}", None)
+
+    def _note(self, sizes: list[int], cause: str, params: ReductionParams) -> None:
+        note_fall_back(
+            self._call.key, f"it fell back to a simpler schedule at {self._where(sizes)}: {cause}", params
+        )
+
+    def _where(self, sizes: list[int]) -> str:
+        return "×".join(map(str, sizes[: self._call.rank]))
+
+    def _specs(self, tensors: Sequence[Tensor]) -> list[TensorSpec]:
+        named = dict(zip(self._names, tensors, strict=True))
+        return [
+            TensorSpec(tuple(t.shape), t.dtype, t.stride(), gcd(t.data_ptr(), MAX_ACCESS_BYTES))
+            for t in map(named.__getitem__, self._call.names)
+        ]

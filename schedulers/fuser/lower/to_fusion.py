@@ -1,0 +1,313 @@
+"""From a region's nodes to a fusion."""
+
+import math
+import operator
+from functools import cache
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from schedulers.fuser import aten
+from schedulers.fuser.aten import op_of, value_of
+from schedulers.fuser.lower.call import Call, Dims, Output, dim_order
+from schedulers.fuser.regions import placing
+from schedulers.fuser.regions.boundary import Boundary
+from schedulers.fuser.regions.domain import Axis, Extent, Place, axes_of, leaves, same
+from schedulers.fuser.regions.growth import Region
+from schedulers.ir.fusion import Fusion
+from schedulers.ir.graph import walk
+from schedulers.ir.value import Value, constant, index, rand, scalar, tensor, where
+from schedulers.torch_internals import compiling
+
+HALVES = (torch.float16, torch.bfloat16)
+
+
+class Lowering:
+    """Floats stay in fp32 from op to op, as in Inductor's own kernels, except where `_rounds` says so."""
+
+    def __init__(self, region: Region, boundary: Boundary) -> None:
+        self.region, self.boundary, self.axes = region, boundary, region.domain.axes
+        self.inputs: list[tuple[Node, Place]] = list(boundary.inputs)
+        self.sizes: list[Extent] = [axis.extent for axis in self.axes]
+        """The extent of each axis, and then the whole numbers that the maths takes."""
+        self._second_dims: list[tuple[int, ...]] = []
+        self._values: dict[Node, Any] = {}
+
+    def call(self, name: str, cooperative: bool) -> Call:
+        members, updates = self.region.members, self.boundary.updates
+        for node in self.boundary.computed:
+            value = self._lowered(node)
+            self._values[node] = value if isinstance(value, tuple) else self._typed(node, value)
+        fresh = [node for node in self.boundary.outputs if node not in updates]
+        read = [arg for arg, _ in self.inputs]
+        values = {f"y{number}": self._values[node] for number, node in enumerate(fresh)}
+        values |= {f"x{read.index(copy.all_input_nodes[0])}": self._values[n] for n, copy in updates.items()}
+        fusion = Fusion(name, **values)
+        return Call(
+            fusion=fusion,
+            dims=self._numbers(self.region.domain.reduced),
+            second_dims=tuple(self._second_dims),
+            inputs=tuple(self._dims(place) for _, place in self.inputs),
+            outputs=tuple(self._output(node, members[node].place) for node in fresh),
+            rank=len(self.axes),
+            cooperative=cooperative,
+        )
+
+    def _numbers(self, axes: tuple[Axis, ...]) -> tuple[int, ...]:
+        return tuple(map(self.axes.index, leaves(axes)))
+
+    def _dims(self, place: Place) -> Dims:
+        return tuple(map(self._numbers, place))
+
+    def _output(self, node: Node, place: Place) -> Output:
+        result, users = value_of(node), [u for u in aten.final_users(node) if u not in self.boundary.computed]
+        order = dim_order(list(map(compiling.size_hint, result.stride())))
+        free = all(aten.is_inlining(user) or op_of(user) in aten.CONVOLUTIONS for user in users)
+        others = [op_of(user) for user in users if not aten.is_inlining(user)]
+        multiplied = bool(others) and aten.MATRIX_PRODUCTS.issuperset(others)
+        dtype = str(result.dtype).removeprefix("torch.")
+        return Output(self._dims(place), dtype, tuple(order), free, multiplied)
+
+    def _read(self, node: Node, place: Place) -> Value:
+        for number, (other, at) in enumerate(self.inputs):
+            if other is node and same(place, at):
+                return tensor(f"x{number}")
+        self.inputs.append((node, place))
+        return tensor(f"x{len(self.inputs) - 1}")
+
+    def _integer(self, number: Extent) -> Value:
+        if isinstance(number, int):
+            return constant(number)
+        if number not in self.sizes:
+            self.sizes.append(number)
+        return scalar(f"n{self.sizes.index(number)}", integer=True)
+
+    def _argument(self, node: Node, arg: Any) -> Any:
+        if isinstance(arg, bool):
+            return constant(int(arg)).to("bool")
+        if isinstance(arg, int | float):
+            return constant(arg)
+        if not isinstance(arg, Node):
+            return arg
+        if aten.is_constant(arg):
+            number: Any = arg.args[-1]
+            dtype = value_of(arg).dtype
+            if not dtype.is_floating_point:
+                return self._argument(node, number if dtype == torch.bool else int(number)).to(dtype)
+            # Maths in fp32 rounds a constant to that by itself.
+            as_it_is = dtype == torch.float32 and not _has_float64(node)
+            return constant(float(number) if as_it_is else _rounded(number, dtype))
+        if isinstance(value_of(arg), int | torch.SymInt):
+            return self._integer(compiling.expression(value_of(arg)))
+        return (
+            self._values[arg]
+            if arg in self._values
+            else self._read(arg, self.region.members[node].arguments[arg])
+        )
+
+    def _lowered(self, node: Node) -> Value | tuple[Value, ...]:
+        op, member = op_of(node), self.region.members[node]
+        args: Any = node.args
+        if op is operator.getitem:
+            part: Value = self._values[args[0]][args[1]]
+            return part
+        if op is aten.prims.iota:
+            places = self._place_number(member.place)
+            start, step = (self._argument(node, node.kwargs[name]) for name in ("start", "step"))
+            return places if (start.detail, step.detail) == (0, 1) else places * step + start
+        if compiling.is_uniform_random(node):
+            return rand(self._read(args[1], ()), self._place_number(member.place))
+        if aten.is_reduction(node):
+            results = self._reduced(node)
+            return results if isinstance(value_of(node), tuple | list) else results[0]
+        if aten.is_pointwise(node):
+            given = [self._argument(node, arg) for arg in args]
+            if op in aten.COMPARISONS or op in aten.CHOICES:
+                dtype = torch.result_type(*map(_type_example, args))
+                given = [_narrowed(v, _type_of(arg), dtype) for v, arg in zip(given, args, strict=True)]
+                given = self._as_compared(given, dtype) if op in aten.COMPARISONS else given
+            given = _promoted(node, given)
+            if op is aten.aten.add and value_of(node).dtype == torch.bool:
+                return given[0] | given[1] if node.kwargs.get("alpha", True) else given[0]
+            named = {k: self._argument(node, v) for k, v in node.kwargs.items() if k != "rounding_mode"}
+            return aten.POINTWISE[op](*given, **named)
+        return self._moved(node)
+
+    def _moved(self, node: Node) -> Value:
+        """A view, a gather, or half of a row."""
+        member, args = self.region.members[node], node.args
+        if (dim := placing.joined_dim(node)) is not None:
+            pieces: Any = map_arg(args[0], lambda piece: self._argument(node, piece))
+            return where(index(self._numbers(member.place[dim])[0]).eq(0), *pieces)
+        first: Value = self._argument(node, args[0])
+        source = member.arguments.get(node.all_input_nodes[0])
+        if op_of(node) is aten.aten.gather:
+            assert source is not None and isinstance(args[1], int)  # noqa: PT018
+            along = self._numbers(source[args[1]])
+            if len(along) > 1:
+                raise ValueError("it gathers along a dimension that a view splits")
+            return first.gather(along[0], self._argument(node, args[2]))
+        if not (half := aten.half_taken(node)):
+            return first
+        if op_of(node) is aten.aten.slice:
+            return first if source is None else first.gather(self._numbers(source[half.dim])[0], half.which)
+        inside = index(self._numbers(member.place[half.dim])[0]).eq(half.which)
+        return where(inside, self._argument(node, args[1]), first)
+
+    def _place_number(self, place: Place) -> Value:
+        axes = self._numbers(axes_of(place))
+        return index(*axes) if axes else constant(0).to("int64")
+
+    def _reduced(self, node: Node) -> tuple[Value, ...]:
+        member, x = self.region.members[node], self._argument(node, node.args[0])
+        if dtype := node.kwargs.get("dtype"):
+            x = _converted(x, value_of(node.args[0]).dtype, dtype, rounds=True)  # type: ignore[arg-type]
+        axes = leaves(member.summed or self.region.domain.reduced)
+
+        def count() -> Value:
+            return self._integer(math.prod(axis.extent for axis in axes))
+
+        if member.summed is None:
+            options = {"correction": node.kwargs["correction"]} if "correction" in node.kwargs else {}
+            return aten.REDUCERS[op_of(node)].results(x, count, **options)
+        if (numbers := tuple(sorted(self._numbers(axes)))) not in self._second_dims:
+            self._second_dims.append(numbers)
+        total = x.sum(axis_set=1 + self._second_dims.index(numbers))
+        return (total / count() if op_of(node) is aten.aten.mean else total,)
+
+    def _as_compared(self, given: list[Value], dtype: torch.dtype) -> list[Value]:
+        """torch compares in the tensors' type. Unrounded, `x == x.amax()` could hold nowhere."""
+        if dtype not in HALVES:
+            return given
+        if any(value.op == "random" for value in walk(given, through_reductions=False) if value in given):
+            # Dropout must keep the very elements that Inductor would.
+            return [
+                constant(_rounded(v.detail, dtype))
+                if v.op == "constant" and compiling.rounds_compared_numbers()
+                else v
+                for v in given
+            ]
+        if any(value.op == "constant" and value.detail == 0 for value in given):  # rounding keeps the sign
+            return given
+        return [
+            constant(_rounded(v.detail, dtype))
+            if v.op == "constant"
+            else v
+            if v.op == "input"
+            else v.to(dtype)
+            for v in given
+        ]
+
+    def _typed(self, node: Node, value: Value) -> Value:
+        dtype = value_of(node).dtype
+        if aten.is_view(node) or (op_of(node) is aten.prims.iota and dtype == torch.int64):
+            return value
+        if compiling.is_uniform_random(node):  # an fp32 already, which `_as_compared` must still recognize
+            return value
+        if op_of(node) is aten.prims.convert_element_type:
+            return _converted(value, value_of(node.args[0]).dtype, dtype, self._rounds(node, value))
+        if not dtype.is_floating_point:
+            return _cast(value, dtype)
+        given = [value_of(arg).dtype for arg in aten.tensor_arguments(node)]
+        if (
+            given
+            and dtype not in given
+            and (dtype == torch.float64 or not any(t.is_floating_point for t in given))
+        ):
+            value = _cast(value, torch.promote_types(dtype, torch.float32))  # as in `integers * 1.0`
+        narrow = dtype.itemsize == 1 or (dtype in HALVES and self._rounds(node, value))
+        return _cast(value, dtype) if narrow else value
+
+    def _rounds(self, node: Node, value: Value) -> bool:
+        """Whether a float is rounded to its node's type before the kernel uses it further."""
+        if value.op == "random":
+            return False
+        return (
+            compiling.rounds_every_result() or compiling.is_users_cast(node) or node in self.boundary.rounded
+        )
+
+
+def _cast(value: Value, dtype: torch.dtype) -> Value:
+    cast = value.to(dtype, saturate=_saturates(dtype))
+    return value if (value.op, value.detail) == ("cast", cast.detail) else cast
+
+
+@cache
+def _saturates(dtype: torch.dtype) -> bool:
+    """Whether torch's cast of an infinity is finite. For float8_e4m3fn, its versions differ in that."""
+    return dtype.is_floating_point and math.isfinite(_rounded(math.inf, dtype))
+
+
+def _has_float64(node: Node) -> bool:
+    results = map(value_of, (node, *node.all_input_nodes))
+    return any(isinstance(each, torch.Tensor) and each.dtype == torch.float64 for each in results)
+
+
+def _promoted(node: Node, given: list[Value]) -> list[Value]:
+    """A pointwise op's arguments, cast wherever the fusion would not by itself promote them as torch does.
+
+    That is so in an op of several steps, such as `x + k * alpha`, whose first step sees only some of them.
+    It is also so beside fp64, since a tensor with no dimensions does not widen one that has some.
+    """
+    op, dtype = op_of(node), value_of(node).dtype
+    if op in aten.COMPARISONS:
+        dtype = torch.result_type(*map(_type_example, node.args))
+    in_steps = op in aten.IN_STEPS or "alpha" in node.kwargs
+    if op is aten.prims.convert_element_type or dtype == torch.bool or not (in_steps or _has_float64(node)):
+        return given
+
+    def worked_in(dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if dtype.is_floating_point and dtype != torch.float64 else dtype
+
+    promoted = list(given)
+    for number, arg in enumerate(node.args):
+        is_condition = op is aten.aten.where and not number
+        is_tensor = isinstance(value_of(arg), torch.Tensor) and given[number].op != "constant"
+        if is_tensor and not is_condition and worked_in(_type_of(arg)) != worked_in(dtype):
+            promoted[number] = _cast(given[number], worked_in(dtype))
+    return promoted
+
+
+def _type_example(argument: Any) -> Any:
+    """What `torch.result_type` takes in its place."""
+    value = value_of(argument)
+    return 0 if isinstance(value, torch.SymInt) else value
+
+
+def _type_of(argument: Any) -> torch.dtype:
+    value = value_of(argument)
+    if isinstance(value, torch.Tensor):
+        return value.dtype
+    return torch.float64 if isinstance(value, float) else torch.int64
+
+
+def _narrowed(value: Value, given: torch.dtype, common: torch.dtype) -> Value:
+    """An operand in the type that torch compares in. Beside uint8, for one, -1 is 255."""
+    if value.op == "constant":
+        if common.is_floating_point or common == torch.bool:
+            return value
+        limits = torch.iinfo(common)
+        return constant((value.detail - limits.min) % 2**limits.bits + limits.min)
+    fits = given == common or given.itemsize < common.itemsize
+    return value if fits else _cast(value, common)
+
+
+def _converted(value: Value, given: torch.dtype, wanted: torch.dtype, rounds: bool) -> Value:
+    if given == wanted and wanted.is_floating_point:
+        return value
+    if not (given.is_floating_point and wanted.is_floating_point) or wanted.itemsize == 1:
+        return _cast(value, wanted)
+    if wanted in HALVES and rounds:
+        return _cast(value, wanted)
+    return (
+        _cast(value, torch.promote_types(wanted, torch.float32))
+        if torch.float64 in (given, wanted)
+        else value
+    )
+
+
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    with compiling.without_modes():
+        return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).double())

@@ -1,0 +1,95 @@
+"""Which candidate to take, if any."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from schedulers.fuser import aten
+from schedulers.fuser.partition import costs
+from schedulers.fuser.partition.candidates import Candidate, Refusal
+from schedulers.fuser.settings import Settings
+from schedulers.torch_internals import compiling
+
+# Both estimates are rough, and a region that gains less than this is not worth compiling.
+LEAST_GAIN = 1.05
+# With this much arithmetic beside its indexing, Inductor's pointwise kernel no longer keeps up with memory.
+# It then takes this share longer, or more.
+HEAVY_PASS_INSTRUCTIONS, LAST_PASS_GAIN = 8, 0.25
+
+
+class Verdict(NamedTuple):
+    candidate: Candidate | None
+    """The one to take. With a reason, the largest that could have run."""
+    reason: str | None = None
+    """Why none is taken."""
+
+
+def unable(seed: Node, settings: Settings) -> str | None:
+    """Why a reduction has no candidates at all."""
+    source = aten.value_of(seed.args[0])
+    if elsewhere := settings.wrong_device(source.device):
+        return elsewhere
+    if (
+        not compiling.is_plain_fake(source)
+        or not {source.dtype, aten.first_result(seed).dtype} <= aten.DTYPES
+    ):
+        return f"the kernels have no {source.dtype}"
+    if not all(map(compiling.size_hint, source.shape)):
+        return "its input is empty, or has a size that depends on data"
+    if all(aten.shape_of(seed.all_input_nodes[0])[dim] == 1 for dim in aten.reduced_dims(seed)):
+        return "it reduces one element, which is pointwise"
+    if not compiling.writes_python():
+        return "the kernels are launched from Python, which Inductor's wrapper here is not"
+    return None
+
+
+def choose(
+    candidates: Iterable[Candidate | Refusal], force: bool, verify: Callable[[Candidate], Refusal | None]
+) -> Verdict:
+    """The first that can run and that pays. `verify` is slow, so only a candidate that would win gets it."""
+    left: Verdict | None = None
+    refusals = []
+    for candidate in candidates:
+        if isinstance(candidate, Refusal):
+            refusals.append(candidate)
+        elif not force and (reason := _no_gain(candidate, left.candidate if left else None)):
+            left = left or Verdict(candidate, reason)
+            if _cannot_be_beaten(candidate):
+                break
+        elif refusal := verify(candidate):
+            refusals.append(refusal)
+        else:
+            return Verdict(candidate)
+    return left or Verdict(None, refusals[0].reason)
+
+
+def _no_gain(candidate: Candidate, larger: Candidate | None) -> str | None:
+    """`larger` could have run, but did not pay."""
+    plan, cost = candidate.replacement.plan, candidate.cost
+    if "float64" in {layout.dtype for layout in plan.layouts}:
+        return "it is in float64, whose arithmetic bounds any kernel alike"
+    if LEAST_GAIN * cost.us < cost.theirs.us:
+        # Inductor would have fused the rest of the larger region with it, and now cannot.
+        rest_us = costs.rest_us(larger.boundary, candidate.boundary, plan.device) if larger else 0
+        if not larger or LEAST_GAIN * (cost.us + rest_us) < larger.cost.theirs.us:
+            return None
+    times = f"a model gives {cost.theirs.us:.1f} us there and {cost.us:.1f} us here"
+    if cost.parted_bytes > plan.problem.input_bytes:
+        return f"it would part ops that Inductor fuses, and {times}"
+    if cost.theirs.launches == cost.theirs.reads == 1:
+        return f"Inductor also reads it once, in one kernel: {times}"
+    return f"it should be no faster: {times}"
+
+
+def _cannot_be_beaten(candidate: Candidate) -> bool:
+    """If Inductor reads all of it once, in one kernel, then two kernels can only be slower."""
+    return candidate.cost.theirs.launches == candidate.cost.theirs.reads == 1
+
+
+def is_worth_a_pass(candidate: Candidate) -> bool:
+    """For a region with no reduction, which moves the same bytes here as in Inductor's kernel."""
+    problem, device = candidate.replacement.plan.problem, candidate.replacement.plan.device
+    extra, gain = candidate.cost.parted_bytes, LAST_PASS_GAIN * costs.dram_us(problem.moved_bytes, device)
+    is_heavy = problem.body.instructions >= HEAVY_PASS_INSTRUCTIONS and problem.accumulator_itemsize == 4
+    return is_heavy and gain > costs.dram_us(extra, device) + (1 + bool(extra)) * device.costs.launch_us

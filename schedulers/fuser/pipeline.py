@@ -1,0 +1,80 @@
+"""The backend's stages, in order. Users see their names in the report, and can exclude them by name."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from torch.fx import Graph, Node
+
+from schedulers.fuser import aten, reduction_kinds, roundings, taking
+from schedulers.fuser.buffers.overwriting import overwrite_inputs
+from schedulers.fuser.inductor_fixes import concatenations, dropout, padded_rows, sine_tables, splits
+from schedulers.fuser.pre_autograd import convolutions, norms, upsampling
+from schedulers.fuser.reporting import origins
+from schedulers.fuser.reporting.decisions import Change, Outcome
+from schedulers.fuser.settings import Settings
+from schedulers.fuser.visit import Visit
+from schedulers.torch_internals import compiling
+
+
+class Stage(NamedTuple):
+    name: str
+    run: Callable[[Visit], Iterable[Node]]
+    """Yields a node for each place that it changes."""
+    needs_a_reduction: bool = False
+    """A graph that has none is left as it is."""
+
+
+# On Dynamo's graph, which has the calls that the model makes.
+BEFORE_AUTOGRAD = (
+    Stage("convolution_bias", convolutions.part_from_bias),
+    Stage("upsampling", upsampling.repeat_elements),
+    Stage("group_norm", norms.keep_layout),
+    Stage("relu", norms.recompute_relu),
+    Stage("max_pool", norms.save_offsets),
+    Stage("channels_last", convolutions.keep_channels_last),
+)
+# On the graph of ATen ops that has both the forward and the backward.
+WITH_AUTOGRAD = (Stage("rounding", roundings.mark_across),)
+# On the forward, on the backward, or on a graph that needs no gradient.
+AFTER_AUTOGRAD = (
+    Stage("dropout", dropout.keep_the_mask),
+    Stage("rounding", roundings.mark_within, needs_a_reduction=True),
+    Stage("splits", splits.split_into_slices, needs_a_reduction=True),
+    Stage("regions", taking.take_regions, needs_a_reduction=True),
+    Stage("last_passes", taking.take_last_passes, needs_a_reduction=True),
+    Stage("sine_tables", sine_tables.store_tables, needs_a_reduction=True),
+    Stage("concatenations", concatenations.join_costly_parts, needs_a_reduction=True),
+    Stage(padded_rows.NAME, padded_rows.pad_rows, needs_a_reduction=True),
+    Stage("overwriting", overwrite_inputs, needs_a_reduction=True),
+    Stage("rounding", roundings.have_inductor_round),
+)
+NAMES = tuple(dict.fromkeys(stage.name for stage in (*BEFORE_AUTOGRAD, *WITH_AUTOGRAD, *AFTER_AUTOGRAD)))
+
+
+def run(stages: Sequence[Stage], visit: Visit) -> list[Change]:
+    settings, counts = visit.settings, Counter[tuple[str, str]]()
+    for stage in stages:
+        if stage.name not in settings.exclude and (visit.reductions or not stage.needs_a_reduction):
+            counts.update((stage.name, origins.layer_of(node)) for node in stage.run(visit))
+            if settings.after_stage:
+                settings.after_stage(stage.name, visit.graph)
+    return [Change(*place, count) for place, count in counts.items()]
+
+
+def after_autograd(graph: Graph, settings: Settings) -> Outcome:
+    """Every reduction gets a finding, in the order of the graph."""
+    listed = reduction_kinds.listed(graph)
+    visit, promise = Visit(graph, settings, list(filter(aten.is_reduction, listed))), compiling.promise_in({})
+    changes = [] if promise else run(AFTER_AUTOGRAD, visit)
+    undecided = "the stage regions is excluded"
+    if promise:
+        undecided = f"our kernels do not keep the promise of Inductor's option {promise}"
+    findings = [
+        visit.findings.get(node.name)
+        or origins.finding(
+            [node], reason=undecided if aten.is_reduction(node) else "our kernels have no such reduction"
+        )
+        for node in listed
+    ]
+    return Outcome(list({id(finding): finding for finding in findings}.values()), changes)

@@ -1,0 +1,384 @@
+"""Grow a region around a reduction: its producers, its consumers, and the reductions beside it.
+
+One op replaces the region, so it must fit in between the last of its inputs (`ready`) and the first outside
+use of anything that it reduces (`deadline`). Nodes compare by their position in the graph. So no dependency
+needs a search, and the work for a region does not depend on the size of the graph.
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from heapq import heappop, heappush
+from itertools import islice
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx import Node
+
+from schedulers.fuser import aten
+from schedulers.fuser.aten import op_of, value_of
+from schedulers.fuser.regions import placing
+from schedulers.fuser.regions.domain import Axis, Domain, Place, axes_of, leaves, same
+from schedulers.fuser.regions.placing import Places
+from schedulers.fuser.roundings import Mark
+from schedulers.torch_internals import compiling
+
+# Each large input takes registers for its loads in flight, and each reduction for its running state.
+MOST_LARGE_INPUTS = 6
+MOST_REDUCTIONS = 8
+# The other users of an input that are looked at: enough to find that many reductions.
+MOST_SIBLINGS = 2 * MOST_REDUCTIONS
+# Each reduction that waits for another is one more pass over the data.
+MOST_STAGES = 3
+# A bound on the kernel's length, and on the work of finding it.
+MOST_MEMBERS = 300
+# A sum across results keeps a running sum for each position in a row, and a block has room for this many.
+LONGEST_SUMMED_ROW = 1 << 15
+# How far to look for the tensors from which a node could be worked out again.
+MOST_RECOMPUTED = 48
+
+
+@dataclass(frozen=True)
+class Member:
+    place: Place
+    arguments: Places
+    stage: int = 0
+    """The reductions that must finish, one after another, before it is known."""
+    summed: tuple[Axis, ...] | None = None
+    """For a second sum and what follows from it, its axes. No block has such a value: it is only written."""
+    of_results: bool = False
+    """Whether that sum adds up one value for each result."""
+
+    @property
+    def is_reduced(self) -> bool:
+        return self.stage > 0 or self.summed is not None
+
+
+@dataclass
+class Region:
+    seed: Node
+    domain: Domain
+    ready: Node
+    members: dict[Node, Member] = field(default_factory=dict)
+    inputs: dict[Node, list[Place]] = field(default_factory=dict)
+    deadline: Node | None = None
+
+    def holds(self, node: Node, place: Place) -> bool:
+        return node in self.members and same(self.members[node].place, place)
+
+    def is_large(self, place: Place) -> bool:
+        """Whether it is the whole domain, or half of each row."""
+        missing = set(self.domain.axes).difference(axes_of(place))
+        return not missing or [(axis.extent, axis.reduced) for axis in missing] == [(2, True)]
+
+
+class _UsedTooSoon(Exception):
+    """A reduction beside the seed has an outside user that comes before one of the region's inputs."""
+
+
+class Reach(IntEnum):
+    """How much a region may take in, from the most to the least. Each has the limits of those before it."""
+
+    EVERYTHING = 0
+    NO_SECOND_SUMS = 1
+    NO_MORE_INPUTS = 2
+    """No op joins if the kernel would have to read another large tensor for it."""
+    THE_REDUCTION_ALONE = 3
+
+
+class Limits(NamedTuple):
+    """Members lie between two nodes, and are none of those that are barred."""
+
+    after: Node
+    before: Node
+    barred: frozenset[Node]
+    reach: Reach
+
+
+def grow(seed: Node, dims: Sequence[int], limits: Limits) -> Region:
+    """The seed reduces `dims`, or is a last pass along them."""
+    banned: set[Node] = set()
+    while True:
+        try:
+            return _Growth(seed, dims, limits, banned).region()
+        except _UsedTooSoon as conflict:
+            banned.update(conflict.args)
+
+
+def available_from(node: Node) -> Node:
+    """A slice of a tensor can be moved up to that tensor."""
+    while aten.is_view(node) and len(node.all_input_nodes) == 1:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def is_cheap_to_repeat(node: Node) -> bool:
+    """Whether it may be worked out again, and that reads no more memory than reading it would."""
+    if Mark.ONCE.is_on(node):
+        return False
+    waiting, seen, read = list(node.all_input_nodes), set(), 0
+    size = aten.bytes_of(node)
+    while waiting:
+        if (source := waiting.pop()) in seen or aten.is_constant(source):
+            continue
+        seen.add(source)
+        is_bound = Mark.ONCE.is_on(source) and not aten.is_stored(source)
+        if is_bound or compiling.is_uniform_random(source) or len(seen) > MOST_RECOMPUTED:
+            return False
+        if aten.elements_of(source) < aten.elements_of(node):  # a weight or a mean is next to nothing
+            continue
+        if op_of(source) in aten.VIEWS or (aten.is_pointwise(source) and not aten.is_stored(source)):
+            waiting += source.all_input_nodes
+        else:
+            read += aten.bytes_of(source)
+    return read <= size
+
+
+def _feeds_a_reduction(node: Node) -> bool:
+    return any(
+        aten.is_reduction(user)
+        or (op_of(user) is aten.prims.convert_element_type and _feeds_a_reduction(user))
+        for user in aten.final_users(node)
+    )
+
+
+def _ends_a_reduction(node: Node) -> bool:
+    """Whether it follows, element by element, from a reduction that is still in the graph."""
+    waiting, seen = [node], set[Node]()
+    while waiting and len(seen) < MOST_RECOMPUTED:
+        if aten.is_reduction(source := waiting.pop()):
+            return True
+        follows = op_of(source) is operator.getitem or aten.is_view(source) or aten.is_pointwise(source)
+        if follows and source not in seen:
+            seen.add(source)
+            waiting += source.all_input_nodes
+    return False
+
+
+class _Growth:
+    def __init__(self, seed: Node, dims: Sequence[int], limits: Limits, banned: set[Node]) -> None:
+        self.limits = limits
+        self.refused = set(banned)
+        source = seed.all_input_nodes[0] if aten.is_reduction(seed) else seed
+        self.device, shape = value_of(source).device, aten.shape_of(source)
+        self.domain = Domain(shape, [dim % len(shape) for dim in dims])
+        self.grown = Region(seed, self.domain, ready=limits.after)
+        self.members, self.inputs = self.grown.members, self.grown.inputs
+        self.candidates: list[Node] = []
+        self.seen = {seed}
+        self.read: set[Node] = set()
+        """The tensors whose memory the inputs are, which therefore cannot be members."""
+        self.large_inputs = self.reductions = 0
+
+    def region(self) -> Region:
+        seed, source = self.grown.seed, self.domain.place
+        if aten.is_reduction(seed):
+            arguments = dict.fromkeys(aten.tensor_arguments(seed), source)
+            self._join(seed, Member(placing.reduction_places(seed, source)[1], arguments, stage=1))
+        elif self._is_usable(seed):
+            self._join(
+                seed, Member(source, placing.argument_places(seed, source, self.domain) or {}, stage=1)
+            )
+            self.reductions = MOST_REDUCTIONS  # any that are still in the graph have been left
+        while self.candidates:
+            node = heappop(self.candidates)
+            if node in self.members:
+                continue
+            is_free = node not in self.refused and node not in self.inputs and node not in self.read
+            member = self._as_consumer(node) if is_free and self._is_usable(node) else None
+            if member is None or not self._join(node, member):
+                self._refuse(node)
+        return self.grown
+
+    def _is_usable(self, node: Node) -> bool:
+        if (
+            node.op != "call_function"
+            or not self.limits.after < node < self.limits.before
+            or node in self.limits.barred
+            or compiling.context_of(node) != compiling.context_of(self.grown.seed)
+            or len(self.members) > MOST_MEMBERS
+            or len(node.users) > aten.MOST_USERS
+            or (self.limits.reach is Reach.THE_REDUCTION_ALONE and op_of(node) is not operator.getitem)
+        ):
+            return False
+        results = value_of(node)
+        values = [*(results if isinstance(results, tuple | list) else [results])]
+        values += [value_of(arg) for arg in node.all_input_nodes if not aten.is_constant(arg)]
+        return all(map(self._is_usable_value, values))
+
+    def _is_usable_value(self, value: Any) -> bool:
+        if isinstance(value, tuple | list):  # the results of a reduction
+            return True
+        if not isinstance(value, Tensor):
+            return compiling.is_known_integer(value)
+        plain = compiling.is_plain_fake(value) and value.dtype in aten.DTYPES and value.device == self.device
+        return plain and all(map(compiling.size_hint, value.shape))
+
+    # Consumers, in the order of the graph
+
+    def _as_consumer(self, node: Node) -> Member | None:
+        arguments = [arg for arg in node.all_input_nodes if arg in self.members]
+        known = {arg: self.members[arg].place for arg in arguments}
+        known = known or {arg: self.inputs[arg][0] for arg in node.all_input_nodes if arg in self.inputs}
+        stage = max((self.members[arg].stage for arg in arguments), default=0)
+        sums = [self.members[arg] for arg in arguments if self.members[arg].summed is not None]
+        if aten.is_reduction(node):
+            return None if sums else self._as_reduction(node, next(iter(known.values())), stage)
+        if op_of(node) is aten.aten.gather and not sums and node.args[0] in known:
+            table, _, index = node.args[:3]
+            assert isinstance(table, Node) and isinstance(index, Node)  # noqa: PT018
+            place = placing.gathered_place(node, known[table])
+            return None if place is None else Member(place, {table: known[table], index: place}, stage)
+        place = placing.result_place(node, known, self.domain)
+        if place is None:
+            return None
+        places = (
+            known if op_of(node) is operator.getitem else placing.argument_places(node, place, self.domain)
+        )
+        if places is None:
+            return None
+        if not sums:
+            return Member(place, places, stage)
+        # What follows from a second sum is worked out by the launch that ends it, which reads nothing else.
+        kinds = {(frozenset(leaves(each.summed or ())), each.of_results) for each in sums}
+        alone = len(sums) == len(places) and len(kinds) == 1 and not aten.half_taken(node)
+        if not alone or set(axes_of(place)) != set(axes_of(sums[0].place)):
+            return None
+        return Member(place, places, stage, sums[0].summed, sums[0].of_results)
+
+    def _as_reduction(self, node: Node, source: Place, stage: int) -> Member | None:
+        domain, (axes, place) = self.domain, placing.reduction_places(node, source)
+        arguments, full = dict.fromkeys(aten.tensor_arguments(node), source), domain.is_full(source)
+        if self.reductions >= MOST_REDUCTIONS or not axes:
+            return None
+        if full and set(axes) == set(domain.reduced):
+            in_order = axes == domain.reduced or not aten.REDUCERS[op_of(node)].numbers_elements
+            return Member(place, arguments, stage + 1) if in_order and stage < MOST_STAGES else None
+        if op_of(node) not in (aten.aten.sum, aten.aten.mean) or self.limits.reach >= Reach.NO_SECOND_SUMS:
+            return None
+        if domain.is_per_result(source) or (full and self._is_cheap_second_sum(axes)):
+            return Member(place, arguments, stage, axes, of_results=not full)
+        return None
+
+    def _is_cheap_second_sum(self, axes: tuple[Axis, ...]) -> bool:
+        every, unsummed = self.domain.axes, [axis for axis in self.domain.reduced if axis not in axes]
+        if len(unsummed) == len(self.domain.reduced):
+            return compiling.size_hint(self.domain.reduce_size) <= LONGEST_SUMMED_ROW
+        # It may keep reduced axes that carry on from a kept one, as a group's channels do from the groups.
+        first = every.index(unsummed[0]) if unsummed else 1
+        adjacent = list(every[first : first + len(unsummed)]) == unsummed
+        return not unsummed or (first > 0 and adjacent and every[first - 1] not in axes)
+
+    def _refuse(self, node: Node) -> None:
+        self.refused.add(node)
+        region = self.grown
+        for arg in node.all_input_nodes:
+            member = self.members.get(arg)
+            if member and member.is_reduced and not region.ready < node:
+                raise _UsedTooSoon(*self._reductions_behind(arg))
+            # Anything else can also be left for Inductor to work out again, at the price of a second read.
+            must_write = member and (member.is_reduced or self._is_worth_writing(arg, node))
+            if must_write and region.ready < node:
+                region.deadline = min(node, region.deadline or node)
+
+    def _is_worth_writing(self, node: Node, user: Node) -> bool:
+        source = available_from(node)
+        if source not in self.members or not self.domain.is_full(self.members[source].place):
+            return False
+        return not aten.is_inlining(user) or not is_cheap_to_repeat(source)
+
+    def _reductions_behind(self, node: Node) -> set[Node]:
+        found, waiting, seen = set(), [node], set()
+        while waiting:
+            if (node := waiting.pop()) in self.members and node not in seen:
+                seen.add(node)
+                found |= {node} if aten.is_reduction(node) and node is not self.grown.seed else set()
+                waiting += node.all_input_nodes
+        assert found, "the seed's own users come after every input"
+        return found
+
+    # Producers, against the order of the graph
+
+    def _join(self, node: Node, member: Member) -> bool:
+        """Takes in a node and the producers that it needs, or changes nothing."""
+        region, is_seed = self.grown, node is self.grown.seed
+        members, inputs, ready = {node: member}, dict[Node, list[Place]](), region.ready
+        wanted: dict[Node, list[Place]] = {}
+        large, arguments, read = self.large_inputs, member.arguments, set[Node]()
+        while True:
+            for arg, place in arguments.items():
+                if arg in self.members and not region.holds(arg, place):
+                    return False
+                known = (*self.inputs.get(arg, ()), *wanted.get(arg, ()))
+                if arg not in self.members and not any(same(place, other) for other in known):
+                    wanted.setdefault(arg, []).append(place)
+            if not wanted:
+                break
+            producer = max(wanted)
+            places = wanted.pop(producer)
+            pending = large + sum(region.is_large(each[0]) for each in wanted.values())
+            is_read = producer in read or producer in self.read
+            found = None if is_read else self._as_producer(producer, places, members, ready, pending)
+            arguments = {} if found is None else found
+            if found is None:
+                read.add(base := available_from(producer))
+                if base in self.members:
+                    return False
+                inputs[producer], ready = places, max(ready, base)
+                large += sum(map(region.is_large, places))
+            else:
+                members[producer] = Member(places[0], found)
+        # A node that has nothing to do with a reduction may be of no use, so it may not bring in much.
+        is_useful = member.is_reduced or _feeds_a_reduction(node)
+        most = MOST_LARGE_INPUTS if is_useful else min(MOST_LARGE_INPUTS - 1, self.large_inputs + 1)
+        most = 0 if self.limits.reach >= Reach.NO_MORE_INPUTS else most
+        too_late = region.deadline is not None and not ready < region.deadline
+        if not is_seed and (too_late or large > max(most, self.large_inputs)):
+            return False
+        self.members |= members
+        self.read |= read
+        region.ready, self.large_inputs = ready, large
+        self.reductions += aten.is_reduction(node)
+        for arg, places in inputs.items():
+            self.inputs.setdefault(arg, []).extend(places)
+        shared = [arg for arg, places in inputs.items() if self.domain.is_full(places[0])]
+        siblings = [user for source in shared for user in islice(source.users, MOST_SIBLINGS)]
+        for user in (*(user for member in members for user in member.users), *siblings):
+            if user in self.refused and user not in self.members:
+                self._refuse(user)
+            elif user not in self.seen and user not in self.members:
+                self.seen.add(user)
+                heappush(self.candidates, user)
+        return True
+
+    def _as_producer(
+        self, node: Node, places: list[Place], joining: dict[Node, Member], ready: Node, large_inputs: int
+    ) -> Places | None:
+        """The places of its arguments, if the region should work it out rather than read it."""
+        if len(places) > 1 or node in self.inputs or node in self.refused or not self._is_usable(node):
+            return None
+        place, op = places[0], op_of(node)
+        if compiling.is_uniform_random(node) and not self._draws_as_inductor_does(place):
+            return None
+        arguments = placing.argument_places(node, place, self.domain)
+        if arguments is None or op in aten.VIEWS:
+            return arguments
+        if self.grown.is_large(place):
+            if large_inputs + sum(map(self.grown.is_large, arguments.values())) > MOST_LARGE_INPUTS:
+                return None
+        elif arguments and op not in aten.LIGHT and any(axis.reduced for axis in axes_of(place)):
+            return None
+        elif aten.is_stored(node) and _ends_a_reduction(node):
+            # Inductor's kernel would also have to store what this is made from. For a batch norm's variance,
+            # Triton 3.6 then fails to compile that kernel.
+            return None
+        others = [user for user in aten.final_users(node) if user not in joining and user not in self.members]
+        sooner = [user for user in others if not ready < user]
+        if sooner and not (all(map(aten.is_inlining, sooner)) and is_cheap_to_repeat(node)):
+            return None
+        return arguments
+
+    def _draws_as_inductor_does(self, place: Place) -> bool:
+        """On a GPU, inside a reduction along rows. Elsewhere its numbers depend on its choice of tiles."""
+        return self.device.type == "cuda" and self.domain.is_full(place) and self.domain.axes[-1].reduced

@@ -1,0 +1,1 @@
+"""What the backend did, as users see it."""

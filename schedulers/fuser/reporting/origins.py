@@ -1,0 +1,85 @@
+"""Where in the user's model a node came from."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from torch.fx import Node
+
+from heuristics import ReductionParams
+from schedulers.fuser import aten
+from schedulers.fuser.pre_autograd.dynamo_nodes import IN_PLACE_OPERATORS
+from schedulers.fuser.reporting.decisions import Decision, Finding
+from schedulers.torch_internals import compiling
+
+# What torch adds to an op's name to tell its own versions apart.
+_AFFIXES = re.compile(
+    r"^_*(native_|cudnn_|fused_)?|(_legit|_functional|_no_stats|_forward|_backward|_data|_)+$"
+)
+# These say nothing of what a region computes.
+_CASTS = {"to", "float", "half", "bfloat16", "type", "type_as"}
+_PLUMBING = _CASTS | {"contiguous", "clone", "getitem", "view", "reshape", "transpose", "permute", "flatten"}
+
+
+def op_name(node: Node) -> str:
+    """Of the function that the user called, such as "layer_norm"; for a backward node, of its forward."""
+    name = _AFFIXES.sub("", compiling.source_name(node))
+    return IN_PLACE_OPERATORS.get(name, name).removesuffix("_")
+
+
+def kernel_name(seed: Node) -> str:
+    name = re.sub(r"\W", "", op_name(seed), flags=re.ASCII)
+    return f"fused_{name}_backward" if compiling.is_backward(seed) else f"fused_{name}"
+
+
+def layer_of(node: Node) -> str:
+    """Such as "layer1.0.bn1". Outside any module, the op's name."""
+    path = re.sub(r"^\w\['\w+'\]|\._modules|\.__dict__|getattr\(|[)\]']", "", compiling.module_path(node))
+    return re.sub(r"\[|, ", ".", path).replace("._modules", "").strip(".") or op_name(node)
+
+
+def same_op(first: Node, second: Node) -> bool:
+    return _identity(first) == _identity(second)
+
+
+def _identity(node: Node) -> str:
+    return compiling.source_call(node) or node.name
+
+
+def finding(reductions: Sequence[Node], **decided: Any) -> Finding:
+    """For the reductions of one call in the user's model."""
+    first = reductions[0]
+    source = aten.value_of(next(iter(first.all_input_nodes), None))  # another pass may have left it none
+    shape, name = list(map(compiling.size_hint, getattr(source, "shape", ()))), op_name(first)
+    if name in ("group_norm", "instance_norm") and len(shape) > 3:  # as the user has it, with whole channels
+        shape[1:3] = [shape[1] * shape[2]]
+    decision = Decision(layer_of(first), name, tuple(shape), taken="params" in decided, **decided)
+    return Finding(decision, compiling.source_call(first))
+
+
+def findings_of(
+    members: Sequence[Node], params: ReductionParams, note: str, region: str
+) -> dict[Node, Finding]:
+    """For the reductions of a region that is taken."""
+    calls: dict[Any, list[Node]] = {}
+    for node in filter(aten.is_reduction, members):
+        calls.setdefault(_identity(node), []).append(node)
+    # Under autocast, a cast counts as part of the layer that wants it, such as a linear one.
+    working = [
+        n for n in members if not aten.is_view(n) and aten.op_of(n) is not aten.prims.convert_element_type
+    ]
+    others = {_identity(n): op_name(n) for n in working if compiling.source_call(n)}
+    found: dict[Node, Finding] = {}
+    for call, nodes in calls.items():
+        fused = dict.fromkeys(
+            name for other, name in others.items() if other != call and name not in _PLUMBING
+        )
+        taken = finding(nodes, fused=tuple(fused), reason=note, params=params)
+        found |= dict.fromkeys(nodes, taken._replace(region=region))
+    return found
+
+
+def inherited(node: Node) -> dict[str, Any]:
+    """What a node that replaces this one keeps of it, for Inductor's logs and profiles."""
+    kept = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "from_node", "custom", "partitioner_tag")
+    return {key: node.meta[key] for key in kept if key in node.meta}

@@ -1,0 +1,151 @@
+"""Launches that have run before, for ops, plans and regions alike. Each is quick to find and to repeat."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache, reduce
+from itertools import starmap
+from operator import itemgetter, or_
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from heuristics.device import MAX_ACCESS_BYTES
+from schedulers.torch_internals import current_device, empty_here, matcher
+
+KEPT_CALLS = 4096  # far more layers than a model has, and still a bound when sizes keep changing
+KEPT_NUMBERS = 4  # layers of one shape seldom differ in eps or momentum
+
+Tensors = Sequence[Tensor | None]
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+_address = Tensor.data_ptr
+
+
+class Kernel(Protocol):
+    @property
+    def tensor_names(self) -> Sequence[str]: ...
+
+    def numbers(self, scalars: Mapping[str, float]) -> list[float]: ...
+
+    def run(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> None: ...
+
+
+class Prepared:
+    """A kernel for one pattern of tensors. It can also allocate the results."""
+
+    def __init__(self, results: Sequence[Tensor] = (), if_empty: float = 0.0) -> None:
+        """With no kernel, results like these are filled with `if_empty`."""
+        self._results, self._if_empty = [(tuple(t.shape), t.stride(), t.dtype) for t in results], if_empty
+        self._device = results[0].device if results else None
+        self._index = self._device and self._device.index
+        self.kernel: Kernel | None = None
+
+    def use(
+        self,
+        kernel: Kernel,
+        names: Sequence[str],
+        scalars: Callable[[tuple[float, ...]], Mapping[str, float]],
+        repeats: bool = True,
+    ) -> None:
+        """`names` are the arguments' and then the results'. With `repeats`, equal numbers mean the same."""
+        self.kernel = kernel
+        first, *rest = map(names.index, kernel.tensor_names)
+        self._in_order: Callable[..., Any] = (
+            itemgetter(first, *rest) if rest else itemgetter(slice(first, first + 1))
+        )
+        self._numbers: Callable[[tuple[float, ...]], list[float]] = lambda given: kernel.numbers(
+            scalars(given)
+        )
+        if repeats:
+            self._numbers = lru_cache(KEPT_NUMBERS)(self._numbers)
+        self._run = kernel.run
+
+    def launch(self, tensors: Tensors, numbers: tuple[float, ...] = ()) -> None:
+        """Takes the arguments, and then the results."""
+        self._run(self._in_order(tensors), self._numbers(numbers))
+
+    def run(self, tensors: Tensors, numbers: tuple[float, ...], unread: int = 0) -> list[Tensor]:
+        """The last `unread` results are alike and nobody will read them, so they share their memory."""
+        layouts = self._results[: 1 - unread] if unread > 1 else self._results
+        if self._index is not None and self._index == current_device():
+            results = [*starmap(empty_here, layouts)]
+        else:
+            results = [
+                torch.empty_strided(*rest, dtype=dtype, device=self._device) for *rest, dtype in layouts
+            ]
+        if unread > 1:
+            results += results[-1:] * (unread - 1)
+        if self.kernel is None:
+            return [result.fill_(self._if_empty) for result in results]
+        self._run(self._in_order((*tensors, *results)), self._numbers(numbers))
+        return results
+
+
+class LaunchCache:
+    """Of one op, plan or place in a compiled graph. `options` are all else that a launch depends on."""
+
+    def __init__(self) -> None:
+        self._by_pattern: dict[Hashable, Prepared] = {}
+        self._shortcuts: dict[Hashable, list[tuple[Callable[..., bool], Prepared]]] = {}
+
+    def get(self, tensors: Tensors, options: Hashable, prepare: Callable[[], Prepared]) -> Prepared:
+        """For tensors that came through the dispatcher, which has turned unusual ones into plain ones."""
+        pattern = _pattern(tensors, options)
+        if any(type(tensor) not in _PLAIN_TYPES for tensor in tensors):  # a subclass must see every call
+            pattern = (pattern,)
+        return self._by_pattern.get(pattern) or self._keep(pattern, prepare())
+
+    def laid_out(
+        self,
+        tensors: Sequence[Tensor],
+        options: tuple[Any, ...],
+        prepare: Callable[..., Prepared],
+        *more: Any,
+    ) -> Prepared:
+        """For a caller whose `options` settle the tensors' layouts. `prepare` gets the tensors and `more`."""
+        if reduce(or_, map(_address, tensors)) % MAX_ACCESS_BYTES:
+            options += (*_alignments(tensors),)
+        return self._by_pattern.get(options) or self._keep(options, prepare(tensors, *more))
+
+    def _keep(self, pattern: Hashable, prepared: Prepared) -> Prepared:
+        if len(self._by_pattern) >= KEPT_CALLS:
+            self._by_pattern.clear()
+            self._shortcuts.clear()
+        self._by_pattern[pattern] = prepared
+        return prepared
+
+    def find(self, tensors: Tensors, options: Hashable) -> Prepared | None:
+        """For whatever a caller gave. Describing tensors in Python is slow, so torch compares them."""
+        try:
+            given: list[Tensor] = []
+            facts: list[Any] = [options]
+            for t in tensors:  # one plain loop is quicker than a comprehension for each list
+                if t is None:
+                    facts.append(None)
+                else:
+                    given.append(t)
+                    facts.append((address := t.data_ptr()) % MAX_ACCESS_BYTES - (not address))
+            key = (given[0].shape, *facts)
+            for matches, found in self._shortcuts.get(key, ()):
+                if matches(*given):
+                    return found
+            prepared = self._by_pattern.get(_pattern(tensors, options))
+        except (AttributeError, IndexError, RuntimeError, TypeError):  # no dense tensor, or no params
+            return None
+        # torch's comparison fails when one tensor is given twice, and each such call would add another.
+        if prepared and len(set(map(id, given))) == len(given):
+            self._shortcuts.setdefault(key, []).append((matcher(given), prepared))
+        return prepared
+
+
+def _pattern(tensors: Tensors, options: Hashable) -> tuple[Any, ...]:
+    """A subclass, a lazy negation and a lazy zero match no plain tensor."""
+    described = [
+        t is not None and (type(t), t.shape, t.stride(), t.dtype, t.device, t.is_neg()) for t in tensors
+    ]
+    return (options, *described, *_alignments([t for t in tensors if t is not None]))
+
+
+def _alignments(tensors: Sequence[Tensor]) -> list[int]:
+    """-1 for a tensor with no memory."""
+    return [(address := t.data_ptr()) % MAX_ACCESS_BYTES - (not address) for t in tensors]
