@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, distributed
 
 from schedulers import functional
-from schedulers.nn import layouts
+from schedulers.nn import class_swap, layouts
 from schedulers.nn.base import Fused, Leaf
 from schedulers.nn.guard import GuardedChannels
 from schedulers.ops.synced import sync_batch_norm
+from schedulers.torch_internals import AnyBatchNorm
 
 
 class _BatchNorm(Fused, GuardedChannels):
@@ -62,6 +63,11 @@ class _InstanceNorm(Fused, GuardedChannels):
         return y if batched else y.squeeze(0)
 
 
+_PLAIN_FORWARDS = (torch.nn.BatchNorm2d.forward, torch.nn.SyncBatchNorm.forward, _BatchNorm.forward)
+# They run their children `drop` and `act` after the norm.
+_TIMMS = ("timm.layers.norm_act.BatchNormAct2d", "timm.layers.norm_act.SyncBatchNormAct")
+
+
 class BatchNorm1d(_BatchNorm, torch.nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d`."""
 
@@ -92,9 +98,16 @@ class SyncBatchNorm(_BatchNorm, torch.nn.SyncBatchNorm):
     @classmethod
     def convert_sync_batchnorm(cls, module: Any, process_group: Any = None) -> Any:
         """`schedulers.nn.convert_sync_batchnorm`. The inherited one would make torch's modules."""
-        from schedulers.nn.converting import convert_sync_batchnorm
-
-        return convert_sync_batchnorm(module, process_group)
+        # A module that cannot be converted is found before any has changed.
+        kinds = [
+            (each, _synced_kind(name or "the module", each))
+            for name, each in class_swap.checked(module).named_modules()
+            if isinstance(each, AnyBatchNorm)
+        ]
+        for each, kind in kinds:
+            keep_layout = getattr(each, "keep_layout", False)
+            class_swap.become(each, kind, process_group=process_group, keep_layout=keep_layout)
+        return module
 
 
 class SyncBatchNormAct(SyncBatchNorm):
@@ -106,6 +119,15 @@ class SyncBatchNormAct(SyncBatchNorm):
 
     def _activation_name(self) -> str | None:
         return None if isinstance(self.act, torch.nn.Identity) else type(self.act).__name__
+
+
+def _synced_kind(name: str, module: torch.nn.Module) -> type:
+    kind = type(module)
+    if kind is SyncBatchNormAct or f"{kind.__module__}.{kind.__name__}" in _TIMMS:
+        return SyncBatchNormAct
+    if obstacle := class_swap.obstacle(module, _PLAIN_FORWARDS):
+        raise TypeError(f"cannot make a SyncBatchNorm of {name}, a {kind.__name__}: {obstacle}")
+    return SyncBatchNorm
 
 
 class InstanceNorm1d(_InstanceNorm, torch.nn.InstanceNorm1d):

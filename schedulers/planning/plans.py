@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from heuristics import Device, Explanation, Problem, ReductionParams, check, explain, predicted_us
 from schedulers.codegen.program import Program, check_types, generate
@@ -12,6 +12,7 @@ from schedulers.ir.fusion import Fusion
 from schedulers.planning import preferences
 from schedulers.planning.ambiguities import refuse_ambiguities
 from schedulers.planning.inference import Dims, SecondDims, infer_subject
+from schedulers.planning.signature import Signature
 from schedulers.planning.subject import Subject
 from schedulers.planning.tensors import Layout, TensorSpec
 
@@ -21,24 +22,6 @@ if TYPE_CHECKING:
     from schedulers.runtime.running import Runner
 
 Tensors = Mapping[str, "torch.Tensor | TensorSpec"]
-
-
-class Signature(NamedTuple):
-    """What a run takes and gives, as plain data that torch.compile can read."""
-
-    inputs: list[str]
-    outputs: dict[str, tuple[str, tuple[int, ...], tuple[int, ...]]]
-    """The type, shape and strides of each."""
-    scalars: list[str]
-
-    @staticmethod
-    def of(subject: Subject) -> "Signature":
-        fusion, layouts = subject.fusion, {layout.name: layout for layout in subject.layouts}
-        return Signature(
-            inputs=[name for name in layouts if name in fusion.inputs],
-            outputs={name: layouts[name][1:4] for name in fusion.outputs},
-            scalars=[name for name in fusion.scalars if not name.startswith("_")],
-        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from heuristics import ReductionParams
-from schedulers.planning.plans import Signature
+from schedulers.planning.signature import Signature
 from schedulers.planning.subject import Subject
 from schedulers.runtime.running import Runner
 
