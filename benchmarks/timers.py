@@ -3,7 +3,7 @@
 from heuristics import schedule
 from shmoo.pool import Launcher
 from shmoo.settings import CHOICES, Settings
-from shmoo.tuning.runner import Runner
+from shmoo.tuning.measurer import Measurer
 from shmoo.tuning.session import open_pool
 from shmoo.workload import Workload
 
@@ -15,13 +15,13 @@ def main() -> None:
         for shape in SHAPES:
             workload = Workload("batch_norm", "float16", *shape)
             for timer in CHOICES["timer"]:
-                runner = Runner(pool.stations[0], Settings(timer=timer))
-                if not runner.timed:
+                measurer = Measurer(pool.stations[0], Settings(timer=timer))
+                if not measurer.timed:
                     raise SystemExit("this benchmark needs a GPU")
-                pick = schedule(workload.problem(), runner.device)
-                row = runner.measure(workload, pick, runner.build(workload, pick).result())
+                pick = schedule(workload.problem(), measurer.device)
+                row = measurer.measure(workload, pick, measurer.build(workload, pick).result())
                 figure = f"{row.time_us:.2f} us, spread {row.spread_us:.2f}" if row.time else row.message
-                print(f"{runner.environment.card}, {workload}, {timer}: {figure}")
+                print(f"{measurer.environment.card}, {workload}, {timer}: {figure}")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from heuristics import Device
 from schedulers import Plan
 from schedulers.files import write_atomically
 from schedulers.planning.tuned import Key, Winners
-from shmoo.results import store, table
+from shmoo.results import flat_records, store
 from shmoo.results.comparison import Comparison, comparisons
 from shmoo.results.locating import PathLike, default_database, locate
 from shmoo.results.row import Row
@@ -19,10 +19,10 @@ from shmoo.settings import Settings
 from shmoo.sizes.labels import text_cell
 from shmoo.sizes.selection import shapes
 from shmoo.sizes.size import Size
-from shmoo.tuning.entrants import StoredBest
 from shmoo.tuning.outcome import SweepResult
+from shmoo.tuning.rerunning import measure_again
 from shmoo.tuning.session import Session
-from shmoo.tuning.single import measure_again
+from shmoo.tuning.stored_best import StoredBest
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -124,8 +124,8 @@ def export(db: PathLike | None, output: TextIO) -> None:
     """Write a row for each measurement as CSV."""
     path = locate(db).path
     contents, writer = store.read(path), csv.writer(output)
-    writer.writerow(table.COLUMNS)
-    for record in table.records(contents, path):
+    writer.writerow(flat_records.COLUMNS)
+    for record in flat_records.records(contents, path):
         writer.writerow(text_cell(value) if isinstance(value, str) else value for value in record.values())
 
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from schedulers.ops.spellings import like_torch
+from schedulers.ops.like_torch import like_torch
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from schedulers import loss_formulas
+from schedulers.ops.base import Binding, Call, Named, Operator, Tensors
 from schedulers.ops.derivatives import pullback
-from schedulers.ops.operator import Binding, Call, Named, Operator, Tensors
 from schedulers.ops.reduction_operators import REDUCTIONS
-from schedulers.ops.tensors import empty_in_order_of
+from schedulers.ops.tensor_checks import empty_in_order_of
 
 _OPTIONS = "str reduction, int ignore_index, bool smoothed, ScalarType dtype"
 _TARGET_TYPES = {"target": (torch.int64, torch.uint8)}

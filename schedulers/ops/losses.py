@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from heuristics import ReductionParams
+from schedulers.ops.base import Call
+from schedulers.ops.like_torch import like_torch
 from schedulers.ops.loss_operators import CROSS_ENTROPY
-from schedulers.ops.operator import Call
-from schedulers.ops.spellings import like_torch
-from schedulers.ops.tensors import checked, result_dtype
+from schedulers.ops.tensor_checks import checked, result_dtype
 
 
 @like_torch

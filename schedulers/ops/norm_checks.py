@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from heuristics.problem.named_ops import ROW_NORMS
-from schedulers.ops.operator import Named
+from schedulers.ops.base import Named
 
 RUNNING = ("running_mean", "running_var")
 

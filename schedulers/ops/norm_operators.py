@@ -12,10 +12,10 @@ from schedulers import formulas
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.value import scalar, tensor
 from schedulers.ops.activations import torch_activation
+from schedulers.ops.base import Binding, Call, Named, Operator, Tensors, needs_gradient
 from schedulers.ops.derivatives import pullback
 from schedulers.ops.norm_checks import check_shapes, check_vectors
-from schedulers.ops.operator import Binding, Call, Named, Operator, Tensors, needs_gradient
-from schedulers.ops.tensors import empty_in_order_of
+from schedulers.ops.tensor_checks import empty_in_order_of
 
 _FULL_SIZE = ("x", "y", "dy", "dx", "residual", "dresidual")
 _STATISTICS = ("mean", "rstd", "var")

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from heuristics import ReductionParams
 from schedulers.ops.activations import check_activation
+from schedulers.ops.base import Call
+from schedulers.ops.like_torch import like_torch
 from schedulers.ops.norm_operators import INSTANCE_NORM_UPDATE, NORMS
-from schedulers.ops.operator import Call
-from schedulers.ops.spellings import like_torch
-from schedulers.ops.tensors import checked, result_dtype
+from schedulers.ops.tensor_checks import checked, result_dtype
 
 Params = ReductionParams | None
 

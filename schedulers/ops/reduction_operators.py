@@ -9,9 +9,9 @@ from torch import Tensor
 
 from heuristics.problem.named_ops import BACKWARD, PLAIN_OPS, SOFTMAXES
 from schedulers import formulas
+from schedulers.ops.base import Binding, Call, Named, Operator, Tensors
 from schedulers.ops.derivatives import pullback
-from schedulers.ops.operator import Binding, Call, Named, Operator, Tensors
-from schedulers.ops.tensors import WITH_INTEGERS, empty_in_order_of, kept_shape
+from schedulers.ops.tensor_checks import WITH_INTEGERS, empty_in_order_of, kept_shape
 
 Axes = tuple[int, ...]
 

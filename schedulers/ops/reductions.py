@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from heuristics import ReductionParams
-from schedulers.ops.operator import Call
+from schedulers.ops.base import Call
+from schedulers.ops.like_torch import like_torch
 from schedulers.ops.reduction_operators import REDUCTIONS, SOFTMAX
-from schedulers.ops.spellings import like_torch
-from schedulers.ops.tensors import (
+from schedulers.ops.tensor_checks import (
     Dims,
     cast_for,
     check_dtype,

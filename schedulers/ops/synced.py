@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from schedulers.ops.base import Call
 from schedulers.ops.norm_checks import check_vectors
 from schedulers.ops.norms import batch_norm, checked_numbers
-from schedulers.ops.operator import Call
 from schedulers.ops.reduction_operators import REDUCTIONS
 from schedulers.ops.synced_operators import INPUT_GRADIENT, MERGE, SUMS
-from schedulers.ops.tensors import checked
+from schedulers.ops.tensor_checks import checked
 
 # torch renamed it between the releases that this library supports.
 _GATHER = "all_gather_single" if hasattr(distributed, "all_gather_single") else "all_gather_into_tensor"

@@ -9,10 +9,10 @@ from torch import Tensor
 from schedulers import formulas
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.value import Value, scalar, tensor, where
+from schedulers.ops.base import Binding, Call, Named, Operator
 from schedulers.ops.norm_checks import check_vectors
 from schedulers.ops.norm_operators import Axes
-from schedulers.ops.operator import Binding, Call, Named, Operator
-from schedulers.ops.tensors import empty_in_order_of
+from schedulers.ops.tensor_checks import empty_in_order_of
 
 _SAVED = "Tensor x, Tensor dy, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, Tensor? residual"
 _FULL_SIZE = ("x", "dy", "dx", "residual", "dresidual")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from schedulers.ir.fusion import Fusion, axis_set
 from schedulers.ir.graph import operand_of, walk
 from schedulers.ir.value import Value
-from schedulers.planning.resolving import Resolver, Shape, indexed_axes
+from schedulers.planning.shape_rewrites import Resolver, Shape, indexed_axes
 
 
 def check_gathers(

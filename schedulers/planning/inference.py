@@ -11,7 +11,7 @@ from schedulers.ir.graph import operand_of, walk
 from schedulers.ir.types import FLOATS, Types
 from schedulers.ir.value import SUM_HINT, Value, is_index
 from schedulers.planning.gathers import check_gathers
-from schedulers.planning.resolving import Resolver, broadcast_shapes, tensor_behind
+from schedulers.planning.shape_rewrites import Resolver, broadcast_shapes, tensor_behind
 from schedulers.planning.subject import Axes, Subject
 from schedulers.planning.tensors import Layout, TensorSpec, layout_of
 

@@ -14,7 +14,7 @@ from schedulers.ir.liveness import Liveness
 from schedulers.ir.migrating import depends_on_rules, migrated
 from schedulers.ir.types import Types
 from schedulers.ir.value import index_axes
-from schedulers.planning.resolving import Resolver, broadcast_shapes, tensor_behind
+from schedulers.planning.shape_rewrites import Resolver, broadcast_shapes, tensor_behind
 from schedulers.planning.tensors import Layout
 
 Axes = tuple[int, ...]

@@ -14,7 +14,7 @@ from schedulers.ir.pointwise import POINTWISE
 from schedulers.ir.reducers import EXPONENTIALS, PRODUCT, SUM, WELFORD, Reducer
 from schedulers.ir.types import FLOATS, WHOLE, Types
 from schedulers.ir.value import OVERFLOWS, SHARE, Value, index_axes, overflows
-from schedulers.planning.resolving import broadcast_shapes
+from schedulers.planning.shape_rewrites import broadcast_shapes
 
 Dims = tuple[int, ...]
 

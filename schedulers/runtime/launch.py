@@ -14,7 +14,7 @@ from triton.runtime.errors import InterpreterError, OutOfResources
 
 from schedulers.codegen.device_library import INTERPRETED, IndexOutOfBounds
 from schedulers.codegen.program import Code, Program
-from schedulers.planning.resolving import tensor_behind
+from schedulers.planning.shape_rewrites import tensor_behind
 from schedulers.runtime import flags
 from schedulers.runtime.compiler import Unrunnable, check_resident, compile_for, load_function
 from schedulers.runtime.probe import probe_device

@@ -16,9 +16,9 @@ from shmoo.results.recorded import Recorded, recorded
 from shmoo.results.row import INTERPRETER, Environment
 from shmoo.settings import Settings
 from shmoo.sizes.suites import SUITES
-from shmoo.tuning.entrants import StoredBest
-from shmoo.tuning.runner import Runner
+from shmoo.tuning.measurer import Measurer
 from shmoo.tuning.session import Session
+from shmoo.tuning.stored_best import StoredBest
 from shmoo.workload import Workload
 
 # Fewer would leave most constants to the noise of a few rows.
@@ -35,9 +35,9 @@ def from_new_sweep(db: Path, output: Path | None, settings: Settings, shown: boo
         """In one final with the old pick and the best, since a search need not have visited the new one."""
         best = StoredBest(db)
 
-        def entrants(runner: Runner, workload: Workload) -> Iterator[ReductionParams]:
-            yield schedule(workload.problem(), fitted[runner.environment])
-            yield from best(runner, workload)
+        def entrants(measurer: Measurer, workload: Workload) -> Iterator[ReductionParams]:
+            yield schedule(workload.problem(), fitted[measurer.environment])
+            yield from best(measurer, workload)
 
         sizes = [workload.size for workload in workloads if workload.size]
         Session(sizes, db, replace(settings, fresh=True, budget=None), shown=shown, entrants=entrants).run()

@@ -8,9 +8,9 @@ import pandas as pd
 
 from heuristics import ReductionParams
 from heuristics.params import FIELD_TYPES
+from shmoo.results.flat_records import COLUMNS, records
 from shmoo.results.row import SCHEDULE, Environment, Row
 from shmoo.results.store import Contents
-from shmoo.results.table import COLUMNS, records
 from shmoo.workload import Workload
 
 # A peer has no params. With pandas' own types, that would turn counts into floats and flags into objects.

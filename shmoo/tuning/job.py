@@ -9,13 +9,13 @@ from itertools import islice
 from heuristics import ReductionParams
 from shmoo.measure.footprint import needed_bytes
 from shmoo.pool import Outcome
+from shmoo.results.flat_records import rerun_command
 from shmoo.results.row import LIMIT, Contender, Row, peers_of, short_name
 from shmoo.results.store import Store
-from shmoo.results.table import rerun_command
 from shmoo.terminal import log
+from shmoo.tuning.measurer import Measurer
 from shmoo.tuning.progress import Progress
 from shmoo.tuning.resuming import Start
-from shmoo.tuning.runner import Runner
 from shmoo.tuning.search import Exhaustive, Interpreted, Walk, ranked
 from shmoo.tuning.stopping import Stop
 from shmoo.workload import Workload
@@ -24,7 +24,7 @@ from shmoo.workload import Workload
 ROUND_SIZE = 48
 FINALISTS = 4
 
-Entrants = Callable[[Runner, Workload], Iterable[ReductionParams]]
+Entrants = Callable[[Measurer, Workload], Iterable[ReductionParams]]
 
 
 class Skipped(Exception):
@@ -44,28 +44,28 @@ class Context:
 class Job:
     """Call `advance` whenever nothing in `waiting_for` is pending, until the job is `done`."""
 
-    def __init__(self, context: Context, runner: Runner, workload: Workload, start: Start) -> None:
+    def __init__(self, context: Context, measurer: Measurer, workload: Workload, start: Start) -> None:
         """The job appends to the rows of `start`."""
-        self.context, self.runner, self.workload = context, runner, workload
+        self.context, self.measurer, self.workload = context, measurer, workload
         self._revision, self.rows = start
-        settings, problem = runner.settings, workload.problem()
+        settings, problem = measurer.settings, workload.problem()
         self.search: Exhaustive
-        if runner.timed:
+        if measurer.timed:
             needed, free = (
-                needed_bytes(workload, runner.device.l2_bytes, settings.l2),
-                runner.station.info["free_bytes"],
+                needed_bytes(workload, measurer.device.l2_bytes, settings.l2),
+                measurer.station.info["free_bytes"],
             )
             if needed > free:
                 raise Skipped(
                     f"it needs {needed / 2**30:.1f} GiB, and the card has {free / 2**30:.1f} GiB free"
                 )
-            self.search = (Walk if settings.search == "walk" else Exhaustive)(problem, runner.device)
+            self.search = (Walk if settings.search == "walk" else Exhaustive)(problem, measurer.device)
         else:
-            self.search = Interpreted(problem, runner.device, exhaustive=settings.search == "exhaustive")
+            self.search = Interpreted(problem, measurer.device, exhaustive=settings.search == "exhaustive")
             if not any(self.search.wanted({})):
                 raise Skipped("it is too large for the interpreter")
-        peers = peers_of(workload, runner.station.info.get("liger", False))
-        self._peers: tuple[str, ...] = (*peers, LIMIT) if runner.timed and settings.peers else ()
+        peers = peers_of(workload, measurer.station.info.get("liger", False))
+        self._peers: tuple[str, ...] = (*peers, LIMIT) if measurer.timed and settings.peers else ()
         self._round: Mapping[ReductionParams, Future[Outcome]] = {}
         self._finalists: list[Contender] = []
         self._peer_builds: list[Future[Outcome]] | None = None
@@ -81,26 +81,28 @@ class Job:
         for params, built in self._round.items():
             if self._prepare():
                 hopeless = None if params == self.search.pick else self.search.hopeless_us(self._times())
-                self._record([self.runner.measure(self.workload, params, built.result(), hopeless)])
+                self._record([self.measurer.measure(self.workload, params, built.result(), hopeless)])
         if not self.context.stop.requested:
             self._plan(hurried)
 
     def _plan(self, hurried: bool) -> None:
-        times, runner = self._times(), self.runner
+        times, measurer = self._times(), self.measurer
         wanted = dict.fromkeys(() if self.context.entrants else self.search.wanted(times))
         missing = list(islice((params for params in wanted if params not in times), ROUND_SIZE))
         if hurried and missing:
             self.cut_short = bool(times) or len(missing) > 1
             missing = [] if times else missing[:1]
-        self._round = {params: runner.build(self.workload, params, urgent=bool(times)) for params in missing}
+        self._round = {
+            params: measurer.build(self.workload, params, urgent=bool(times)) for params in missing
+        }
         self._finalists = [] if missing else self._missing_final()
         self.done = not missing and not self._finalists
         if self._peers and self._peer_builds is None and not self.done:
-            self._peer_builds = runner.build_peers(self.workload)
+            self._peer_builds = measurer.build_peers(self.workload)
         self.waiting_for = list(self._round.values())
         if self._finalists:
             schedules = (params for params in self._finalists if isinstance(params, ReductionParams))
-            self._round = {params: runner.build(self.workload, params, urgent=True) for params in schedules}
+            self._round = {params: measurer.build(self.workload, params, urgent=True) for params in schedules}
             self.waiting_for = [*self._round.values(), *(self._peer_builds or ())]
 
     def _times(self) -> dict[ReductionParams, float | None]:
@@ -110,7 +112,7 @@ class Job:
     def _missing_final(self) -> list[Contender]:
         """Those who should be timed interleaved, unless they have been."""
         pick, entrants = self.search.pick, self.context.entrants
-        best = entrants(self.runner, self.workload) if entrants else ranked(self._times())[:FINALISTS]
+        best = entrants(self.measurer, self.workload) if entrants else ranked(self._times())[:FINALISTS]
         latest = {row.contender: row.status for row in self.rows}
         entered: list[Contender] = [pick, *best, *self._peers]
         wanted = [c for c in dict.fromkeys(entered) if latest.get(c, "ok") == "ok"]
@@ -121,13 +123,13 @@ class Job:
         held = any(
             final >= {(contender, contender == pick) for contender in wanted} for final in finals.values()
         )
-        return wanted if self.runner.timed and not held and set(wanted) - set(self._peers) else []
+        return wanted if self.measurer.timed and not held and set(wanted) - set(self._peers) else []
 
     def _final(self) -> None:
         right = [contender for contender in self._finalists if self._passes(contender)]
         if not right or not self._prepare():
             return
-        result = self.runner.final(self.workload, right)
+        result = self.measurer.final(self.workload, right)
         if not isinstance(result, Outcome):
             self._record(result, final=True)
             return
@@ -135,7 +137,7 @@ class Job:
         log.warning("%s: the final failed (%s), so each finalist is timed alone", self.workload, cause)
         for contender in right:
             if self._prepare():
-                self._record([self.runner.measure(self.workload, contender, self._built(contender))])
+                self._record([self.measurer.measure(self.workload, contender, self._built(contender))])
 
     def _built(self, contender: Contender) -> Outcome | None:
         return None if isinstance(contender, str) else self._round[contender].result()
@@ -145,9 +147,9 @@ class Job:
             return False
         built = self._built(contender)
         if built is None or built.status == "ok":
-            row = self.runner.check(self.workload, contender)
+            row = self.measurer.check(self.workload, contender)
         else:
-            row = self.runner.measure(self.workload, contender, built)
+            row = self.measurer.measure(self.workload, contender, built)
         if row.status != "ok":
             self._record([row])
         return row.status == "ok"
@@ -156,7 +158,7 @@ class Job:
         """Whether another measurement may start."""
         if self.context.stop.requested:
             return False
-        if failure := self.runner.prepare(self.workload):
+        if failure := self.measurer.prepare(self.workload):
             self._record([failure])
             raise Skipped(f"its inputs could not be made ({failure.status})")
         return not self.context.stop.requested

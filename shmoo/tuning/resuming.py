@@ -7,7 +7,7 @@ from heuristics import ReductionParams, schedule
 from shmoo.results.fingerprint import digest
 from shmoo.results.row import Row
 from shmoo.results.store import Store
-from shmoo.tuning.runner import Runner
+from shmoo.tuning.measurer import Measurer
 from shmoo.workload import Workload
 
 
@@ -17,23 +17,23 @@ class Start(NamedTuple):
     """Those that count as measured."""
 
 
-def resume(store: Store, runner: Runner, workload: Workload) -> Start:
+def resume(store: Store, measurer: Measurer, workload: Workload) -> Start:
     """The latest revision, if each of its schedules still gives the kernel that was timed. Else a new one.
 
     A new one is named after its code, so that sweeps which run side by side agree on it.
     """
-    rows = store.rows(runner.environment, workload)
+    rows = store.rows(measurer.environment, workload)
     timed = dict.fromkeys((row.params, row.kernel) for row in rows if row.params)
-    changed = [now for params, then in timed if (now := _kernel(runner, workload, params)) != then]
+    changed = [now for params, then in timed if (now := _kernel(measurer, workload, params)) != then]
     if changed or not rows:
-        pick = _kernel(runner, workload, schedule(workload.problem(), runner.device))
+        pick = _kernel(measurer, workload, schedule(workload.problem(), measurer.device))
         return Start(digest(rows[-1].revision if rows else "", pick, *changed), [])
-    return Start(rows[-1].revision, [] if runner.settings.fresh else _without_false_start(rows))
+    return Start(rows[-1].revision, [] if measurer.settings.fresh else _without_false_start(rows))
 
 
-def _kernel(runner: Runner, workload: Workload, params: ReductionParams) -> str:
+def _kernel(measurer: Measurer, workload: Workload, params: ReductionParams) -> str:
     try:
-        return runner.kernel(workload, params)
+        return measurer.kernel(workload, params)
     except ValueError:  # it is no longer legal
         return ""
 

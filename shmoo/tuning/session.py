@@ -18,13 +18,13 @@ from shmoo.results.row import Environment
 from shmoo.results.store import Store
 from shmoo.settings import Settings
 from shmoo.sizes.size import Size
-from shmoo.tuning import runner
+from shmoo.tuning import measurer
 from shmoo.tuning.backlog import MOST_OPEN_FINALS, MOST_OPEN_JOBS, Backlog
+from shmoo.tuning.device_loop import POLL_SECONDS, DeviceLoop
 from shmoo.tuning.dumps import check_dump_directory
 from shmoo.tuning.job import Context, Entrants
 from shmoo.tuning.outcome import SweepInterrupted, SweepResult
 from shmoo.tuning.progress import Progress, describe
-from shmoo.tuning.shift import POLL_SECONDS, Shift
 from shmoo.tuning.stopping import Stop
 from shmoo.workload import workloads
 
@@ -34,7 +34,7 @@ LAST_WRITE_SECONDS = 0.5
 
 
 def open_pool(settings: Settings, launcher: Launcher, problems: int) -> Pool:
-    handshake = f"{runner.TASKS}:handshake"
+    handshake = f"{measurer.TASKS}:handshake"
     if settings.ray is not None:
         return open_ray_pool(settings.ray, handshake, launcher=launcher)
     interpreters = max(1, min(usable_cores() // ranks_on_host(), MOST_INTERPRETERS, problems))
@@ -106,7 +106,7 @@ class Session:
         # Times from different models never compare, so each model measures every problem.
         models = defaultdict(list)
         for station in self._pool.stations:
-            device = runner.Runner(station, self.settings)
+            device = measurer.Measurer(station, self.settings)
             models[device.environment].append(device)
             self._devices[device.environment] = device.device
         if any(devices[0].timed for devices in models.values()):
@@ -121,7 +121,7 @@ class Session:
         for model, devices in models.items():
             self.progress.say(f"{len(self.workloads)} problems on {len(devices)} x {model}")
             for device in devices:
-                self._spawn(Shift(context, device, self._backlogs[model]).run)
+                self._spawn(DeviceLoop(context, device, self._backlogs[model]).run)
 
     def _watch(self) -> None:
         told = False

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from heuristics import schedule
 from heuristics.problem.named_ops import PLAIN_OPS
 from schedulers import functional
-from schedulers.ops import operator
+from schedulers.ops import base
 from schedulers.ops.norm_operators import NORMS
 from schedulers.planning import preferences
 from schedulers.planning.tuned import Winners
@@ -198,12 +198,12 @@ def test_a_call_allocates_only_its_results_and_its_stated_workspace(name, view, 
     rest = {"group_norm": (2, randn(4)), "layer_norm": (x.shape[2:],), "softmax": (2,), "var": ((0, 2, 3),)}[
         name
     ]
-    made, launch = [], operator.Scheduled.run
-    monkeypatch.setattr(operator.Scheduled, "run", lambda self, *a: made.append(self) or launch(self, *a))
+    made, launch = [], base.Scheduled.run
+    monkeypatch.setattr(base.Scheduled, "run", lambda self, *a: made.append(self) or launch(self, *a))
     results = ours(name)(x, *rest)
     program = made[0].launcher.program
     assert program.workspace_bytes or view != "split"
-    monkeypatch.setattr(operator, "is_watched", lambda: False)
+    monkeypatch.setattr(base, "is_watched", lambda: False)
     monkeypatch.setattr("schedulers.runtime.launch.load_function", lambda *a: defaultdict(Mock))
     monkeypatch.setattr("schedulers.runtime.launch._fresh_flags", lambda *a: None)  # a GPU's are made once
     for module in ("runtime.launch", "runtime.prepared"):  # on a GPU these would go unseen

@@ -6,7 +6,7 @@ import torch
 from heuristics import schedule
 from heuristics.problem.named_ops import PLAIN_OPS
 from schedulers import functional
-from schedulers.ops.tensors import DTYPES, WITH_INTEGERS
+from schedulers.ops.tensor_checks import DTYPES, WITH_INTEGERS
 from tests.conftest import DEVICE
 from tests.schedulers.support import (
     CARD,

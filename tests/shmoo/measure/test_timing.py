@@ -11,7 +11,7 @@ from shmoo.measure import timing
 from shmoo.pool import Launcher, Task
 from shmoo.results.row import LIMIT, peers_of
 from shmoo.settings import CHOICES, Settings
-from shmoo.tuning.runner import Runner
+from shmoo.tuning.measurer import Runner
 from shmoo.tuning.session import open_pool
 from shmoo.workload import DIRECTIONS, Workload, workloads
 from tests.schedulers.support import CARD

@@ -9,7 +9,7 @@ import pytest
 import shmoo
 from shmoo.pool import open_local_pool
 from shmoo.results.store import read
-from shmoo.tuning import runner, session
+from shmoo.tuning import measurer, session
 from shmoo.workload import Workload
 from tests.shmoo.pool.support import eventually, python
 
@@ -25,8 +25,8 @@ def _open_pool(handshake, cpu_workers, launcher):
 
 
 def install(patch=setattr):
-    patch(runner, "TASKS", TASKS)
-    patch(runner, "BUILD", f"{TASKS}:build")
+    patch(measurer, "TASKS", TASKS)
+    patch(measurer, "BUILD", f"{TASKS}:build")
     patch(session, "open_local_pool", _open_pool)
 
 

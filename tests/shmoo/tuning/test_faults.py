@@ -8,7 +8,7 @@ from heuristics import ReductionParams, candidates
 from shmoo.pool import WorkerStartError
 from shmoo.pool.failures import describe_exception
 from shmoo.results.row import INPUTS, short_name
-from shmoo.tuning import runner
+from shmoo.tuning import measurer
 from tests.shmoo.pool.support import all_gone
 from tests.shmoo.tuning.fake import MANY, SIZE, WORKLOAD
 from tests.shmoo.tuning.fake_tasks import DEVICE
@@ -96,7 +96,7 @@ def test_a_fault_of_the_host_ends_the_sweep_and_is_no_candidates_result(fake):
 def test_a_real_compile_into_a_folder_that_cannot_be_made_is_the_hosts_fault(fake, monkeypatch):
     (fake.folder / "file").touch()  # unlike a permission, this stops root too
     monkeypatch.setenv("TRITON_CACHE_DIR", str(fake.folder / "file" / "cache"))
-    monkeypatch.setattr(runner, "BUILD", "shmoo.measure.building:build")
+    monkeypatch.setattr(measurer, "BUILD", "shmoo.measure.building:build")
     with pytest.raises(RuntimeError, match=r"file/cache.*TRITON_CACHE_DIR"):
         fake.sweep()
     assert fake.rows() == []

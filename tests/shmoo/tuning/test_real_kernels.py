@@ -8,7 +8,7 @@ import shmoo
 from heuristics import candidates
 from shmoo.results.row import short_name
 from shmoo.results.store import read
-from shmoo.tuning import runner, search
+from shmoo.tuning import measurer, search
 from shmoo.workload import Workload
 from tests.conftest import HAS_GPU
 from tests.schedulers.support import CARD
@@ -24,8 +24,8 @@ def test_planted_faults_are_named_and_the_other_rows_are_right(tmp_path, monkeyp
         monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     workload = Workload("batch_norm", "float16", 8, 8, 7, 7)
     space = candidates(workload.problem(), CARD)[:6]
-    monkeypatch.setattr(runner, "TASKS", PLANTED)
-    monkeypatch.setattr(runner, "BUILD", f"{PLANTED}:build")
+    monkeypatch.setattr(measurer, "TASKS", PLANTED)
+    monkeypatch.setattr(measurer, "BUILD", f"{PLANTED}:build")
     for kind in (search.Exhaustive, search.Interpreted):
         monkeypatch.setattr(kind, "wanted", lambda self, times: iter(space))
     options = {"search": "exhaustive", "direction": "forward", "peers": False, "timeout": 10}

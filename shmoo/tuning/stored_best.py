@@ -8,7 +8,7 @@ from heuristics import ReductionParams, check
 from shmoo.results.comparison import comparisons
 from shmoo.results.locating import RECORDINGS
 from shmoo.results.store import read
-from shmoo.tuning.runner import Runner
+from shmoo.tuning.measurer import Measurer
 from shmoo.workload import Workload
 
 
@@ -20,11 +20,11 @@ class StoredBest:
         self._same_card = shipped | _best(db)
         self._any_card = {key: params for (_, key), params in shipped.items()}
 
-    def __call__(self, runner: Runner, workload: Workload) -> Iterator[ReductionParams]:
+    def __call__(self, measurer: Measurer, workload: Workload) -> Iterator[ReductionParams]:
         key = workload.key
-        if params := self._same_card.get((runner.environment.card, key)) or self._any_card.get(key):
+        if params := self._same_card.get((measurer.environment.card, key)) or self._any_card.get(key):
             with suppress(ValueError):
-                check(workload.problem(), runner.device, params)
+                check(workload.problem(), measurer.device, params)
                 yield params
 
 

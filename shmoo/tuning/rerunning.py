@@ -8,7 +8,7 @@ from shmoo.pool import Launcher
 from shmoo.results.row import INPUTS, Row
 from shmoo.settings import Settings
 from shmoo.tuning.dumps import check_dump_directory
-from shmoo.tuning.runner import Runner
+from shmoo.tuning.measurer import Measurer
 from shmoo.tuning.search import interpretable
 from shmoo.tuning.session import open_pool
 
@@ -21,18 +21,20 @@ def measure_again(row: Row, *, dump: Path | None, timeout: float, ray: str | Non
     if settings.dump is not None:
         check_dump_directory(settings.dump)
     with open_pool(settings, Launcher(), problems=1) as pool:
-        runner = Runner(min(pool.stations, key=lambda station: station.info["card"] != stored.card), settings)
+        measurer = Measurer(
+            min(pool.stations, key=lambda station: station.info["card"] != stored.card), settings
+        )
         if row.params:
-            check(workload.problem(), runner.device, row.params)
+            check(workload.problem(), measurer.device, row.params)
         if (
-            not runner.timed
+            not measurer.timed
             and row.contender != INPUTS
             and not (row.params and interpretable(workload.problem(), row.params))
         ):
             raise ValueError(f"row {row.id} needs a GPU, and none is visible")
-        if failure := runner.prepare(workload):
+        if failure := measurer.prepare(workload):
             return failure
         if row.contender == INPUTS:
-            return Row(environment=runner.environment, workload=workload, contender=INPUTS, status="ok")
-        built = runner.build(workload, row.params).result() if row.params else None
-        return replace(runner.measure(workload, row.contender, built), is_pick=row.is_pick)
+            return Row(environment=measurer.environment, workload=workload, contender=INPUTS, status="ok")
+        built = measurer.build(workload, row.params).result() if row.params else None
+        return replace(measurer.measure(workload, row.contender, built), is_pick=row.is_pick)

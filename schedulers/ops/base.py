@@ -13,7 +13,7 @@ from heuristics.problem.named_ops import BACKWARD
 from schedulers import digest
 from schedulers.ir.fusion import Fusion
 from schedulers.ops import batching, derivatives, sharding
-from schedulers.ops.tensors import DTYPES, check_dense, check_dtype
+from schedulers.ops.tensor_checks import DTYPES, check_dense, check_dtype
 from schedulers.planning import preferences
 from schedulers.planning.subject import Subject
 from schedulers.runtime.dispatch import Scheduled, check_runnable, common_device, layouts

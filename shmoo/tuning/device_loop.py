@@ -7,16 +7,16 @@ from shmoo.pool import StationLost, WorkerStartError
 from shmoo.terminal import log
 from shmoo.tuning.backlog import Backlog
 from shmoo.tuning.job import Context, Job, Skipped
+from shmoo.tuning.measurer import Measurer
 from shmoo.tuning.resuming import resume
-from shmoo.tuning.runner import Runner
 from shmoo.workload import Workload
 
 POLL_SECONDS = 0.05
 
 
-class Shift:
-    def __init__(self, context: Context, runner: Runner, backlog: Backlog) -> None:
-        self.context, self.runner, self.backlog = context, runner, backlog
+class DeviceLoop:
+    def __init__(self, context: Context, measurer: Measurer, backlog: Backlog) -> None:
+        self.context, self.measurer, self.backlog = context, measurer, backlog
         self.jobs: dict[Workload, Job | None] = {}
 
     def run(self) -> None:
@@ -27,9 +27,11 @@ class Shift:
         except StationLost as loss:
             if not self.backlog.lose_device(list(self.jobs)):
                 raise WorkerStartError(
-                    f"every {self.runner.environment.card} device is lost: {loss}"
+                    f"every {self.measurer.environment.card} device is lost: {loss}"
                 ) from None
-            log.warning("Device %s is lost, and its work is queued again: %s", self.runner.station.name, loss)
+            log.warning(
+                "Device %s is lost, and its work is queued again: %s", self.measurer.station.name, loss
+            )
 
     def _step(self) -> None:
         # A new job comes first, so that its kernels compile while the others are measured.
@@ -67,5 +69,5 @@ class Shift:
     def _open(self, workload: Workload) -> Job:
         starts = self.backlog.starts
         if workload not in starts:  # or a lost device began it
-            starts[workload] = resume(self.context.store, self.runner, workload)
-        return Job(self.context, self.runner, workload, starts[workload])
+            starts[workload] = resume(self.context.store, self.measurer, workload)
+        return Job(self.context, self.measurer, workload, starts[workload])

@@ -7,7 +7,7 @@ import pytest
 import shmoo
 from heuristics import Device
 from shmoo.results.locating import RECORDINGS
-from shmoo.tuning.entrants import StoredBest
+from shmoo.tuning.stored_best import StoredBest
 
 
 @pytest.fixture(scope="module")

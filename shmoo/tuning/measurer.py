@@ -26,7 +26,7 @@ CONTEXT_BYTES = 2 << 30
 KEPT_PROGRAMS = 1024  # more than the open jobs have compiling
 
 
-class Runner:
+class Measurer:
     def __init__(self, station: Station, settings: Settings) -> None:
         self.station, self.settings = station, settings
         info = station.info
