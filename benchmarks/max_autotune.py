@@ -8,7 +8,7 @@ import os
 import statistics
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from multiprocessing.synchronize import Lock
+from multiprocessing.synchronize import RLock
 
 import shmoo
 from heuristics import Device, schedule
@@ -21,7 +21,7 @@ PEER = "torch.compile"
 MODE = {"TORCHINDUCTOR_MAX_AUTOTUNE": "1", "TORCHINDUCTOR_COORDINATE_DESCENT_TUNING": "1"}
 
 
-def start(gpu: Lock) -> None:
+def start(gpu: RLock) -> None:
     """The problems compile side by side, and take turns to time Inductor's variants."""
     from schedulers.torch_internals import tune_while_holding
 
@@ -62,7 +62,7 @@ def main() -> None:
         step = len(problems) // COUNT
         chosen += problems[step // 2 :: step]
     context = multiprocessing.get_context("spawn")
-    gpu, ratios = context.Lock(), {direction: list[float]() for direction in DIRECTIONS}
+    gpu, ratios = context.RLock(), {direction: list[float]() for direction in DIRECTIONS}
     with ExitStack() as stack:
         workers = {w: stack.enter_context(ProcessPoolExecutor(1, context, start, (gpu,))) for w in chosen}
         for stage in (prepare, tune):  # making inputs would disturb another's tuning

@@ -1,10 +1,11 @@
-"""All that the project uses of torch's private API. The modules beside this one serve the fuser alone."""
+"""All that the project uses of torch's private API. The modules beside this one serve torch.compile."""
 
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
+from functools import wraps
 from typing import Any, cast
 
 import torch
@@ -186,14 +187,21 @@ def rehearsing_backward() -> Iterator[None]:
 
 
 def tune_while_holding(lock: AbstractContextManager[Any]) -> None:
-    """Has Inductor time each variant of a kernel under `lock`, so that processes can share a GPU."""
+    """Has Inductor time everything under `lock`, so that processes can share a GPU. It must be re-entrant.
+
+    Call this before the first compile. Inductor times the variants of each kernel, and matrix products with
+    and without padding.
+    """
+    from torch._inductor.runtime.benchmarking import benchmarker
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-    tuner: Any = CachingAutotuner
-    bench = tuner.bench
+    def locked(time: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(time)
+        def call(*arguments: Any, **options: Any) -> Any:
+            with lock:
+                return time(*arguments, **options)
 
-    def locked(*arguments: Any, **options: Any) -> Any:
-        with lock:
-            return bench(*arguments, **options)
+        return call
 
-    tuner.bench = locked
+    for owner, name in ((CachingAutotuner, "bench"), (benchmarker, "benchmark_gpu")):
+        setattr(owner, name, locked(getattr(owner, name)))

@@ -6,17 +6,16 @@ of Inductor, but the code that it writes is never compiled. A compiled graph ret
 """
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 from unittest.mock import patch
 
 import sympy
 import torch
 from torch import Tensor, fx
-from torch._dynamo import config as dynamo_config
-from torch._dynamo import device_interface, pgo
+from torch._dynamo import device_interface
 from torch._dynamo import utils as dynamo_utils
 from torch._functorch import config as functorch_config
 from torch._inductor import config
@@ -33,6 +32,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from heuristics import Device
 from heuristics.device import WARP_SIZE
+from schedulers.torch_internals.value_guessing import Guessing
 
 aten: Any = torch.ops.aten
 
@@ -42,62 +42,9 @@ MEMORY_BYTES, BUS_BITS, MOST_THREADS_PER_BLOCK = 80 << 30, 5120, 1024
 WIDEST_HEAD, ATTENTION_ALIGNMENT = 256, 8
 # torch prefers cuDNN's attention on Hopper and Blackwell, and its own before them.
 CUDNN_ATTENTION_MAJORS = (9, 10)
-# Dynamo's limit of 8 is for all backends together, and past it the later one would run eagerly.
-RECOMPILE_LIMIT = 64
 # A C++ class's table has two words before its methods. In torch's AcceleratorHooksInterface.h,
 # `hasPrimaryContext` follows the two forms of the destructor, `isBuilt` and `isAvailable`.
 TABLE_HEADER, HAS_CONTEXT_SLOT, TABLE_WORDS = 2, 4, 128
-
-
-class Guessing(FakeTensorMode):
-    """Fake tensors for code that also looks at values. It sees zeros, but `nonzero` finds one element.
-
-    So a check for NaNs passes, and a loop over the experts that were chosen runs once.
-    """
-
-    def __init__(self) -> None:
-        super().__init__(allow_non_fake_inputs=True)
-
-    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is aten._grouped_mm.default and args[0].dtype == torch.float32:
-            with self:  # the real op takes fp32, and torch's fake one does not
-                return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs or {}).float()
-        try:
-            return super().dispatch(func, types, args, kwargs or {})
-        except (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException):
-            device = next(t.device for t in pytree.tree_leaves((args, kwargs)) if isinstance(t, Tensor))
-        with _disable_current_modes():
-            args, kwargs = pytree.tree_map_only(fake_tensor.FakeTensor, _guess, (args, kwargs or {}))
-            if func is aten.nonzero.default:
-                args = (args[0].clone(memory_format=torch.contiguous_format),)
-                args[0].view(-1)[:1] = 1
-            results = func(*args, **kwargs)
-        with self:
-            return pytree.tree_map_only(Tensor, lambda result: _blank(result, device), results)
-
-
-def _guess(like: Tensor) -> Tensor:
-    return torch.zeros((), dtype=like.dtype).expand(like.shape)
-
-
-def _blank(like: Tensor, device: torch.device) -> Tensor:
-    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
-
-
-def is_fake(tensor: Tensor) -> bool:
-    return isinstance(tensor, fake_tensor.FakeTensor)
-
-
-def let_vary(tensor: Tensor, dims: Sequence[int]) -> None:
-    """torch.compile treats these dimensions as it would after seeing them change."""
-    for dim in dims:
-        torch._dynamo.maybe_mark_dynamic(tensor, dim)
-
-
-def forget_varying_sizes() -> None:
-    """Code that one backend has compiled is new to the next: no size has varied, nor a limit been met."""
-    pgo.reset_code_state()
-    cast(Any, dynamo_config).recompile_limit = RECOMPILE_LIMIT
 
 
 @contextmanager

@@ -15,7 +15,7 @@ import torch
 
 from heuristics.arithmetic import clamp
 from schedulers import fuser, torch_internals
-from schedulers.torch_internals.absent_gpu import forget_varying_sizes
+from schedulers.torch_internals.varying_sizes import forget_varying_sizes
 from shmoo.contest import working
 from shmoo.contest.sides import FUSED, SIDES, turns
 from shmoo.zoo import stepping

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from schedulers.torch_internals import AUTOCAST_TO_FP32
-from schedulers.torch_internals.absent_gpu import Guessing, is_fake
+from schedulers.torch_internals.value_guessing import Guessing, is_fake
 from shmoo.zoo.drawing import Draw
 from shmoo.zoo.nesting import mapped, tensors_in
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from schedulers.torch_internals.absent_gpu import is_fake, let_vary
+from schedulers.torch_internals.value_guessing import is_fake
+from schedulers.torch_internals.varying_sizes import let_vary
 from shmoo.zoo.cutting import Cut
 from shmoo.zoo.nesting import leaves, mapped, tensors_in
 from shmoo.zoo.sketching import Call

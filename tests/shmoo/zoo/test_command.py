@@ -43,7 +43,8 @@ import torch
 from torch.nn import functional as F
 from heuristics import Device
 from schedulers.torch_internals import inductor
-from schedulers.torch_internals.absent_gpu import absent_gpu, let_vary
+from schedulers.torch_internals.absent_gpu import absent_gpu
+from schedulers.torch_internals.varying_sizes import let_vary
 
 def backend(module, inputs):
     note = lambda graph: print(*(node.target for node in graph.nodes))
