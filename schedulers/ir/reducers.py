@@ -4,24 +4,27 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+# Assignments, each as its targets and its source. A target that is no part of the state is a temporary.
+Template = tuple[tuple[str, str], ...]
+
 
 @dataclass(frozen=True)
 class Reducer:
-    """In the templates, `{name}` is a part of the state, and `{name_a}`, `{name_b}` two to be merged."""
+    """In a template, `{name}` is a part or a temporary. `{name_a}` and `{name_b}` are two to be merged."""
 
     name: str
     state: tuple[str, ...]
     identity: tuple[float, ...]
-    update: tuple[str, ...]
-    """Takes `{value}` into a lane where `mask` is set. The lane has taken `{seen}` values before."""
-    merge: tuple[str, ...]
+    update: Template
+    """Takes `{value}` into a lane where `{mask}` is set. The lane has taken `{seen}` values before."""
+    merge: Template
     counter: str | None = None
     """The part that counts values. The schedule knows each lane's count, so `update` need not keep it."""
     index: str | None = None
     """The part that holds an element's number. It is an integer, which `update` gets as `{number}`."""
     on_integers: Literal["as floats", "as they are", "as int64"] = "as floats"
     """How it takes integers and bools."""
-    by_vector: tuple[str, ...] = ()
+    by_vector: Template = ()
     """As `update`, for a lane that takes `{vector}` neighbouring values at once."""
     instructions: int = 2
 
@@ -35,18 +38,18 @@ SUM = Reducer(
     name="sum",
     state=("total",),
     identity=(0.0,),
-    update=("{total} = tl.where(mask, {total} + {value}, {total})",),
-    merge=("{total} = {total_a} + {total_b}",),
+    update=(("total", "tl.where({mask}, {total} + {value}, {total})"),),
+    merge=(("total", "{total_a} + {total_b}"),),
     on_integers="as int64",
-    by_vector=("{total} = {total} + tl.sum(vectors(tl.where(mask, {value}, 0), {vector}), 2)",),
+    by_vector=(("total", "{total} + tl.sum(vectors(tl.where({mask}, {value}, 0), {vector}), 2)"),),
 )
 
 PRODUCT = Reducer(
     name="product",
     state=("product",),
     identity=(1.0,),
-    update=("{product} = tl.where(mask, {product} * {value}, {product})",),
-    merge=("{product} = {product_a} * {product_b}",),
+    update=(("product", "tl.where({mask}, {product} * {value}, {product})"),),
+    merge=(("product", "{product_a} * {product_b}"),),
     on_integers="as int64",
 )
 
@@ -58,18 +61,18 @@ WELFORD = Reducer(
     counter="count",
     instructions=4,
     update=(
-        "share = reciprocal({seen} + 1, {acc})",
-        "delta = {value} - {mean}",
-        "{mean} = tl.where(mask, {mean} + delta * share, {mean})",
-        "{squares} = tl.where(mask, {squares} + delta * (1.0 - share) * delta, {squares})",
+        ("share", "reciprocal({seen} + 1, {acc})"),
+        ("delta", "{value} - {mean}"),
+        ("mean", "tl.where({mask}, {mean} + {delta} * {share}, {mean})"),
+        ("squares", "tl.where({mask}, {squares} + {delta} * (1.0 - {share}) * {delta}, {squares})"),
     ),
     merge=(
-        "{count} = {count_a} + {count_b}",
+        ("count", "{count_a} + {count_b}"),
         # An exact 1 beside an empty side keeps the mean of constant data exact.
-        "share = tl.where({count_a} == 0.0, 1.0, ratio({count_b}, {count}))",
-        "delta = {mean_b} - {mean_a}",
-        "{mean} = {mean_a} + delta * share",
-        "{squares} = {squares_a} + {squares_b} + delta * ({count_a} * share) * delta",
+        ("share", "tl.where({count_a} == 0.0, 1.0, ratio({count_b}, {count}))"),
+        ("delta", "{mean_b} - {mean_a}"),
+        ("mean", "{mean_a} + {delta} * {share}"),
+        ("squares", "{squares_a} + {squares_b} + {delta} * ({count_a} * {share}) * {delta}"),
     ),
 )
 
@@ -81,13 +84,16 @@ WELFORD_WITH_INFINITIES = replace(
     instructions=6,
     update=(
         *WELFORD.update[:2],
-        'moved = tl.where(tl.abs(delta) < float("inf"), {mean} + delta * share, {mean} + {value})',
-        "{mean} = tl.where(mask, moved, {mean})",
+        ("moved", 'tl.where(tl.abs({delta}) < float("inf"), {mean} + {delta} * {share}, {mean} + {value})'),
+        ("mean", "tl.where({mask}, {moved}, {mean})"),
         *WELFORD.update[3:],
     ),
     merge=(
         *WELFORD.merge[:3],
-        '{mean} = tl.where(tl.abs(delta) < float("inf"), {mean_a} + delta * share, {mean_a} + {mean_b})',
+        (
+            "mean",
+            'tl.where(tl.abs({delta}) < float("inf"), {mean_a} + {delta} * {share}, {mean_a} + {mean_b})',
+        ),
         *WELFORD.merge[4:],
     ),
 )
@@ -97,8 +103,8 @@ MAX = Reducer(
     name="max",
     state=("peak",),
     identity=(-math.inf,),
-    update=("{peak} = tl.where(mask, maximum({peak}, {value}), {peak})",),
-    merge=("{peak} = maximum({peak_a}, {peak_b})",),
+    update=(("peak", "tl.where({mask}, maximum({peak}, {value}), {peak})"),),
+    merge=(("peak", "maximum({peak_a}, {peak_b})"),),
     on_integers="as they are",
 )
 
@@ -110,12 +116,12 @@ ARGMAX = Reducer(
     on_integers="as they are",
     instructions=6,
     update=(
-        "wins = mask & precedes({value}, {number}, {best}, {first})",
-        "{best}, {first} = tl.where(wins, {value}, {best}), tl.where(wins, {number}, {first})",
+        ("wins", "{mask} & precedes({value}, {number}, {best}, {first})"),
+        ("best, first", "tl.where({wins}, {value}, {best}), tl.where({wins}, {number}, {first})"),
     ),
     merge=(
-        "wins = precedes({best_b}, {first_b}, {best_a}, {first_a})",
-        "{best}, {first} = tl.where(wins, {best_b}, {best_a}), tl.where(wins, {first_b}, {first_a})",
+        ("wins", "precedes({best_b}, {first_b}, {best_a}, {first_a})"),
+        ("best, first", "tl.where({wins}, {best_b}, {best_a}), tl.where({wins}, {first_b}, {first_a})"),
     ),
 )
 
@@ -126,24 +132,30 @@ EXPONENTIALS = Reducer(
     state=("peak", "total"),
     identity=(-math.inf, 0.0),
     update=(
-        "gap = tl.where({value} == {peak}, 0.0, {value} - {peak})",
-        "scale = decay(gap)",
-        "{total} = tl.where(mask, tl.where(gap > 0.0, {total} * scale + 1.0, {total} + scale), {total})",
-        "{peak} = tl.where(mask, maximum({peak}, {value}), {peak})",
+        ("gap", "tl.where({value} == {peak}, 0.0, {value} - {peak})"),
+        ("scale", "decay({gap})"),
+        (
+            "total",
+            "tl.where({mask}, tl.where({gap} > 0.0, {total} * {scale} + 1.0, {total} + {scale}), {total})",
+        ),
+        ("peak", "tl.where({mask}, maximum({peak}, {value}), {peak})"),
     ),
     merge=(
-        "gap = tl.where({peak_b} == {peak_a}, 0.0, {peak_b} - {peak_a})",
-        "scale = decay(gap)",
-        "{total} = tl.where(gap > 0.0, {total_a} * scale + {total_b}, {total_a} + {total_b} * scale)",
-        "{peak} = maximum({peak_a}, {peak_b})",
+        ("gap", "tl.where({peak_b} == {peak_a}, 0.0, {peak_b} - {peak_a})"),
+        ("scale", "decay({gap})"),
+        ("total", "tl.where({gap} > 0.0, {total_a} * {scale} + {total_b}, {total_a} + {total_b} * {scale})"),
+        ("peak", "maximum({peak_a}, {peak_b})"),
     ),
     # One rescaling serves a whole vector, which halves the instructions of a long row.
     by_vector=(
-        'terms = vectors(tl.where(mask, {value}, float("-inf")), {vector})',
-        "highest = maximum({peak}, largest(terms, 2))",
-        'base = tl.where(tl.abs(highest) == float("inf"), 0.0, highest)',
-        "{total} = {total} * quick_exp({peak} - base) + tl.sum(quick_exp(terms - base[:, :, None]), 2)",
-        "{peak} = highest",
+        ("terms", 'vectors(tl.where({mask}, {value}, float("-inf")), {vector})'),
+        ("highest", "maximum({peak}, largest({terms}, 2))"),
+        ("base", 'tl.where(tl.abs({highest}) == float("inf"), 0.0, {highest})'),
+        (
+            "total",
+            "{total} * quick_exp({peak} - {base}) + tl.sum(quick_exp({terms} - {base}[:, :, None]), 2)",
+        ),
+        ("peak", "{highest}"),
     ),
     instructions=7,
 )

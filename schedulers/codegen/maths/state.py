@@ -1,12 +1,10 @@
 """The running state of the reductions in one stage: its names, and how two states merge."""
 
-import re
 from collections.abc import Mapping
-from functools import cache
 
 from schedulers.codegen.kernel_ir import Builder, Function, as_tuple
 from schedulers.codegen.maths.dtypes import literal
-from schedulers.ir.reducers import EXPONENTIALS
+from schedulers.ir.reducers import EXPONENTIALS, Template
 from schedulers.ir.types import Types
 from schedulers.ir.value import Value
 
@@ -110,23 +108,12 @@ class StageState:
         return [name + suffix for name in self.names]
 
 
-def _fill_in(code: Builder, template: tuple[str, ...], given: Mapping[str, str]) -> None:
+def _fill_in(code: Builder, template: Template, given: Mapping[str, str]) -> None:
     """A target that is not `given` is a temporary of the current scope."""
     fields = dict(given)
-    for targets, source in _assignments(template):
-        if targets[0] in given:
-            parts = [given[target] for target in targets]
+    for targets, source in template:
+        if parts := [given[target] for target in targets.split(", ") if target in given]:
             code.assign(parts if len(parts) > 1 else parts[0], source.format_map(fields))
         else:
-            code.let(**{targets[0]: source.format_map(fields)})
-            fields[targets[0]] = code.names[targets[0]]
-
-
-@cache
-def _assignments(template: tuple[str, ...]) -> list[tuple[list[str], str]]:
-    """A reducer's lines as targets and sources, in which `mask` and its temporaries are fields too."""
-    lines = [line.split(" = ", 1) for line in template]
-    bare = "|".join(["mask", *(target for target, _ in lines if target.isidentifier())])
-    return [
-        (re.findall(r"\w+", targets), re.sub(rf"\b({bare})\b", r"{\1}", source)) for targets, source in lines
-    ]
+            code.let(**{targets: source.format_map(fields)})
+            fields[targets] = code.names[targets]
