@@ -11,7 +11,7 @@ from shmoo.measure import timing
 from shmoo.pool import Launcher, Task
 from shmoo.results.row import LIMIT, peers_of
 from shmoo.settings import CHOICES, Settings
-from shmoo.tuning.measurer import Runner
+from shmoo.tuning.measurer import Measurer
 from shmoo.tuning.session import open_pool
 from shmoo.workload import DIRECTIONS, Workload, workloads
 from tests.schedulers.support import CARD
@@ -157,10 +157,10 @@ def station():
 @pytest.mark.parametrize("timer", CHOICES["timer"])
 @pytest.mark.parametrize("l2", CHOICES["l2"])
 def test_every_timer_gives_a_time_and_a_spread(station, timer, l2):
-    runner = Runner(station, Settings(timer=timer, l2=l2, timing_ms=1))
+    measurer = Measurer(station, Settings(timer=timer, l2=l2, timing_ms=1))
     workload = Workload("batch_norm", "float16", 64, 72, 14, 14)
     pick = schedule(workload.problem(), CARD)
-    rows = [runner.measure(workload, pick, None), *runner.final(workload, [pick, LIMIT])]
+    rows = [measurer.measure(workload, pick, None), *measurer.final(workload, [pick, LIMIT])]
     assert all(row.status == "ok" and row.time_us > 0 and row.spread_us >= 0 for row in rows), rows
 
 
@@ -187,9 +187,9 @@ def captured_addresses():
 @pytest.mark.gpu
 @pytest.mark.parametrize("workload", workloads(ONE_OF_EACH, DIRECTIONS, None), ids=str)
 def test_each_peer_gives_the_reference_and_can_be_timed(station, workload):
-    runner = Runner(station, Settings())
+    measurer = Measurer(station, Settings())
     for peer in (*peers_of(workload, station.info["liger"]), LIMIT):
-        row = runner.measure(workload, peer, None)
+        row = measurer.measure(workload, peer, None)
         assert row.time, (peer, row.message)
 
 
