@@ -108,7 +108,7 @@ def suite_workloads(suites: list[str]) -> list[Workload]:
     found: list[Workload] = []
     for suite in suites:
         if suite.startswith("regions"):
-            from shmoo.regions.choosing import plans
+            from shmoo.backend_bench.regions.choosing import plans
 
             found += map(Workload.of_plan, plans(suite))
         else:

@@ -21,7 +21,7 @@ COMMANDS = {
     "report": ("reading", "Write figures and plots as one HTML page."),
     "explain": ("explaining", "Show a pick and its reasons."),
     "bench": ("measuring", "Time kernels, or a training step, against the peers."),
-    "zoo": ("architectures", "Try the backend on a slice of every public architecture."),
+    "zoo": ("zoo", "Try the backend on a slice of every public architecture."),
     "calibrate": ("measuring", "Fit the cost model to this card, for the ops to use."),
     "shapes": ("reading", "List sizes as CSV."),
     "export": ("reading", "List measurements as CSV."),

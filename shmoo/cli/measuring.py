@@ -11,19 +11,19 @@ import typer
 
 import shmoo
 from schedulers import Plan
+from shmoo.backend_bench.printing import print_results
+from shmoo.backend_bench.regions import benchmark as region_benchmark
+from shmoo.backend_bench.regions import results as region_results
+from shmoo.backend_bench.training import benchmark, printing
+from shmoo.backend_bench.training.recipe import Recipe, recipes
+from shmoo.backend_bench.training.results import summary
 from shmoo.cli import options, tables
-from shmoo.contest.printing import print_results
-from shmoo.regions import benchmark as region_benchmark
-from shmoo.regions import results as region_results
 from shmoo.results.locating import RECORDING
 from shmoo.results.row import INTERPRETER, short_name
 from shmoo.settings import Settings
 from shmoo.sizes.plans import read_plans
 from shmoo.sizes.selection import means_regions
 from shmoo.sizes.size import Size
-from shmoo.training import benchmark, printing
-from shmoo.training.recipe import Recipe, recipes
-from shmoo.training.results import summary
 from shmoo.tuning.outcome import SweepInterrupted, SweepResult
 
 Result = TypeVar("Result")
@@ -153,7 +153,7 @@ def _say(text: str) -> None:
 
 def _bench_regions(suite: str, budget: float | None, force: bool, profile: bool, as_json: bool) -> None:
     """Exits with 1 if a case fails."""
-    from shmoo.regions.choosing import case_names  # it imports torch, which takes seconds
+    from shmoo.backend_bench.regions.choosing import case_names  # it imports torch, which takes seconds
 
     names = case_names(suite)
 
@@ -213,7 +213,7 @@ def rerun(
 
 def _chosen(plans: Path | None, **sources: Any) -> Sequence[Size | Plan]:
     if plans is None and means_regions(sources["suite"] or ""):
-        from shmoo.regions import choosing  # it imports torch, which takes seconds
+        from shmoo.backend_bench.regions import choosing  # it imports torch, which takes seconds
 
         suite = sources.pop("suite")
         _refuse("the suite regions", shapes=sources.pop("file"), **sources)

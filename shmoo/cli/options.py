@@ -7,10 +7,10 @@ from typer import Argument, Option
 
 import schedulers
 from heuristics import Device
+from shmoo.backend_bench.training.recipe import BATCHES
 from shmoo.results.locating import RECORDINGS
 from shmoo.settings import CHOICES
 from shmoo.sizes.suites import SUITES
-from shmoo.training.recipe import BATCHES
 
 
 def device_named(name: str) -> Device:

@@ -11,7 +11,7 @@ from schedulers.fuser.lower import region_op
 from schedulers.fuser.partition import policy
 from schedulers.fuser.regions import growth
 from schedulers.fuser.settings import Settings
-from shmoo.regions.definitions import CASES
+from shmoo.backend_bench.regions.definitions import CASES
 from tests.conftest import DEVICE
 from tests.schedulers.fuser.support import assert_all_taken, checked, decisions, fast, images, randn
 

@@ -1,0 +1,44 @@
+"""The two sides of a benchmark, and whose each kernel is."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+STOCK, FUSED = SIDES = ("stock", "fused")
+ROUNDS = 7
+
+OURS, INDUCTOR, LIBRARIES = OWNERS = ("ours", "inductor", "libraries")
+# Some kernels of cuDNN and cuBLAS have a plain name that ends as ours do.
+_OUR_KERNEL = re.compile(r"(?!sm\d+_|cudnn|cutlass|nvjet|_Z)\w+_kernel")
+# Generated kernels are named after the ops around them, which may be products. cuDNN's changes of layout
+# count as part of its convolutions.
+_PRODUCT = re.compile(
+    r"(?!triton_|fused_).*(gemm|gemv|nvjet|cublas|cutlass|cudnn|xmma|splitk|conv(?!ert)|fprop|[dw]grad|winograd"
+    r"|fft|nchwtonhwc|nhwctonchw|nhwcaddpadding|tensortransform|flash|fmha|sdpa)",
+    re.IGNORECASE,
+)
+
+
+def turns(rounds: int = ROUNDS) -> Iterator[str]:
+    """The sides in the order of timing, so that a drifting clock or temperature slows both alike."""
+    for number in range(rounds):
+        yield from reversed(SIDES) if number % 2 else SIDES
+
+
+def owner(kernel: str) -> str:
+    if kernel.startswith("triton_"):
+        return INDUCTOR
+    return OURS if _OUR_KERNEL.fullmatch(kernel) else LIBRARIES
+
+
+def shares(kernel_times: Mapping[str, float]) -> dict[str, float]:
+    """Each owner's part of the time inside kernels. Empty with no kernels."""
+    total = sum(kernel_times.values())
+    return {
+        name: sum(time for kernel, time in kernel_times.items() if owner(kernel) == name) / total
+        for name in (OWNERS if total else ())
+    }
+
+
+def outside_products(kernel_times: Mapping[str, float]) -> float:
+    """The time in kernels that are no matrix product, convolution or attention."""
+    return sum(time for kernel, time in kernel_times.items() if not _PRODUCT.match(kernel))

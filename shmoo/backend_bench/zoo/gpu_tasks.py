@@ -1,0 +1,175 @@
+"""What the workers do on a GPU. Each keeps both sides of one slice, from `begin` to `end`."""
+
+import gc
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from heuristics.arithmetic import clamp
+from schedulers import fuser, torch_internals
+from schedulers.torch_internals.varying_sizes import forget_varying_sizes
+from shmoo.backend_bench.sides import FUSED, SIDES, turns
+from shmoo.backend_bench.worker import compiling, sharing, timing
+from shmoo.backend_bench.zoo import stepping
+from shmoo.backend_bench.zoo.slice_module import BuiltSlice
+from shmoo.backend_bench.zoo.stepping import Step
+from shmoo.backend_bench.zoo.tasks import cut_of
+
+# One side's turn at the GPU.
+TURN_MS, FEWEST_STEPS, MOST_STEPS = 10.0, 2, 200
+# Other workers wait for the GPU to time anything, but not to run a step once. If that slowed half of the
+# turns by this factor, all are taken again.
+UNSTEADY, MOST_TRIES = 1.03, 3
+
+
+class _Sides:
+    def __init__(self, draw: dict[str, Any], device: str, force: bool, gpu_lock: str) -> None:
+        self.lock, self.device, self.force = sharing.join(gpu_lock), device, force
+        self.cut = cut_of(draw)
+        self.folder = Path(tempfile.mkdtemp(dir=Path(gpu_lock).parent))
+        _empty_caches(self.folder / "start")
+        _warm_up(device)
+        torch.compiler.reset()
+        self.built = self.made(exact=False)
+        self.steps: dict[str, list[Step]] = {}
+        """Each side's, at each size."""
+        self.timed: dict[str, Callable[[], object]] = {}
+
+    def made(self, exact: bool) -> BuiltSlice:
+        built = BuiltSlice(self.cut, self.device, exact)
+        compiling.stop_dropout(built.module)
+        return built
+
+
+_sides: _Sides | None = None
+
+
+def _current() -> _Sides:
+    if _sides is None:
+        raise RuntimeError("the process that compiled the slice is gone")
+    return _sides
+
+
+def _empty_caches(folder: Path) -> None:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
+
+
+@cache
+def _warm_up(device: str) -> None:
+    """A process's first compile takes seconds longer, which must not count for one side."""
+    if device == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream())  # a graph cannot be captured on the default stream
+        module = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.Linear(64, 64), torch.nn.GELU()).cuda()
+        compiling.compiled(module, FUSED, force=True)(torch.ones(64, 64, device=device)).sum().backward()
+
+
+def begin(draw: dict[str, Any], device: str, force: bool, gpu_lock: str) -> str:
+    """Returns the card."""
+    global _sides
+    end()
+    _sides = _Sides(draw, device, force, gpu_lock)
+    return timing.card(device)
+
+
+def build(side: str) -> dict[str, Any]:
+    """Compiles one side as its first user would, and runs it at each size."""
+    sides = _current()
+    _empty_caches(sides.folder / side)
+    forget_varying_sizes()
+    forward = compiling.compiled(sides.built.module, side, sides.force)
+    steps = [Step(sides.built, forward, size) for size in range(len(sides.built.inputs))]
+    with fuser.report() as report, torch_internals.compiling_backward_at_once():
+        start = time.monotonic() - sides.lock.waited_seconds
+        steps[0]()
+        seconds = time.monotonic() - sides.lock.waited_seconds - start
+        for step in [
+            *steps[1:],
+            steps[0],
+        ]:  # a module that caches something compiles again in its second call
+            step()
+    sharing.release(sides.device)
+    sides.steps[side] = steps
+    return {"compile_seconds": seconds, "decisions": compiling.described(report)}
+
+
+def check() -> dict[str, Any]:
+    """Each side's `errors`; or if there is no step in fp32 to compare with, a `note` on why."""
+    sides = _current()
+    errors: dict[str, dict[str, Any]] = {side: {} for side in SIDES}
+    with sides.lock:
+        exact = sides.made(exact=True)
+        for size, suffix in zip(range(len(exact.inputs)), ("", " at the second size"), strict=False):
+            try:
+                with torch.backends.cudnn.flags(
+                    enabled=True, allow_tf32=False
+                ):  # TF32 is no better than fp16
+                    expected = Step(exact, exact.module, size).from_the_start()
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                return {"errors": errors, "note": f"it does not run in eager fp32: {error}".splitlines()[0]}
+            for side in SIDES:
+                found = stepping.errors(sides.steps[side][size].from_the_start(), expected)
+                errors[side] |= {group + suffix: tensors for group, tensors in found.items()}
+    return {"errors": errors, "note": None}
+
+
+def survey() -> dict[str, Any]:
+    """Each side's `peak_bytes`, and whether both steps can be CUDA graphs."""
+    sides = _current()
+    steps = {side: sides.steps[side][0] for side in SIDES}
+    sides.timed = dict(steps)
+    with sides.lock:
+        peaks = {side: step.given_bytes + timing.added_bytes(step) for side, step in steps.items()}
+        return {"peak_bytes": peaks, "can_capture": not any(map(timing.waits_for_gpu, steps.values()))}
+
+
+def capture(side: str) -> None:
+    """From now on, that side is timed as one CUDA graph."""
+    sides = _current()
+    with sides.lock:
+        sides.timed[side] = timing.captured(sides.steps[side][0]).replay
+
+
+def rounds_us() -> dict[str, list[float]]:
+    """A step's time in each of a side's turns."""
+    sides = _current()
+    timed, sides.timed = sides.timed, {}
+    with sides.lock:
+        slowest = max(timing.mean_ms(step, 1) for step in timed.values())
+        count = clamp(int(TURN_MS / slowest), FEWEST_STEPS, MOST_STEPS)
+        for _ in range(MOST_TRIES):
+            rounds: dict[str, list[float]] = {side: [] for side in SIDES}
+            for side in turns():
+                rounds[side].append(1000 * timing.mean_ms(timed[side], count))
+            if all(median(times) < UNSTEADY * min(times) for times in rounds.values()):
+                break
+    timed.clear()
+    sharing.release(sides.device)
+    return rounds
+
+
+def kernels_us() -> dict[str, dict[str, float]]:
+    """For each side, each kernel's time in a step, the longest first."""
+    sides = _current()
+    return {side: timing.kernel_us(sides.steps[side][0], sides.lock) for side in SIDES}
+
+
+def end() -> None:
+    """Leaves the GPU's memory to the other workers."""
+    global _sides
+    if _sides is not None:
+        device, folder, _sides = _sides.device, _sides.folder, None
+        torch.compiler.reset()
+        gc.collect()
+        sharing.release(device)
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,1 +1,0 @@
-"""What the benchmarks of the torch.compile backend share: each sets it against stock torch.compile."""

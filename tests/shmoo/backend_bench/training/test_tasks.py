@@ -1,0 +1,136 @@
+"""The workers' side, on a tiny model."""
+
+import json
+from dataclasses import asdict
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from schedulers import fuser, torch_internals
+from shmoo.backend_bench.training import models, tasks, trainer
+from shmoo.backend_bench.training.recipe import BATCHES, Recipe
+from shmoo.backend_bench.worker import sharing
+from shmoo.cli import app
+
+MODEL_FILE = """
+import torch
+from torch import nn
+
+def make_model():
+    norm = nn.BatchNorm2d(8)
+    nn.init.zeros_(norm.weight)
+    return nn.Sequential(nn.Conv2d(3, 8, 1), norm, nn.SiLU(), nn.Dropout(0.5), nn.Conv2d(8, 4, 4))
+
+def make_inputs(batch):
+    return torch.randn(batch, 3, 4, 4)
+"""
+
+
+def recipe_of(folder, text):
+    (folder / "own.py").write_text(text)
+    return Recipe(str(folder / "own.py"), 4, force=True, steps=6, device="cpu")
+
+
+@pytest.fixture
+def runs(monkeypatch, tmp_path):
+    """Eager torch stands in for both compilers, and notes whose graph runs."""
+    ran = []
+
+    def noting(name):
+        return lambda module, _, **options: lambda *inputs: ran.append((name, options)) or module(*inputs)
+
+    monkeypatch.setattr(torch_internals, "inductor", lambda *_: noting("stock"))
+    monkeypatch.setattr(fuser, "backend", noting("fused"))
+    monkeypatch.setattr(sharing, "join", lambda _: sharing.GpuLock(tmp_path / "lock"))
+    yield ran
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("side", ["stock", "fused"])
+def test_a_side_follows_the_reference(side, runs, tmp_path):
+    path, recipe = str(tmp_path / "reference.pt"), asdict(recipe_of(tmp_path, MODEL_FILE))
+    losses = tasks.reference(recipe, path)
+    assert torch.load(path)["gradients"][:24].all()  # which the zero gain would have hidden
+
+    tasks.build(recipe, side, "")
+    assert not runs
+    found = json.loads(json.dumps(tasks.warm_up(alone=False)))
+    assert runs == [(side, {"options": {"schedulers.force": True}} if side == "fused" else {})] * 7
+    assert found["losses"] == pytest.approx(losses, rel=0.01)
+    assert losses[trainer.BATCHES] < 0.97 * losses[0]
+
+    errors = tasks.errors(path)
+    assert list(errors) == ["outputs", "gradients", "statistics"]
+    assert all(0 < error < 0.01 for error in errors.values())
+    assert (tasks.capture(), tasks.step_ms(), tasks.kernel_ms()) == (None, None, {})
+
+
+def test_a_lack_of_memory_fails_only_a_side_that_runs_alone(runs, tmp_path):
+    text = MODEL_FILE + "def loss(outputs):\n    return outputs.sum()"
+    tasks.build(asdict(recipe_of(tmp_path, text)), "stock", "")
+
+    def crowded(*_):
+        raise torch.OutOfMemoryError
+
+    tasks._side.trainer.forward = crowded
+    assert tasks.warm_up(alone=False) is None
+    with pytest.raises(torch.OutOfMemoryError):
+        tasks.warm_up(alone=True)
+
+
+def test_a_sample_has_the_same_elements_each_time_and_misses_no_nan(monkeypatch):
+    monkeypatch.setattr(trainer, "MOST_CHECKED", 10)
+    vector = torch.arange(1000.0)
+    assert len(trainer._sample(vector)) == 10
+    assert trainer._sample(-vector).equal(-trainer._sample(vector))
+    assert trainer._sample(1 / vector).isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("def make_model(:", "own.py failed with SyntaxError"),
+        ("import sys; sys.exit(2)", "own.py failed with SystemExit"),
+        ("model = 1", "defines no function make_model"),
+        (MODEL_FILE + "del make_inputs", "defines no function make_inputs"),
+        (MODEL_FILE + "make_model = lambda: 3", "must return a torch.nn.Module, not int"),
+        (MODEL_FILE + "make_model = nn.ReLU", "no parameter to train"),
+        (MODEL_FILE + "make_inputs = lambda: 3", "make_inputs in .* failed with TypeError"),
+        (MODEL_FILE + "make_inputs = lambda batch: {}", "a tensor or a tuple of them, not dict"),
+        (MODEL_FILE + "loss = lambda outputs: outputs", "a tensor of one element"),
+    ],
+)
+def test_a_wrong_model_file_is_named(text, cause, tmp_path):
+    with pytest.raises(ValueError, match=cause):
+        trainer.Trainer(recipe_of(tmp_path, text), mixed=False).step()
+
+
+def test_a_missing_model_file_is_named():
+    with pytest.raises(ValueError, match=r"from missing\.py: there is no such file"):
+        models.trainable_of(Recipe("missing.py", 1))
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_an_architecture_takes_its_own_data(name, monkeypatch):
+    is_language = name in ("gpt2", "llama", "bert")
+    pytest.importorskip("transformers" if is_language else "diffusers")
+    monkeypatch.setattr(models, "LAYERS", 1)
+    with torch.device("cpu" if is_language else "meta"):  # a language model reads its mask's values
+        trainable = models.trainable_of(Recipe(name, 2, image_size=32, tokens=5))
+        outputs, loss = trainable.run(trainable.model, *trainable.data())
+    expected = {"autoencoder": (2, 3), "unet": (2, 4), "dit": (2, 4)}.get(name, (2, 5))
+    assert (outputs.shape[:2], loss.shape, loss.requires_grad) == (expected, (), True)
+
+
+@pytest.mark.gpu
+def test_a_small_model_from_end_to_end():
+    arguments = "bench --model test_resnet --batch 32 --image-size 64 --profile --json"
+    result = CliRunner().invoke(app, arguments.split(), catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    (model,) = json.loads(result.stdout)["models"]
+    assert any(decision["taken"] for decision in model["decisions"])
+    assert min(model["speedup"], model["speedup_without_graphs"], model["memory_ratio"]) > 0
+    assert model["fused"]["shares"]["ours"] > 0 == model["stock"]["shares"]["ours"]
+    for name, error in model["fused"]["errors"].items():
+        assert error <= 2 * model["stock"]["errors"][name]
