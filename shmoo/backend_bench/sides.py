@@ -1,7 +1,7 @@
 """The two sides of a benchmark, and whose each kernel is."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 STOCK, FUSED = SIDES = ("stock", "fused")
 ROUNDS = 7
@@ -18,10 +18,14 @@ _PRODUCT = re.compile(
 )
 
 
-def turns(rounds: int = ROUNDS) -> Iterator[str]:
-    """The sides in the order of timing, so that a drifting clock or temperature slows both alike."""
-    for number in range(rounds):
-        yield from reversed(SIDES) if number % 2 else SIDES
+def in_turns(time: Callable[[str], float | None], count: int = ROUNDS) -> dict[str, list[float]]:
+    """Each side's time in each round. They take turns to go first, so that a drift slows both alike."""
+    rounds: dict[str, list[float]] = {side: [] for side in SIDES}
+    for number in range(count):
+        for side in reversed(SIDES) if number % 2 else SIDES:
+            if (found := time(side)) is not None:
+                rounds[side].append(found)
+    return rounds
 
 
 def owner(kernel: str) -> str:

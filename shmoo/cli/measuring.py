@@ -3,7 +3,6 @@
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -11,12 +10,12 @@ import typer
 
 import shmoo
 from schedulers import Plan
-from shmoo.backend_bench.printing import print_results
-from shmoo.backend_bench.regions import benchmark as region_benchmark
-from shmoo.backend_bench.regions import results as region_results
-from shmoo.backend_bench.training import benchmark, printing
-from shmoo.backend_bench.training.recipe import Recipe, recipes
-from shmoo.backend_bench.training.results import summary
+from shmoo.backend_bench.printing import print_results, say
+from shmoo.backend_bench.regions import benchmark as regions
+from shmoo.backend_bench.regions import printing as regions_printing
+from shmoo.backend_bench.training import benchmark as training
+from shmoo.backend_bench.training import printing as training_printing
+from shmoo.backend_bench.training.recipe import recipes
 from shmoo.cli import options, tables
 from shmoo.results.locating import RECORDING
 from shmoo.results.row import INTERPRETER, short_name
@@ -101,7 +100,8 @@ def bench(
     if model is not None and not layers:
         _refuse("a training step, which --model times without --layers", suite=suite, **for_kernels)
         step = {"image_size": image_size, "tokens": tokens, "force": force, "check": check}
-        _bench_training(recipes(model, batch, dtype, **step), budget, profile, as_json)
+        models = training.run(recipes(model, batch, dtype, **step), say, budget)
+        print_results(models, training_printing.output(profile), as_json)
         return
     if tokens is not None or not check:
         raise ValueError(
@@ -112,7 +112,11 @@ def bench(
     if suite is not None and means_regions(suite):
         for_models = {"model": model, "batch": batch, "image_size": image_size, "dtype": dtype}
         _refuse("the suite regions", **for_models, **for_kernels)
-        _bench_regions(suite, budget, force, profile, as_json)
+        from shmoo.backend_bench.regions.choosing import case_names  # it imports torch, which takes seconds
+
+        names = case_names(suite)
+        cases = regions.run(names, say, budget, force=force, profile=profile)
+        print_results(cases, regions_printing.output(names, profile), as_json)
         return
     if force or profile:
         raise ValueError(
@@ -145,33 +149,6 @@ def _check_something_worked(result: SweepResult) -> None:
 def _refuse(what: str, **options: object) -> None:
     if given := [name.replace("_", "-") for name, value in options.items() if value is not None]:
         raise ValueError(f"--{given[0]} does not apply to {what}")
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def _bench_regions(suite: str, budget: float | None, force: bool, profile: bool, as_json: bool) -> None:
-    """Exits with 1 if a case fails."""
-    from shmoo.backend_bench.regions.choosing import case_names  # it imports torch, which takes seconds
-
-    names = case_names(suite)
-
-    def text(result: region_results.CaseResult) -> str:
-        heading = f"{region_results.HEADING}\n" if result.name == names[0] else ""
-        return heading + region_results.case_text(result, profile)
-
-    results = region_benchmark.run(names, _say, budget, force=force, profile=profile)
-    key = "cases" if as_json else None
-    if not print_results(results, text, region_results.summary_text, region_results.summary, key):
-        sys.exit(1)
-
-
-def _bench_training(chosen: Sequence[Recipe], budget: float | None, profile: bool, as_json: bool) -> None:
-    """Exits with 1 if a model fails."""
-    results, text = benchmark.run(chosen, _say, budget), partial(printing.model_text, profile=profile)
-    if not print_results(results, text, printing.summary_text, summary, "models" if as_json else None):
-        sys.exit(1)
 
 
 def calibrate(

@@ -1,6 +1,6 @@
 """The command that tries the backend on public architectures."""
 
-import sys
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
@@ -10,7 +10,7 @@ from typer import Option
 
 from heuristics import Device
 from shmoo.backend_bench.journal import open_journal
-from shmoo.backend_bench.printing import json_line
+from shmoo.backend_bench.printing import json_line, print_results, say
 from shmoo.backend_bench.zoo import printing, results
 from shmoo.backend_bench.zoo.benchmark import DEFAULT_TIMEOUT_SECONDS, Selection, open_zoo
 from shmoo.backend_bench.zoo.drawing import CHOICES, LIBRARIES, Draw
@@ -20,7 +20,7 @@ from shmoo.cli import options
 from shmoo.pool import Launcher
 from shmoo.pool.devices import discover_devices
 from shmoo.sizes.selection import listed
-from shmoo.terminal import console
+from shmoo.terminal import table_text
 
 DEFAULT_CARD = "h100"
 
@@ -87,28 +87,25 @@ def zoo(
             settings = {"seed": seed, "card": target, "force": force} | fixed
             journal = stack.enter_context(open_journal(output, "shmoo zoo", settings, SliceResult.from_dict))
             stored = {result.name: result for result in journal.stored}
-        animals = stack.enter_context(open_zoo(method, _say, workers, budget, timeout))
-        draws = animals.draws(selection)
+        slices = stack.enter_context(open_zoo(method, say, workers, budget, timeout))
+        draws = slices.draws(selection)
         if only_list:
             _print_draws(draws, as_json)
             return
         done = {d.name: stored[d.name] for d in draws if d.name in stored}
         done = {name: result for name, result in done.items() if result.status == results.OK or not retry}
-        _say(f"{len(draws)} slices" + (f", of which {len(done)} are in {output}" if done else ""))
-        try:
-            for result in animals.run([draw for draw in draws if draw.name not in done]):
+        say(f"{len(draws)} slices" + (f", of which {len(done)} are in {output}" if done else ""))
+
+        def found() -> Iterator[SliceResult]:
+            yield from done.values()
+            rest = [draw for draw in draws if draw.name not in done]
+            for count, result in enumerate(slices.run(rest), len(done) + 1):
                 if journal:
                     journal.add(result.to_dict())
-                done[result.name] = result
-                _say(f"{len(done)}/{len(draws)} {printing.slice_text(result)}")
-        finally:
-            _print_results(list(done.values()), len(draws) - len(done), as_json)
-    if any(result.is_our_fault for result in done.values()):
-        sys.exit(1)
+                say(f"{count}/{len(draws)} {printing.slice_text(result)}")
+                yield result
 
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+        print_results(found(), printing.output(len(draws)), as_json)
 
 
 def _card(name: str | None) -> Device | None:
@@ -118,7 +115,7 @@ def _card(name: str | None) -> Device | None:
     with closing(Launcher()) as launcher:
         if discover_devices(launcher):
             return None
-    _say(f"No GPU is visible, so slices are compiled for an {DEFAULT_CARD}, and not run.")
+    say(f"No GPU is visible, so slices are compiled for an {DEFAULT_CARD}, and not run.")
     return Device.named(DEFAULT_CARD)
 
 
@@ -126,14 +123,5 @@ def _print_draws(draws: list[Draw], as_json: bool) -> None:
     draws = sorted(draws, key=lambda draw: draw.name)
     if as_json:
         print(json_line({"draws": list(map(asdict, draws))}))
-        return
-    width = max((len(draw.name) for draw in draws), default=0)
-    for draw in draws:
-        print(f"{draw.name:{width}}  {printing.settings_text(draw)}")
-
-
-def _print_results(found: list[SliceResult], unfinished: int, as_json: bool) -> None:
-    printing.print_summary(console(stderr=as_json), found, unfinished)
-    if as_json:
-        slices = [result.to_dict() for result in found]
-        print(json_line({"slices": slices, **results.summary(found), "unfinished": unfinished}))
+    else:
+        print(table_text([(draw.name, printing.settings_text(draw)) for draw in draws], words=(0, 1)))

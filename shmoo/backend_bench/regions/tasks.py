@@ -14,7 +14,7 @@ from schedulers import fuser
 from shmoo.backend_bench.regions.case import Case
 from shmoo.backend_bench.regions.definitions import CASES
 from shmoo.backend_bench.regions.reference import exactly, in_float64
-from shmoo.backend_bench.sides import FUSED, SIDES, STOCK, turns
+from shmoo.backend_bench.sides import SIDES, STOCK, in_turns
 from shmoo.backend_bench.worker import compiling, sharing, timing
 from shmoo.backend_bench.worker.errors import relative_error
 from shmoo.measure.footprint import L2_MULTIPLE, MOST_SETS
@@ -75,14 +75,13 @@ class _Compiled(NamedTuple):
 
 @cache
 def _compiled(name: str, device: str, force: bool) -> _Compiled:
-    def compiled(**how: Any) -> Function:
+    def compiled(side: str) -> Function:
         # Dynamo compiles one code object only a few times, and a function serves several cases.
         function = CASES[name].function
         copy = FunctionType(function.__code__.replace(), function.__globals__)
-        return torch.compile(copy, fullgraph=True, dynamic=False, **how)
+        return compiling.compiled(copy, side, force, fullgraph=True, dynamic=False)
 
-    fused = compiled(backend=fuser.backend, options={"schedulers.force": force})
-    return _Compiled(CASES[name], device, {STOCK: compiled(), FUSED: fused})
+    return _Compiled(CASES[name], device, {side: compiled(side) for side in SIDES})
 
 
 def build(name: str, device: str, force: bool, gpu_lock: str) -> list[dict[str, Any]]:
@@ -184,24 +183,14 @@ def _rounds_us(compiled: _Compiled, tangents: Sequence[Tensor]) -> dict[str, lis
     count, calls = _calls(compiled, tangents)
     make_timer = timer_factory("spaced", "rotate")
     timers = {side: make_timer(calls[side]) for side in SIDES}
-    rounds: dict[str, list[float]] = {side: [] for side in SIDES}
-    for side in turns():
-        rounds[side].append(summarize(timers[side].sample(TURN_MS)).time_us * len(calls[side]) / count)
-    return rounds
+    return in_turns(lambda side: summarize(timers[side].sample(TURN_MS)).time_us * len(calls[side]) / count)
 
 
 def _peak_bytes(compiled: _Compiled, side: str, tangents: Sequence[Tensor]) -> int:
     """With one set of inputs, and their tangents."""
     inputs = compiled.inputs()
-    others = _requested_bytes("current") - sum(t.nbytes for t in (*inputs, *tangents))
-    torch.cuda.reset_peak_memory_stats()
-    _Step(compiled.functions[side], inputs, tangents)()
-    return _requested_bytes("peak") - others
-
-
-def _requested_bytes(kind: str) -> int:
-    """The allocator may hand out a larger block than was asked for, by the luck of what it has cached."""
-    return int(torch.cuda.memory_stats()[f"requested_bytes.all.{kind}"])
+    given = sum(t.nbytes for t in (*inputs, *tangents))
+    return given + timing.added_bytes(_Step(compiled.functions[side], inputs, tangents))
 
 
 def kernel_us(name: str, device: str, force: bool, gpu_lock: str) -> dict[str, dict[str, float]]:

@@ -1,20 +1,19 @@
-"""Compile all models side by side, and then measure one at a time on a quiet GPU."""
+"""The steps of one model, as the parent sees them. Each side has a worker of its own."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 from heuristics.arithmetic import cdiv, clamp
-from shmoo.backend_bench.crew import Crew, Failed, open_crew
-from shmoo.backend_bench.sides import FUSED, ROUNDS, SIDES, STOCK, turns
+from shmoo.backend_bench.runner import Crowded, Entry, Failed, Runner, open_runner
+from shmoo.backend_bench.sides import FUSED, ROUNDS, SIDES, STOCK, in_turns
 from shmoo.backend_bench.training.recipe import Recipe
 from shmoo.backend_bench.training.results import ModelResult, Side
 from shmoo.pool.cores import usable_cores
-from shmoo.pool.parallel import in_background, map_in_parallel
-from shmoo.pool.worker import Worker
+from shmoo.pool.parallel import in_background
 
 TASKS = "shmoo.backend_bench.training.tasks"
 # A step holds about 10 GB, so this many fit on a large card. One that does not is run again, alone.
@@ -25,150 +24,134 @@ COMPILE_THREADS_PER_CORE = 4
 ROUNDS_WITHOUT_GRAPHS = 4 * ROUNDS
 
 
-def _on_both(work: Callable[[str], Any]) -> dict[str, Any]:
+def _at_once(work: Callable[[str], Any]) -> dict[str, Any]:
     """Waits for both sides even if one fails, since a worker takes one task at a time."""
     started = {side: in_background(work, side) for side in SIDES}
     wait(started.values())
     return {side: future.result() for side, future in started.items()}
 
 
-class _Model:
-    """A model's workers, and its result so far."""
+class _Shared:
+    """What the models of a run have in common."""
 
-    def __init__(self, recipe: Recipe, crew: Crew, number: int, compile_threads: int) -> None:
-        self.result = ModelResult(recipe)
-        self._crew, self._name, self._path = crew, recipe.model, str(crew.folder / f"{number}.pt")
+    references: Future[None]
+    """Done when each model's steps in fp32 have been tried once."""
+
+    def __init__(self, runner: Runner, models: int) -> None:
+        cores, processes = usable_cores(), len(SIDES) * models
+        self.threads = clamp(cdiv(COMPILE_THREADS_PER_CORE * cores, processes), 1, cdiv(cores, len(SIDES)))
+        self.room = threading.Semaphore(STEPS_AT_ONCE)
+        """Held by work that needs much of the GPU's memory."""
+        self.reference_worker = runner.worker()
+
+    def run_references(self, models: Sequence["_Model"]) -> None:
+        """One process serves all models, on a GPU that is idle while they compile."""
+        with self.room:
+            for model in models:
+                with suppress(Failed):
+                    model.run_reference()
+            self.reference_worker.stop()
+
+
+class _Model(Entry[ModelResult]):
+    def __init__(self, runner: Runner, recipe: Recipe, number: int, shared: _Shared) -> None:
+        super().__init__(runner, recipe.model, ModelResult(recipe))
+        self._shared, self._path, self._is_built = shared, str(runner.folder / f"{number}.pt"), False
         self._sides: dict[str, Side] = {}
         # Each side starts with empty caches of its own, so that its compile time is a first user's.
         self._workers = {
-            side: crew.worker(
-                compile_threads,
-                TORCHINDUCTOR_CACHE_DIR=str(crew.folder / side),
-                TRITON_CACHE_DIR=str(crew.folder / side / "triton"),
+            side: runner.worker(
+                shared.threads,
+                TORCHINDUCTOR_CACHE_DIR=str(runner.folder / side),
+                TRITON_CACHE_DIR=str(runner.folder / side / "triton"),
             )
             for side in SIDES
         }
 
-    def _call(self, role: str, task: str, **arguments: Any) -> Any:
-        return self._crew.call(self._workers[role], f"{role}, {task}", f"{TASKS}:{task}", **arguments)
+    def _task(self, side: str, task: str, /, **arguments: Any) -> Any:
+        return self.runner.call(self._workers[side], f"{side}, {task}", f"{TASKS}:{task}", **arguments)
 
-    @property
-    def is_ready(self) -> bool:
+    def _on_both(self, task: str, **arguments: Any) -> dict[str, Any]:
+        return _at_once(lambda side: self._task(side, task, **arguments))
+
+    def compile(self) -> bool:
+        if not self._is_built:
+            self._is_built = True
+            _at_once(self._build)
+            if self.result.failure:
+                self.close()
+            self._shared.references.result()
+        cold = [side for side in SIDES if side not in self._sides]
+        if self.result.failure is None and (cold or self._lacks_reference):
+            if not self.alone:
+                raise Crowded
+            for side in cold:
+                self._warm_up(side, alone=True)
+            try:
+                self.run_reference()
+            except Failed as failure:  # the times stand without it
+                self.fail(failure)
+            self._shared.reference_worker.stop()
         return len(self._sides) == len(SIDES)
 
-    def prepare(self, room: threading.Semaphore) -> None:
-        """Work that needs much of the GPU's memory holds `room`."""
-
-        def prepare(side: str) -> None:
-            try:
-                recipe = asdict(self.result.recipe)
-                self._call(side, "build", recipe=recipe, side=side, gpu_lock=self._crew.gpu_lock)
-                self._crew.say(f"{self._name}: {side} is compiled")
-                with room:
-                    if self.result.failure is None:
-                        self._warm_up(side, alone=False)
-            except Failed as failure:
-                self._fail(failure)
-
-        _on_both(prepare)
-        if self.result.failure:
-            self.stop()
+    def _build(self, side: str) -> None:
+        try:
+            recipe = asdict(self.result.recipe)
+            self._task(side, "build", recipe=recipe, side=side, gpu_lock=self.runner.gpu_lock)
+            self.note(f"{side} is compiled")
+            with self._shared.room:
+                if self.result.failure is None:
+                    self._warm_up(side, alone=False)
+        except Failed as failure:
+            self.fail(failure)
 
     def _warm_up(self, side: str, alone: bool) -> None:
-        if found := self._call(side, "warm_up", alone=alone):
+        if found := self._task(side, "warm_up", alone=alone):
             self._sides[side] = Side(found["losses"], found["compile_seconds"])
             self.result.card = found["card"]
             if side == FUSED:
                 self.result.decisions = found["decisions"]
-            self._crew.say(f"{self._name}: {side} is ready")
+            self.note(f"{side} is ready")
 
-    def run_reference(self, worker: Worker) -> None:
-        recipe = self.result.recipe
-        if recipe.check and not self.result.reference_losses and self.result.failure is None:
-            arguments = {"recipe": asdict(recipe), "path": self._path}
-            self.result.reference_losses = self._crew.call(worker, "fp32", f"{TASKS}:reference", **arguments)
-            self._crew.say(f"{self._name}: fp32 is ready")
+    @property
+    def _lacks_reference(self) -> bool:
+        return self.result.recipe.check and not self.result.reference_losses
 
-    def catch_up(self, reference_worker: Worker) -> None:
-        """Repeats what may have failed only because the GPU was crowded."""
-        try:
-            for side in SIDES:
-                if side not in self._sides and self.result.failure is None:
-                    self._warm_up(side, alone=True)
-            self.run_reference(reference_worker)
-        except Failed as failure:
-            self._fail(failure)
+    def run_reference(self) -> None:
+        if self._lacks_reference and self.result.failure is None:
+            worker, how = (
+                self._shared.reference_worker,
+                {"recipe": asdict(self.result.recipe), "path": self._path},
+            )
+            self.result.reference_losses = self.runner.call(worker, "fp32", f"{TASKS}:reference", **how)
+            self.note("fp32 is ready")
 
-    def measure(self) -> None:
-        """A failure keeps the figures that came before it."""
-        sides = self._sides
-        self.result.stock, self.result.fused = sides[STOCK], sides[FUSED]
-        try:
-            for side, rounds in self._rounds_ms(ROUNDS_WITHOUT_GRAPHS).items():
-                sides[side].rounds_without_graphs_ms = rounds
-            for side, peak_bytes in _on_both(lambda side: self._call(side, "capture")).items():
-                sides[side].peak_bytes = peak_bytes
-            for side, rounds in self._rounds_ms(ROUNDS).items():
-                sides[side].rounds_ms = rounds
-            if self.result.reference_losses:
-                for side, errors in _on_both(
-                    lambda side: self._call(side, "errors", path=self._path)
-                ).items():
-                    sides[side].errors = errors
-        except Failed as failure:
-            self._fail(failure)
-            return
-        try:
-            for side, kernels in _on_both(lambda side: self._call(side, "kernel_ms")).items():
-                sides[side].kernels_ms = kernels
-        except Failed as failure:  # some hosts allow no profiler
-            self._crew.say(f"{self._name} has no profile: {failure}")
+    def measure(self) -> bool:
+        def step_ms(side: str) -> Any:
+            return self._task(side, "step_ms")
 
-    def _rounds_ms(self, count: int) -> dict[str, list[float]]:
-        rounds: dict[str, list[float]] = {side: [] for side in SIDES}
-        for side in turns(count):
-            if (ms := self._call(side, "step_ms")) is not None:
-                rounds[side].append(ms)
-        return rounds
+        result = self.result
+        result.stock, result.fused = self._sides[STOCK], self._sides[FUSED]
+        result.store("rounds_without_graphs_ms", in_turns(step_ms, ROUNDS_WITHOUT_GRAPHS))
+        result.store("peak_bytes", self._on_both("capture"))
+        result.store("rounds_ms", in_turns(step_ms))
+        if result.reference_losses:
+            result.store("errors", self._on_both("errors", path=self._path))
+        return True
 
-    def _fail(self, failure: Failed) -> None:
-        if self.result.failure is None:
-            self.result.failure = str(failure)
-            self._crew.say(f"{self._name} failed in {failure}")
+    def profile(self) -> None:
+        self.result.store("kernels_ms", self._on_both("kernel_ms"))
 
-    def stop(self) -> None:
-        _on_both(lambda side: self._workers[side].stop())
+    def close(self) -> None:
+        _at_once(lambda side: self._workers[side].stop())
 
 
 def run(
     recipes: Sequence[Recipe], say: Callable[[str], None], budget: float | None = None
 ) -> Iterator[ModelResult]:
     """Yields each model's result, or its failure, as soon as it is known. `say` gets the progress."""
-    with open_crew(any(recipe.device == "cuda" for recipe in recipes), budget, say) as crew:
-        cores, processes = usable_cores(), len(SIDES) * len(recipes)
-        threads = clamp(cdiv(COMPILE_THREADS_PER_CORE * cores, processes), 1, cdiv(cores, len(SIDES)))
-        models = [_Model(recipe, crew, number, threads) for number, recipe in enumerate(recipes)]
-        room, reference_worker = threading.Semaphore(STEPS_AT_ONCE), crew.worker()
-
-        def run_references(worker: Worker) -> None:
-            """One process serves all models, on a GPU that is idle while they compile."""
-            with room:
-                for model in models:
-                    with suppress(Failed):
-                        model.run_reference(worker)
-                worker.stop()
-
-        references = in_background(run_references, reference_worker)
-        map_in_parallel(lambda model: model.prepare(room), models)
-        references.result()
-        for model in models:
-            model.catch_up(reference_worker)
-        reference_worker.stop()
-        crew.say("measuring")
-        crew.start_measuring()
-        for model in models:
-            if model.is_ready:
-                model.measure()
-            yield model.result
-            model.stop()
-        crew.say("done")
+    with open_runner(any(recipe.device == "cuda" for recipe in recipes), say, budget) as runner:
+        shared = _Shared(runner, len(recipes))
+        models = [_Model(runner, recipe, number, shared) for number, recipe in enumerate(recipes)]
+        shared.references = in_background(shared.run_references, models)
+        yield from runner.run(models)

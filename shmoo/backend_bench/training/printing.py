@@ -2,18 +2,22 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from math import isnan
+from textwrap import indent
 
-from shmoo.backend_bench.printing import figure, geomean, kernel_lines
+from shmoo.backend_bench.printing import Output, figure, kernel_lines
+from shmoo.backend_bench.results import geomean
 from shmoo.backend_bench.sides import INDUCTOR, LIBRARIES, OURS
-from shmoo.backend_bench.training.results import ModelResult
+from shmoo.backend_bench.training.results import ModelResult, summary
 from shmoo.results.comparison import ratio
+from shmoo.terminal import table_text
 
 SHARE_TITLES = {OURS: "our kernels", INDUCTOR: "Inductor's kernels", LIBRARIES: "libraries' kernels"}
 
 
-def _row(title: str, stock: str, fused: str, quotient: str) -> str:
-    return f"  {title:30}{stock:>10}{fused:>10}{quotient:>13}"
+def output(profile: bool) -> Output[ModelResult]:
+    return Output("models", summary, summary_text, partial(model_text, profile=profile))
 
 
 def model_text(result: ModelResult, profile: bool) -> str:
@@ -34,18 +38,18 @@ def model_text(result: ModelResult, profile: bool) -> str:
             (f"loss at step {len(reference)}", stock.losses[-1], fused.losses[-1], ".4f"),
             ("widest gap to fp32's loss", stock.loss_gap(reference), fused.loss_gap(reference), ".4f"),
         ]
+    cells = [
+        (title, figure(old, form), figure(new, form), figure(ratio(new, old), ".3f"))
+        for title, old, new, form in rows
+    ]
+    cells += [
+        (SHARE_TITLES[owner], figure(stock.shares.get(owner), ".1%"), f"{share:.1%}", "")
+        for owner, share in fused.shares.items()
+    ]
     lines = [
         f"\n{recipe.model}, batch {recipe.batch}, {recipe.dtype}, on {result.card}: "
         + (f"{result.speedup:.3f}× stock torch.compile" if result.speedup else "not timed in a CUDA graph"),
-        _row("", "stock", "fused", "fused/stock"),
-        *(
-            _row(title, figure(old, form), figure(new, form), figure(ratio(new, old), ".3f"))
-            for title, old, new, form in rows
-        ),
-        *(
-            _row(SHARE_TITLES[owner], figure(stock.shares.get(owner), ".1%"), f"{share:.1%}", "").rstrip()
-            for owner, share in fused.shares.items()
-        ),
+        indent(table_text(cells, ("", "stock", "fused", "fused/stock")), "  "),
     ]
     if reference:
         lines.append(f"  In fp32 the loss went from {reference[0]:.4f} to {reference[-1]:.4f}.")
@@ -54,19 +58,18 @@ def model_text(result: ModelResult, profile: bool) -> str:
         + (f" ({d['reason']})" if d["reason"] else "")
         for d in result.decisions
     )
-    lines += [f"  {count:3} {kind}" for kind, count in kinds.most_common()]
+    lines += [f"  {count} {kind}" for kind, count in kinds.most_common()]
     if profile:
-        lines += kernel_lines("stock", stock.kernels_ms, "ms") + kernel_lines("fused", fused.kernels_ms, "ms")
+        lines += kernel_lines(stock.kernels_ms, fused.kernels_ms, "ms")
     return "\n".join(lines + [failure] * bool(result.failure))
 
 
 def summary_text(results: Sequence[ModelResult]) -> str:
-    width = max(len(result.recipe.model) for result in results)
-    lines = [f"{'':{width}}{'speed-up':>10}{'no graphs':>10}{'memory':>10}{'compile':>10}{'error':>10}"]
+    rows = []
     for r in results:
         figures = (r.speedup, r.speedup_without_graphs, r.memory_ratio, r.compile_ratio, _error_ratio(r))
-        cells = "".join(f"{figure(value, '.3f'):>10}" for value in figures)
-        lines.append(f"{r.recipe.model:{width}}{cells}{'  failed' if r.failure else ''}")
+        rows.append([r.recipe.model, *(figure(each, ".3f") for each in figures), "failed" * r.is_our_fault])
+    lines = [table_text(rows, ("", "speed-up", "no graphs", "memory", "compile", "error"))]
     for speedups, how in (
         ([r.speedup for r in results if r.speedup], "with"),
         ([r.speedup_without_graphs for r in results if r.speedup_without_graphs], "without"),

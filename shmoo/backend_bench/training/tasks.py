@@ -1,7 +1,6 @@
 """What runs in the workers. Each side keeps one trainer from one task to the next."""
 
 import gc
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -54,12 +53,12 @@ class _Side:
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """Collects the decisions and the time, without that spent waiting for other workers."""
-        start = time.monotonic() - self.lock.waited_seconds
+        start = self.lock.clock()
         with fuser.report() as report, torch_internals.compiling_backward_at_once():
             try:
                 yield
             finally:
-                self.compile_seconds += time.monotonic() - self.lock.waited_seconds - start
+                self.compile_seconds += self.lock.clock() - start
                 self.decisions += compiling.described(report)
 
 

@@ -12,11 +12,11 @@ from shmoo.backend_bench.sides import FUSED
 RANDOM_RATES = ("drop", "jitter")
 
 
-def compiled(module: torch.nn.Module, side: str, force: bool) -> Callable[..., Any]:
+def compiled(model: Callable[..., Any], side: str, force: bool, **how: Any) -> Callable[..., Any]:
     """As a user of that side would compile it."""
     if side == FUSED:
-        return torch.compile(module, backend=fuser.backend, options={"schedulers.force": force})
-    return torch.compile(module)
+        how |= {"backend": fuser.backend, "options": {"schedulers.force": force}}
+    return torch.compile(model, **how)
 
 
 def stop_dropout(model: torch.nn.Module) -> None:

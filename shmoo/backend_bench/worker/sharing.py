@@ -19,7 +19,11 @@ class GpuLock:
 
     def __init__(self, path: str) -> None:
         self._file = open(path, "a")  # noqa: SIM115 - it lasts as long as the process
-        self._depth, self.waited_seconds = 0, 0.0
+        self._depth, self._waited_seconds = 0, 0.0
+
+    def clock(self) -> float:
+        """In seconds. It stands still while this worker waits for another."""
+        return time.monotonic() - self._waited_seconds
 
     def __enter__(self) -> None:
         if not self._depth:  # else Inductor is timing a kernel within a step that is being measured
@@ -31,7 +35,7 @@ class GpuLock:
             torch.cuda.synchronize()  # an earlier kernel that hangs must not hold up the other workers
         start = time.monotonic()
         fcntl.flock(self._file, fcntl.LOCK_EX)
-        self.waited_seconds += time.monotonic() - start
+        self._waited_seconds += time.monotonic() - start
         faulthandler.dump_traceback_later(LONGEST_HOLD_SECONDS, exit=True, file=STANDARD_ERROR)
 
     def __exit__(self, *exception: object) -> None:

@@ -5,14 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from importlib.util import find_spec
-from math import inf
 from typing import Any
 
-from shmoo.backend_bench.crew import Crew, Failed, open_crew
-from shmoo.backend_bench.runner import run_entries
+from shmoo.backend_bench.runner import Failed, Runner, Unfinished, open_runner
 from shmoo.backend_bench.zoo import drawing
 from shmoo.backend_bench.zoo.drawing import LIBRARIES, Draw
-from shmoo.backend_bench.zoo.entry import Method, Trial
+from shmoo.backend_bench.zoo.entry import Method, SliceEntry
 from shmoo.backend_bench.zoo.results import SliceResult
 from shmoo.pool.cores import compile_process_count, usable_cores
 from shmoo.pool.parallel import map_in_parallel
@@ -55,11 +53,11 @@ def _missing(library: str) -> str:
 
 
 class Zoo:
-    def __init__(self, crew: Crew, method: Method, workers: int) -> None:
-        self._crew, self._method = crew, method
+    def __init__(self, runner: Runner, method: Method, workers: int) -> None:
+        self._runner, self._method = runner, method
         # With no GPU the interpreter is on by default, and in it no kernel compiles.
         variables = OFFLINE | ({"TRITON_INTERPRET": None} if method.card else {})
-        self._workers = [crew.worker(1, **variables) for _ in range(workers)]
+        self._workers = [runner.worker(1, **variables) for _ in range(workers)]
 
     def draws(self, selection: Selection) -> list[Draw]:
         names = self._families(selection)
@@ -77,14 +75,14 @@ class Zoo:
                 library for library in libraries if any(n.startswith(f"{library}/") for n in selection.only)
             ]
         for library in [library for library in libraries if not find_spec(library)]:
-            self._crew.say(f"Left out, since {_missing(library)}")
+            self._runner.say(f"Left out, since {_missing(library)}")
             libraries.remove(library)
         if not libraries:
             raise ValueError("there is no library to take these models from")
         count = len(self._workers)
 
         def listed(number: int) -> list[str]:
-            call, worker = self._crew.call, self._workers[number]
+            call, worker = self._runner.call, self._workers[number]
             return [
                 name
                 for library in libraries[number::count]
@@ -95,12 +93,13 @@ class Zoo:
 
         try:
             return [name for names in map_in_parallel(listed, range(count)) for name in names]
-        except Failed as failure:
+        except (Failed, Unfinished) as failure:
             raise ValueError(str(failure).splitlines()[0]) from None
 
     def run(self, draws: Sequence[Draw]) -> Iterator[SliceResult]:
         """Yields each result as soon as it is known."""
-        return run_entries(draws, self._workers, lambda *rest: Trial(self._method, self._crew, *rest).run())
+        entries = [SliceEntry(self._runner, self._method, draw) for draw in draws]
+        return self._runner.run(entries, self._workers)
 
 
 def _meant(given: str, names: Sequence[str]) -> list[str]:
@@ -124,10 +123,7 @@ def open_zoo(
     """`timeout` bounds each step of a slice. Leaving the block ends every worker."""
     if workers is not None and workers < 1:
         raise ValueError(f"there must be at least 1 worker, not {workers}")
-    if not 0 < timeout < inf:
-        raise ValueError(f"timeout must be a positive number, not {timeout}")
     on_gpu = not (method.card or method.only_cut) and method.device == "cuda"
     cores = compile_process_count(0, usable_cores())
-    with open_crew(on_gpu, DEFAULT_BUDGET_SECONDS if budget is None else budget, say) as crew:
-        crew.start_measuring(timeout)
-        yield Zoo(crew, method, workers or (min(cores, MOST_WORKERS_ON_A_GPU) if on_gpu else cores))
+    with open_runner(on_gpu, say, DEFAULT_BUDGET_SECONDS if budget is None else budget, timeout) as runner:
+        yield Zoo(runner, method, workers or (min(cores, MOST_WORKERS_ON_A_GPU) if on_gpu else cores))

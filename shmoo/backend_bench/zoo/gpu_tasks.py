@@ -4,7 +4,6 @@ import gc
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -16,7 +15,7 @@ import torch
 from heuristics.arithmetic import clamp
 from schedulers import fuser, torch_internals
 from schedulers.torch_internals.varying_sizes import forget_varying_sizes
-from shmoo.backend_bench.sides import FUSED, SIDES, turns
+from shmoo.backend_bench.sides import FUSED, SIDES, in_turns
 from shmoo.backend_bench.worker import compiling, sharing, timing
 from shmoo.backend_bench.zoo import stepping
 from shmoo.backend_bench.zoo.slice_module import BuiltSlice
@@ -88,13 +87,11 @@ def build(side: str) -> dict[str, Any]:
     forward = compiling.compiled(sides.built.module, side, sides.force)
     steps = [Step(sides.built, forward, size) for size in range(len(sides.built.inputs))]
     with fuser.report() as report, torch_internals.compiling_backward_at_once():
-        start = time.monotonic() - sides.lock.waited_seconds
+        start = sides.lock.clock()
         steps[0]()
-        seconds = time.monotonic() - sides.lock.waited_seconds - start
-        for step in [
-            *steps[1:],
-            steps[0],
-        ]:  # a module that caches something compiles again in its second call
+        seconds = sides.lock.clock() - start
+        # A module that caches something compiles again in its second call.
+        for step in [*steps[1:], steps[0]]:
             step()
     sharing.release(sides.device)
     sides.steps[side] = steps
@@ -109,9 +106,8 @@ def check() -> dict[str, Any]:
         exact = sides.made(exact=True)
         for size, suffix in zip(range(len(exact.inputs)), ("", " at the second size"), strict=False):
             try:
-                with torch.backends.cudnn.flags(
-                    enabled=True, allow_tf32=False
-                ):  # TF32 is no better than fp16
+                # TF32 is no better than fp16.
+                with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
                     expected = Step(exact, exact.module, size).from_the_start()
             except torch.OutOfMemoryError:
                 raise
@@ -148,9 +144,7 @@ def rounds_us() -> dict[str, list[float]]:
         slowest = max(timing.mean_ms(step, 1) for step in timed.values())
         count = clamp(int(TURN_MS / slowest), FEWEST_STEPS, MOST_STEPS)
         for _ in range(MOST_TRIES):
-            rounds: dict[str, list[float]] = {side: [] for side in SIDES}
-            for side in turns():
-                rounds[side].append(1000 * timing.mean_ms(timed[side], count))
+            rounds = in_turns(lambda side: 1000 * timing.mean_ms(timed[side], count))
             if all(median(times) < UNSTEADY * min(times) for times in rounds.values()):
                 break
     timed.clear()

@@ -1,22 +1,17 @@
 """The zoo's results, as text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rich.console import Console
-from rich.table import Column, Table
-
-from shmoo.backend_bench.printing import figure
+from shmoo.backend_bench.printing import Output, figure
 from shmoo.backend_bench.zoo import results
 from shmoo.backend_bench.zoo.drawing import TRANSFORMERS, Draw
 from shmoo.backend_bench.zoo.results import SliceResult
 from shmoo.results.comparison import ratio
-from shmoo.terminal import harmless
+from shmoo.terminal import table_text
 
 CAUSE_CHARACTERS = 240
 KIB = 1024
-# A file or a pipe has no width, and a row is easier to search if it is one line.
-UNWRAPPED_COLUMNS = 400
 
 
 def settings_text(draw: Draw) -> str:
@@ -41,9 +36,7 @@ def slice_text(result: SliceResult) -> str:
         sizes = " and ".join("×".join(map(str, size)) for size in result.sizes)
         parts += [f"{result.model} from {next(iter(result.blocks))}, {sizes}, {settings_text(result.draw)}"]
     if result.decisions:
-        parts += [
-            f"{sum(decision['taken'] for decision in result.decisions)} of {len(result.decisions)} taken"
-        ]
+        parts += [f"{result.taken} taken"]
     if result.speedup:
         parts += [f"{result.speedup:.2f}× stock"]
     if result.status == results.INACCURATE:
@@ -52,66 +45,62 @@ def slice_text(result: SliceResult) -> str:
     return "; ".join(filter(None, parts))
 
 
-def _print_table(out: Console, title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Nothing if there are no rows."""
-    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*map(harmless, row))
-    if table.row_count:
-        out.print(f"\n{title} ({table.row_count})", style="bold")
-        with out.capture() as captured:
-            out.print(table)
-        out.file.write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
+def output(count: int) -> Output[SliceResult]:
+    """For a run of `count` slices."""
+    return Output(
+        "slices",
+        lambda found: results.summary(found) | {"unfinished": count - len(found)},
+        lambda found: "\n".join(_summary(found, count - len(found))),
+    )
 
 
-def print_summary(out: Console, found: Sequence[SliceResult], unfinished: int) -> None:
+def _table(
+    title: str, headings: Sequence[str], rows: Sequence[Sequence[str]], words: Sequence[int] = (0, 1, 2, 3)
+) -> Iterator[str]:
+    if rows:
+        yield f"\n{title} ({len(rows)})\n{table_text(rows, headings, words=words)}"
+
+
+def _summary(found: Sequence[SliceResult], unfinished: int) -> Iterator[str]:
     """What matters most comes last, where a terminal leaves it in view."""
-    if not out.is_terminal:
-        out.width = UNWRAPPED_COLUMNS
     found = sorted(found, key=lambda result: result.name)
     for status in (results.NOT_SLICED, results.STOCK_FAILS, results.BOTH_FAIL):
         rows = [(r.name, _cause(r.stock_failure or r.failure)) for r in found if r.status == status]
-        _print_table(out, status.capitalize(), ("slice", "cause"), rows)
-    _print_plans(out, found)
-    _print_comparisons(out, found)
+        yield from _table(status.capitalize(), ("slice", "cause"), rows)
+    yield from _plans(found)
+    yield from _comparisons(found)
     left = [
         (r.name, f"{d['layer']}: {d['op']}", _cause(d["reason"])) for r in found for d in r.left_for_errors
     ]
-    _print_table(out, "Left to Inductor because of an error", ("slice", "reduction", "reason"), left)
+    yield from _table("Left to Inductor because of an error", ("slice", "reduction", "reason"), left)
     inaccurate = [(r.name, _worst_text(r)) for r in found if r.status == results.INACCURATE]
-    _print_table(out, "Errors over twice stock's", ("slice", "where"), inaccurate)
+    yield from _table("Errors over twice stock's", ("slice", "where"), inaccurate)
     failed = [(r.name, _cause(r.failure)) for r in found if r.status == results.FAILED]
-    _print_table(out, "Failed, though stock can run it", ("slice", "cause"), failed)
-    out.print("", *map(harmless, _totals(found, unfinished)), sep="\n", soft_wrap=True)
+    yield from _table("Failed, though stock can run it", ("slice", "cause"), failed)
+    yield from ("", *_totals(found, unfinished))
 
 
-def _print_plans(out: Console, found: Sequence[SliceResult]) -> None:
+def _plans(found: Sequence[SliceResult]) -> Iterator[str]:
     plans = [(result.name, plan) for result in found for plan in result.plans]
     spills = [
         (name, str(plan), *(str(plan.most(what)) for what in ("spill_bytes", "registers", "shared_bytes")))
         for name, plan in sorted(plans, key=lambda each: -each[1].most("spill_bytes"))
         if plan.most("spill_bytes")
     ]
-    _print_table(out, "Spills", ("slice", "plan", "spilled bytes", "registers", "shared bytes"), spills)
+    yield from _table(
+        "Spills", ("slice", "plan", "spilled bytes", "registers", "shared bytes"), spills, (0, 1)
+    )
     fall_backs = [
         (name, str(plan), "a simpler one" if plan.fits else "none", _cause(plan.refusals[0]))
         for name, plan in plans
         if plan.refusals
     ]
-    _print_table(out, "Fall-backs", ("slice", "plan", "schedule", "why the pick does not fit"), fall_backs)
+    yield from _table("Fall-backs", ("slice", "plan", "schedule", "why the pick does not fit"), fall_backs)
 
 
-def _print_comparisons(out: Console, found: Sequence[SliceResult]) -> None:
-    headings = (
-        "slice",
-        "stock, µs",
-        "fused, µs",
-        "speed-up",
-        "outside products",
-        "memory",
-        "compile",
-        "error",
-    )
+def _comparisons(found: Sequence[SliceResult]) -> Iterator[str]:
+    headings: tuple[str, ...] = ("slice", "stock, µs", "fused, µs", "speed-up", "outside products")
+    headings += ("memory", "compile", "error")
     rows = [
         (
             result.name,
@@ -121,7 +110,9 @@ def _print_comparisons(out: Console, found: Sequence[SliceResult]) -> None:
         for result in sorted(found, key=lambda result: -(result.speedup or 0))
         if result.compile_ratio
     ]
-    _print_table(out, "Against stock torch.compile; the last three are fused over stock", headings, rows)
+    yield from _table(
+        "Against stock torch.compile; the last three are fused over stock", headings, rows, (0,)
+    )
 
 
 def _totals(found: Sequence[SliceResult], unfinished: int) -> Iterable[str]:

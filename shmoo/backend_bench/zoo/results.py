@@ -2,15 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields
-from statistics import median
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from shmoo.backend_bench.printing import geomean
+from shmoo.backend_bench.results import Result, geomean, typical
 from shmoo.backend_bench.sides import outside_products
 from shmoo.backend_bench.zoo import accuracy
 from shmoo.backend_bench.zoo.drawing import Draw
-from shmoo.results.comparison import ratio
 
 OK, FAILED, INACCURATE, BOTH_FAIL, STOCK_FAILS, NOT_SLICED = STATUSES = (
     *("ok", "failed", "inaccurate"),
@@ -33,7 +31,7 @@ class Side:
 
     @property
     def time_us(self) -> float | None:
-        return median(self.rounds_us) if self.rounds_us else None
+        return typical(self.rounds_us)
 
     @property
     def outside_us(self) -> float | None:
@@ -60,11 +58,13 @@ class Fitted:
 
 
 @dataclass
-class SliceResult:
+class SliceResult(Result):
+    """Its `failure` is ours, or says why there is no slice."""
+
+    DERIVED, DERIVED_OF_SIDE = ("name", *RATIOS), ("time_us", "outside_us")
+
     draw: Draw
     status: str = OK
-    failure: str | None = None
-    """Ours, or why there is no slice. The first line is the cause."""
     stock_failure: str | None = None
     model: str | None = None
     blocks: dict[str, str] = field(default_factory=dict)
@@ -73,9 +73,7 @@ class SliceResult:
     """The batch, and a language model's length. With dynamic shapes there is a second size."""
     weights: int = 0
     notes: list[str] = field(default_factory=list)
-    card: str | None = None
     seconds: float = 0.0
-    decisions: list[dict[str, Any]] = field(default_factory=list)
     plans: list[Fitted] = field(default_factory=list)
     stock: Side = field(default_factory=Side)
     fused: Side = field(default_factory=Side)
@@ -94,19 +92,11 @@ class SliceResult:
 
     @property
     def speedup(self) -> float | None:
-        return ratio(self.stock.time_us, self.fused.time_us)
+        return self.stock_over_fused("time_us")
 
     @property
     def outside_speedup(self) -> float | None:
-        return ratio(self.stock.outside_us, self.fused.outside_us)
-
-    @property
-    def memory_ratio(self) -> float | None:
-        return ratio(self.fused.peak_bytes, self.stock.peak_bytes)
-
-    @property
-    def compile_ratio(self) -> float | None:
-        return ratio(self.fused.compile_seconds, self.stock.compile_seconds)
+        return self.stock_over_fused("outside_us")
 
     @property
     def worst(self) -> accuracy.Worst | None:
@@ -117,11 +107,7 @@ class SliceResult:
         return self.worst and self.worst.ratio
 
     def to_dict(self) -> dict[str, Any]:
-        record: dict[str, Any] = {"name": self.name} | {name: getattr(self, name) for name in RATIOS}
-        record |= {"worst": self.worst and self.worst._asdict()} | asdict(self)
-        for name, side in (("stock", self.stock), ("fused", self.fused)):
-            record[name] |= {"time_us": side.time_us, "outside_us": side.outside_us}
-        return record
+        return super().to_dict() | {"worst": self.worst and self.worst._asdict()}
 
     @staticmethod
     def from_dict(record: Any) -> "SliceResult":

@@ -5,7 +5,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from shmoo.backend_bench import crew
+from shmoo.backend_bench import runner
 from shmoo.backend_bench.regions import benchmark
 from shmoo.backend_bench.regions.choosing import case_names
 from shmoo.backend_bench.regions.definitions import CASES
@@ -15,8 +15,8 @@ from shmoo.cli import app
 def test_a_crash_or_a_hang_loses_only_its_own_case(monkeypatch):
     monkeypatch.setattr(benchmark, "TASKS", "tests.shmoo.backend_bench.regions.fake_tasks")
     monkeypatch.setattr(benchmark, "usable_cores", lambda: 1)
-    monkeypatch.setattr(crew, "discover_devices", lambda _: ["0"])
-    monkeypatch.setattr(crew, "MEASURING_SECONDS", 1.5)
+    monkeypatch.setattr(runner, "discover_devices", lambda _: ["0"])
+    monkeypatch.setattr(runner, "MEASURING_SECONDS", 1.5)
     arguments = "bench --suite regions:bias_gelu,adaln --json --profile --force"
     result = CliRunner().invoke(app, arguments.split())
     assert result.exit_code == 1
@@ -35,7 +35,7 @@ def test_a_crash_or_a_hang_loses_only_its_own_case(monkeypatch):
         "mean of 2 of 4 cases: 2.000×",
         "Worst time: 0.500× in adaln/dit_b_512",
     ):
-        assert line in result.stderr
+        assert " ".join(line.split()) in " ".join(result.stderr.split())
 
 
 def test_regions_and_cases_are_chosen_by_name():

@@ -5,7 +5,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from shmoo.backend_bench import crew, sides
+from shmoo.backend_bench import runner, sides
 from shmoo.backend_bench.training import benchmark
 from shmoo.backend_bench.training.recipe import Recipe, recipes
 from shmoo.cli import app
@@ -14,7 +14,7 @@ from shmoo.cli import app
 @pytest.fixture
 def log(tmp_path, monkeypatch):
     monkeypatch.setattr(benchmark, "TASKS", "tests.shmoo.backend_bench.training.fake_tasks")
-    monkeypatch.setattr(crew, "discover_devices", lambda _: ["0"])
+    monkeypatch.setattr(runner, "discover_devices", lambda _: ["0"])
     monkeypatch.setenv("TRAINING_LOG", str(tmp_path / "log"))
     return tmp_path / "log"
 
@@ -45,7 +45,7 @@ def test_models_are_timed_in_turns_once_all_are_ready_and_a_crash_loses_only_its
         "1.414× stock torch.compile without CUDA graphs, and 1.000× at worst",
         "4.000     2.000     1.020     1.250     1.500",
     ):
-        assert line in result.stderr
+        assert " ".join(line.split()) in " ".join(result.stderr.split())
 
     lines = log.read_text().splitlines()
     assert set(lines[1::2]) == {"end"}  # so no two overlapped
@@ -89,7 +89,7 @@ def test_a_kernel_is_known_by_its_name(kernel, owner):
 
 
 def test_a_compile_that_hangs_ends_within_the_budget(log, monkeypatch):
-    monkeypatch.setattr(crew, "COMPILING_SHARE", 0.002)
+    monkeypatch.setattr(runner, "COMPILING_SHARE", 0.002)
     (result,) = benchmark.run([Recipe("hanging", 2)], print, budget=1000)
     assert "no answer within" in result.failure or "budget ran out" in result.failure
     assert result.speedup is None

@@ -1,46 +1,17 @@
 """The parent's side: what becomes of failures, and how results are shown."""
 
-import threading
 from types import SimpleNamespace
 
 import pytest
 
 from heuristics import Device
-from shmoo.backend_bench.crew import NO_TIME, Failed, open_crew
-from shmoo.backend_bench.runner import Crowded, run_entries
+from shmoo.backend_bench.runner import Failed, open_runner
 from shmoo.backend_bench.sides import outside_products
 from shmoo.backend_bench.zoo import printing, results
 from shmoo.backend_bench.zoo.drawing import draw
-from shmoo.backend_bench.zoo.entry import Method, Trial
-from shmoo.terminal import console
+from shmoo.backend_bench.zoo.entry import Method, SliceEntry
 
 IDLE = SimpleNamespace(stop=lambda: None)
-
-
-def test_an_entry_that_fails_loses_no_other():
-    def work(name, worker, alone):
-        try:
-            return name, crew.call(worker, name, "tests.shmoo.backend_bench.zoo.fake_tasks:act", name=name)
-        except Failed as failure:
-            return name, failure.status
-
-    with open_crew(False, None, print) as crew:
-        crew.start_measuring(longest=2)
-        found = dict(run_entries(["a", "raise", "b", "abort", "hang", "c"], [crew.worker()], work))
-    assert [found[name] for name in ("raise", "abort", "hang")] == ["error", "crashed", "timeout"]
-    assert found["a"] == found["b"] != found["c"] > 0
-
-
-def test_a_crowded_entry_runs_alone_at_the_end_and_one_with_no_time_has_no_result():
-    def work(name, worker, alone):
-        if name == "large" and not alone:
-            raise Crowded
-        if name == "late":
-            raise Failed("the budget ran out", NO_TIME)
-        return name, alone
-
-    *others, last = run_entries(["large", "a", "late", "b"], [IDLE, IDLE], work)
-    assert (sorted(others), last) == ([("a", False), ("b", False)], ("large", True))
 
 
 def both(stock, fused):
@@ -73,15 +44,17 @@ ANSWERS = {
 PLANNED, MEASURED = Method(Device.named("h100")), Method()
 
 
-def tried(method, failing=(), status="error", alone=True, **answers):
+def tried(method, failing=(), status="error", **answers):
     def call(worker, what, function, side="", **arguments):
         task = function.partition(":")[2]
         if f"{task} {side}".strip() in failing:
             raise Failed(f"{what}: planted\ntraceback", status)
         return (ANSWERS | answers).get(task)
 
-    crew = SimpleNamespace(call=call, turn=threading.Lock(), gpu_lock="")
-    return Trial(method, crew, draw("timm/net", 0, {}), IDLE, alone).run()
+    with open_runner(False, print, timeout=1) as runner:
+        runner.call = call
+        entries = [SliceEntry(runner, method, draw("timm/net", 0, {})) for _ in range(2)]
+        return list(runner.run(entries, [IDLE, IDLE])).pop()
 
 
 @pytest.mark.parametrize(
@@ -102,18 +75,15 @@ def tried(method, failing=(), status="error", alone=True, **answers):
         (MEASURED, ["kernels_us"], results.OK),
     ],
 )
-def test_a_failure_is_ours_only_if_stock_has_none(method, failing, status, capsys):
+def test_a_failure_is_ours_only_if_stock_has_none(method, failing, status):
     result = tried(method, failing)
     assert result.status == status
     assert ("planted" in printing.slice_text(result)) == bool(failing)
     assert results.SliceResult.from_dict(result.to_dict()) == result
-    printing.print_summary(console(), [result], unfinished=0)
-    assert f"1; {status}: 1." in capsys.readouterr().out
+    assert f"1; {status}: 1." in printing.output(1).summary_text([result])
 
 
-def test_a_lack_of_memory_fails_only_a_slice_that_runs_alone():
-    with pytest.raises(Crowded):
-        tried(MEASURED, ["build fused"], "out_of_memory", alone=False)
+def test_a_lack_of_memory_fails_a_slice_that_also_has_it_alone():
     assert tried(MEASURED, ["build fused"], "out_of_memory").status == results.FAILED
 
 
@@ -128,10 +98,9 @@ def test_an_error_over_twice_stocks_is_flagged(error):
     assert (result.status, result.worst.tensor, result.is_our_fault) == (results.INACCURATE, "y", True)
 
 
-def test_the_summary_names_fall_backs_spills_and_errors(capsys):
+def test_the_summary_names_fall_backs_spills_and_errors():
     result = tried(PLANNED)
-    printing.print_summary(console(), [result], unfinished=2)
-    text = capsys.readouterr().out
+    text = printing.output(3).summary_text([result])
     for expected in ("too much shared memory", "KeyError()", "1 (100.0%); spill: 1", "Not finished: 2"):
         assert expected in text
     assert "[red]net" in printing.slice_text(result)

@@ -11,4 +11,6 @@ def act(name):
         time.sleep(600)
     if name == "raise":
         raise RuntimeError("planted")
+    if name == "large":
+        raise MemoryError
     return os.getpid()
