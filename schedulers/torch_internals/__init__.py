@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import wraps
@@ -131,11 +132,14 @@ def stock_compiled(function: Callable[..., Any], inputs: Sequence[torch.Tensor])
     from torch.fx.experimental.proxy_tensor import make_fx
 
     plain = {"triton.cudagraphs": False, "pre_grad_custom_pass": None, "post_grad_custom_post_pass": None}
-    with torch.no_grad():
-        compiled: Any = compile_fx(
-            make_fx(function, tracing_mode="fake")(*inputs), inputs, config_patches=plain
-        )
-    return cast(Callable[..., Any], compiled)
+
+    def build() -> Any:
+        with torch.no_grad():
+            return compile_fx(make_fx(function, tracing_mode="fake")(*inputs), inputs, config_patches=plain)
+
+    # A running graph has set modes and a memory pool for its own thread, under which torch cannot compile.
+    with ThreadPoolExecutor(1) as elsewhere:
+        return cast(Callable[..., Any], elsewhere.submit(build).result())
 
 
 def inductor(mode: str | None, options: Mapping[str, Any] | None) -> Callable[..., Callable[..., Any]]:

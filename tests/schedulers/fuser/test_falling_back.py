@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from schedulers import fuser
 from schedulers.runtime.compiler import Unrunnable
 from schedulers.runtime.launch import Launcher
-from tests.schedulers.fuser.support import assert_all_taken, assert_same_step, checked, fast, randn
+from tests.schedulers.fuser.support import assert_all_taken, assert_same_step, checked, fast, randn, real
 
 
 def norm(x, weight):
@@ -34,7 +34,7 @@ def test_the_report_has_the_schedule_that_ran(monkeypatch):
 
 def test_inductor_runs_a_region_that_has_no_schedule(monkeypatch, caplog):
     refuse(monkeypatch, lambda program: True)
-    found = checked(norm, randn(5, 24), randn(24))
+    found = checked(norm, randn(5, 24), randn(24), **real())
     assert found
     assert all(not d.taken and d.reason.endswith("it needs too much") for d in found)
     assert "Inductor runs fused_layer_norm at 5×24" in caplog.text
@@ -62,7 +62,7 @@ def test_a_new_size_falls_back_in_the_middle_of_a_run(monkeypatch):
 )
 def test_a_batch_may_be_empty_or_of_one(function):
     with torch.fx.experimental._config.patch(backed_size_oblivious=True), fuser.report() as report:
-        compiled = torch.compile(function, **fast())
+        compiled = torch.compile(function, **real() if function is norm else fast())
 
         def with_any_rows(x, weight):
             torch._dynamo.maybe_mark_dynamic(x, 0)

@@ -77,7 +77,7 @@ def test_qwen3_follows_stocks_loss(lengths):
         batches = [torch.randint(config.vocab_size, (2, lengths[n % len(lengths)])) for n in range(5)]
 
     def losses(model, backend):
-        compiled, found = torch.compile(model, backend=backend), []
+        compiled, found = torch.compile(model, backend=backend) if backend else model, []
         optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
         for step in range(50):
             tokens = batches[step % len(batches)]
@@ -91,13 +91,14 @@ def test_qwen3_follows_stocks_loss(lengths):
 
     if "schedulers" not in torch.compiler.list_backends():  # a bare checkout is not installed
         torch._dynamo.register_backend(fuser.backend, name="schedulers")
-    stock = losses(copy.deepcopy(model), "inductor")
+    eager, stock = losses(copy.deepcopy(model), None), losses(copy.deepcopy(model), "inductor")
     torch.compiler.reset()
     with fuser.report() as report:
         ours = losses(model, "schedulers")
     taken = [decision for decision in report.decisions if decision.taken]
-    gap = (ours - stock).abs().max()
+    gap, usual = (ours - stock).abs().max(), (eager - stock).abs().max()
     print(f"our loss goes from {ours[0]:.4f} to {ours[-1]:.4f}, at most {gap:.4f} from stock's")
+    print(f"eager's is at most {usual:.4f} from stock's")
     assert any("q_norm" in decision.layer for decision in taken)
     assert ours[-1] < ours[0] - 1
-    assert gap < 0.02
+    assert gap <= 2 * usual  # roundings alone take two runs apart
