@@ -15,6 +15,7 @@ from heuristics.model.geometry import Geometry
 from shmoo.results.cards import device_of
 from shmoo.results.comparison import MB
 from shmoo.results.recorded import Recorded, Times, recorded
+from shmoo.terminal import table_text
 
 WAVE_BYTES = 40 * MB
 SIZES = ((1 * MB, "0-1 MB"), (4 * MB, "1-4 MB"), (24 * MB, "4-24 MB"), (float("inf"), "over 24 MB"))
@@ -59,10 +60,11 @@ def show(db: str) -> None:
         found = defaultdict(list)
         for name, ratio in (entry for one in problems for entry in ratios(one)):
             found[name].append(ratio)
-        print(environment)
-        for name, each in sorted(found.items()):
-            mean = statistics.geometric_mean(each)
-            print(f"{name}: {mean:.2f} ({min(each):.2f}-{max(each):.2f}), n = {len(each)}")
+        rows = [
+            (name, *(f"{of(each):.2f}" for of in (statistics.geometric_mean, min, max)), str(len(each)))
+            for name, each in sorted(found.items())
+        ]
+        print(environment, table_text(rows, ("", "geometric mean", "least", "most", "n")), sep="\n")
 
 
 if __name__ == "__main__":

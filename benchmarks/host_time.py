@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from schedulers import functional
+from shmoo.terminal import table_text
 
 # Few enough that the launch queue never fills, which would make the host wait for the GPU.
 CALLS = 200
@@ -48,11 +49,13 @@ def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    rows = []
     for gradients in (False, True):
         torchs = calls(torch.nn.functional, torch, gradients)
         for name, call in calls(functional, functional, gradients).items():
             mode = "with autograd" if gradients else "no gradients"
-            print(f"{name}, {mode}: {host_us(call):.1f} us; torch {host_us(torchs[name]):.1f} us")
+            rows.append((name, mode, f"{host_us(call):.1f}", f"{host_us(torchs[name]):.1f}"))
+    print(table_text(rows, ("", "", "ours, µs", "torch, µs"), words=(0, 1)))
 
 
 if __name__ == "__main__":

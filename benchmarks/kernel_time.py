@@ -21,6 +21,9 @@ ROUNDS, REPLAYS = 5, 5
 BANDS_MB = (0, 20, 110, math.inf)
 # Calls rotate over this much input, so that none finds its own in the L2.
 ROTATED_BYTES, MOST_SETS = 200 << 20, 32
+FIGURES = ("µs there", "µs here", "speed-up")
+HEADINGS = ("size", "MB", *(f"{way}\n{figure}" for way in ("forward", "backward") for figure in FIGURES))
+WIDTHS = (50, *[8] * 7)
 
 
 def op_call(size, dtype):
@@ -110,15 +113,19 @@ def ask(sides, request):
 
 def compare(sides, suite):
     import shmoo
+    from shmoo.terminal import table_text
 
+    print(table_text([], HEADINGS, widths=WIDTHS))
     sizes, gains = {size.key: size for size in shmoo.shapes(suite=suite)}.values(), []
     for size in sorted(sizes, key=lambda size: size.rows * size.c):
         card, _ = ask(sides, vars(size) | {"shape": size.tensor_shape})
         rounds = [[ask([side], None)[0] for side in sides] for _ in range(ROUNDS)]
         ways, megabytes = np.median(rounds, 0).T, 2e-6 * size.rows * size.c
         gains.append((megabytes, [*ways[:, 0] / ways[:, 1], math.nan][:2]))
-        times = "".join(f"{there:11.2f}{here:9.2f}{there / here:7.3f}" for there, here in ways)
-        print(f"{size!s:50}{megabytes:8.1f}{times}", flush=True)
+        times = [
+            cell for there, here in ways for cell in (f"{there:.2f}", f"{here:.2f}", f"{there / here:.3f}")
+        ]
+        print(table_text([(str(size), f"{megabytes:.1f}", *times)], widths=WIDTHS), flush=True)
     print(f"{suite} on {card}: geometric means of the speed-up, forward and backward")
     for least, most in (*pairwise(BANDS_MB), (0, math.inf)):
         if band := [gain for megabytes, gain in gains if least <= megabytes < most]:
@@ -132,7 +139,6 @@ def main(other, *suites):
         subprocess.Popen(command, stdin=pipes, stdout=pipes, text=True, env=os.environ | {"PYTHONPATH": root})
         for root in (os.path.abspath(other), str(Path(__file__).parents[1]))
     ]
-    print("Size, MB; then forward and backward: µs there, µs here, and the speed-up")
     for suite in suites or ["sample"]:
         compare(sides, suite)
     for side in sides:

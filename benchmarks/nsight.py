@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 from shmoo.sizes.size import Size
+from shmoo.terminal import table_text
 from shmoo.workload import DIRECTIONS, Workload, workloads
 
 SIZES = [Size(16, 48, 14, 14), Size(16, 40, 56, 56), Size(16, 184, 56, 56), Size(64, 40, 112, 112)]
@@ -45,11 +46,13 @@ def main() -> None:
     command += ["--kernel-name=regex:batch_norm.*_kernel", f"--metrics={','.join(METRICS.values())}"]
     output = subprocess.check_output([*command, sys.executable, __file__, "--profiled"], text=True)
     _units, *kernels = csv.DictReader(line for line in output.splitlines() if line.startswith('"'))
+    rows = []
     for workload, kernel in zip(chosen, kernels, strict=True):
         figures = {name: float(kernel[metric].replace(",", "")) for name, metric in METRICS.items()}
         figures["us"] /= 1e3
         figures["DRAM read"] /= workload.problem().input_bytes  # in inputs
-        print(f"{workload}: " + ", ".join(f"{name} {value:.2f}" for name, value in figures.items()))
+        rows.append((str(workload), *(f"{value:.2f}" for value in figures.values())))
+    print(table_text(rows, ("", *METRICS)))
 
 
 if __name__ == "__main__":

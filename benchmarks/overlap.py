@@ -13,6 +13,7 @@ from triton.language.extra.cuda import globaltimer
 import schedulers
 from schedulers import functional
 from shmoo.measure.garbage import collector_paused
+from shmoo.terminal import table_text
 
 SHAPES = [(128, 512, 7, 7), (128, 256, 28, 28), (128, 256, 56, 56)]
 FREE_SMS = (0, 16, 32)
@@ -62,6 +63,7 @@ def time_us(graph, collective_us):
 def main():
     torch.cuda.set_stream(torch.cuda.Stream())
     print(f"{torch.cuda.get_device_name()}: µs alone, and beside a collective of {WORK_US} µs")
+    rows = []
     for shape in SHAPES:
         schedulers.leave_sms_free(0)
         graph, _tensors = backward_graph(shape, 4)
@@ -70,7 +72,8 @@ def main():
             schedulers.leave_sms_free(count)
             graph, _tensors = backward_graph(shape, calls)
             alone, beside = time_us(graph, 0), time_us(graph, WORK_US)
-            print(f"{shape!s:22} {calls:3} calls, {count:2} SMs free: {alone:7.0f} {beside:7.0f}")
+            rows.append((str(shape), str(calls), str(count), f"{alone:.0f}", f"{beside:.0f}"))
+    print(table_text(rows, ("shape", "calls", "SMs free", "alone", "beside")))
 
 
 if __name__ == "__main__":

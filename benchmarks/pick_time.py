@@ -16,6 +16,8 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
+from shmoo.terminal import table_text
+
 PACKAGES = ("heuristics", "schedulers", "shmoo")
 REPEATS = 9
 IMPORT = "import time; start = time.perf_counter(); import heuristics; print(time.perf_counter() - start)"
@@ -61,14 +63,14 @@ def median_us(copies: list[Copy], suite: str, key: str) -> list[float]:
 
 def main() -> None:
     copies = [Copy(Path(folder).resolve()) for folder in [Path(__file__).parents[1], *sys.argv[1:]]]
-    print(f"{'':15}", *(f"{copy.folder.name:>32}" for copy in copies))
-    print(f"{'import':15}", *(f"{copy.import_ms():29.0f} ms" for copy in copies))
+    rows = [("import", *(f"{copy.import_ms():.0f} ms" for copy in copies))]
     for suite, problems in copies[0].suites.items():
         shared = [key for key in problems if all(key in copy.suites.get(suite, ()) for copy in copies)]
         columns = zip(*(median_us(copies, suite, key) for key in shared), strict=True)
-        cells = [f"median {statistics.median(us):4.0f} us, slowest {max(us):4.0f} us" for us in columns]
+        cells = [f"median {statistics.median(us):.0f} us, slowest {max(us):.0f} us" for us in columns]
         if cells:
-            print(f"{suite:15}", *(f"{cell:>32}" for cell in cells))
+            rows.append((suite, *cells))
+    print(table_text(rows, ("", *(copy.folder.name for copy in copies))))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from heuristics import Device, schedule
 from heuristics.device import BUILT_IN
 from schedulers.codegen.program import Code
 from schedulers.runtime.compiler import compile_code, resource_use
+from shmoo.terminal import table_text
 from shmoo.workload import DIRECTIONS, Workload, workloads
 
 
@@ -48,8 +49,11 @@ def main() -> None:
             spilled.update(zip(new, pool.map(spill_bytes, new), strict=True))
             worst = {problem: max(map(spilled.__getitem__, kernels)) for problem, kernels in picks.items()}
             print(f"{device.name}: {sum(map(bool, worst.values()))} of {len(picks)} picks spill", flush=True)
-            for problem in filter(worst.__getitem__, worst):
-                print(f"  {worst[problem]:4} bytes  {problem.key}  {schedule(problem.problem(), device)}")
+            rows = [
+                (str(size), p.key, str(schedule(p.problem(), device))) for p, size in worst.items() if size
+            ]
+            if rows:
+                print(table_text(rows, ("bytes", "problem", "pick"), words=(1, 2)))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import numpy as np
 from heuristics import Device, predicted_us
 from shmoo.results.recorded import Recorded
 from shmoo.results.replay import outcome_of
+from shmoo.terminal import table_text
 from shmoo.workload import Workload
 
 LEFT_OUT_EVERY = 3
@@ -55,13 +56,15 @@ class Calibration:
         return self.fitted if change <= (REGRET_NOISE if truer else 1 / REGRET_NOISE) else self.start
 
     def __str__(self) -> str:
+        rows = [
+            (name, f"{mean:.3f}", f"{p95:.3f}", f"{error:.1%}")
+            for name, (mean, p95, error) in (("before", self.before), ("after", self.after))
+        ]
         lines = [
             f"{self.start.name}: fitted on {self.fitted_problems} problems, "
             f"and scored on {self.scored_problems} of other widths.",
-            f"{'':8}{'regret':>8}{'95th percentile':>17}{'error of the model':>20}",
+            table_text(rows, ("", "regret", "95th percentile", "error of the model")),
         ]
-        for name, (mean, p95, error) in (("before", self.before), ("after", self.after)):
-            lines.append(f"{name:8}{mean:8.3f}{p95:17.3f}{error:20.1%}")
         if self.missing_problems:
             lines.append(f"{self.missing_problems} more have a pick that was never timed, and no score.")
         if self.device is not self.fitted:

@@ -3,12 +3,9 @@
 import json
 from collections.abc import Iterable, Sequence
 
-from rich.table import Table
-
 from shmoo.results.comparison import SIZE_CLASSES, Comparison, ProblemResult, summary
 from shmoo.results.row import INTERPRETER, PEERS, abbreviation
-from shmoo.sizes.labels import printable
-from shmoo.terminal import console
+from shmoo.terminal import table_text
 from shmoo.tuning.outcome import SweepResult
 from shmoo.workload import DIRECTIONS
 
@@ -58,18 +55,8 @@ def _print_sizes(name: str, family: Comparison) -> None:
 
 def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], text: bool = False) -> None:
     """With `text`, the last column holds words."""
-    table = Table(box=None, header_style=None, pad_edge=False, collapse_padding=True)
-    for position, header in enumerate(headers):
-        words = position == 0 or (text and position == len(headers) - 1)
-        table.add_column(header, justify="left" if words else "right", no_wrap=not words, overflow="fold")
-    for row in rows:
-        table.add_row(*map(printable, row))
-    output = console()
-    if not output.is_terminal:
-        output.width = 1000  # a file or a pipe gets one line a row
-    with output.capture() as captured:
-        output.print(table)
-    print(f"\n{title}", *(line.rstrip() for line in captured.get().splitlines()), sep="\n")
+    words = (0, len(headers) - 1) if text else (0,)
+    print(f"\n{title}", table_text(rows, headers, words=words), sep="\n")
 
 
 def _size_row(result: ProblemResult, peers: Sequence[str]) -> list[str]:
