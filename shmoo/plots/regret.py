@@ -26,7 +26,7 @@ def regret_distribution(frame: pd.DataFrame) -> Figure:
 
 
 def _regrets(problems: list[Recorded]) -> list[float]:
-    return [p.result.regret for p in problems if p.contested and p.result and p.result.regret]
+    return [p.result.regret for p in problems if p.result and p.result.regret]
 
 
 def _map(panel: Panel) -> list[Artist]:

@@ -78,9 +78,7 @@ def _headlines(family: str, problems: list[Recorded]) -> list[dict[str, Any]]:
     for direction in DIRECTIONS:
         chosen = [problem for problem in problems if problem.workload.direction == direction]
         if results := results_of(chosen):
-            contested = summary(results_of(problem for problem in chosen if problem.contested))
-            regrets = {name: contested[name] for name in ("geomean_regret", "max_regret")}
-            lines.append({"family": family, "direction": direction, **summary(results), **regrets})
+            lines.append({"family": family, "direction": direction, **summary(results)})
     return lines
 
 

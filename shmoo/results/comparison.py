@@ -36,7 +36,7 @@ class ProblemResult:
     limit_us: float | None
     interleaved: bool
     unrivalled: bool
-    """A search timed only the pick, as when its budget ran out."""
+    """Only the pick was timed, as in a search that ran out of time, or a benchmark with no other schedule."""
 
     @property
     def regret(self) -> float | None:
@@ -208,8 +208,7 @@ def problem_result(rows: list[Row], named: dict[str, list[Size]]) -> ProblemResu
         peers_us={name: times[name] for name in PEERS if name in times},
         limit_us=times.get(LIMIT),
         interleaved=final is not None,
-        unrivalled=any(row.final is None for row in timed)
-        and len({row.params for row in rows} - {None}) == 1,
+        unrivalled={row.params for row in timed} - {None} == {pick},
     )
 
 

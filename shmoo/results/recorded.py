@@ -65,7 +65,7 @@ class Recorded:
 
     @property
     def contested(self) -> bool:
-        """Whether several schedules were timed. If not, a regret of 1 says nothing."""
+        """Whether several schedules were timed."""
         return len({params for times in self.rounds.values() for params in times}) > 1
 
 

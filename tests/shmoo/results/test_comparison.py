@@ -47,8 +47,9 @@ def test_cards_are_never_compared_with_each_other():
     assert [(c.environment.card, c.geomean_regret) for c in found] == [("Faster", None), (CARD.card, 1)]
 
 
-def test_a_search_that_timed_only_the_pick_gives_no_regret():
-    rows = [row(PICK, 5), row(PICK, 5, final=2), row("cudnn", 10, final=2)]
+@pytest.mark.parametrize("before", [[row(PICK, 5)], [], [row(OTHER, None, status="wrong")]])
+def test_a_search_or_a_benchmark_that_timed_only_the_pick_gives_no_regret(before):
+    rows = [*before, row(PICK, 5, final=2), row("cudnn", 10, final=2)]
     assert (only(rows).geomean_regret, only(rows).problems[0].ratios()["heuristic_speedup"]) == (None, 2)
 
 
