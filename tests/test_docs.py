@@ -75,7 +75,7 @@ def test_the_hand_written_kernel_runs_on_a_gpu(tmp_path):
 def test_commands_run(line, tmp_path, monkeypatch):
     """On a small made-up sweep. Those that measure take up to an hour, and are only parsed."""
     _, name, *arguments = shlex.split(line, comments=True)
-    if name in ("sweep", "bench", "calibrate", "rerun"):
+    if name in ("sweep", "bench", "calibrate", "rerun", "zoo"):
         assert typer.main.get_command(app).commands[name].make_context(name, arguments).args == []
         return
     monkeypatch.chdir(tmp_path)
