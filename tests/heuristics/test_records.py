@@ -108,11 +108,10 @@ def test_a_bandwidth_may_be_a_float():
 
 def test_the_heuristics_alone_are_packaged_as_the_same_version_with_no_dependencies():
     root = Path(__file__).parents[2]
-    whole, alone = (
-        tomllib.loads((folder / "pyproject.toml").read_text("utf-8"))["project"]
-        for folder in (root, root / "heuristics")
-    )
-    assert (alone["version"], alone["requires-python"]) == (whole["version"], whole["requires-python"])
+    files = {f: tomllib.loads((f / "pyproject.toml").read_text("utf-8")) for f in (root, root / "heuristics")}
+    whole, alone = (file["project"] for file in files.values())
+    assert len({folder / file["tool"]["hatch"]["version"]["path"] for folder, file in files.items()}) == 1
+    assert alone["requires-python"] == whole["requires-python"]
     assert "dependencies" not in alone
 
 

@@ -11,7 +11,7 @@ from schedulers.ops.norm_operators import NORMS
 from schedulers.planning import preferences
 from schedulers.planning.tuned import Key, Winners
 from schedulers.runtime import dispatch
-from schedulers.runtime.prepared import PreparedCalls
+from schedulers.runtime.prepared import LaunchCache
 from shmoo import Size
 from shmoo.workload import DIRECTIONS, workloads
 from tests.schedulers.support import CARD, channel_vectors, outcome, problem_for, randn
@@ -29,7 +29,7 @@ def used(monkeypatch):
     monkeypatch.setattr(
         dispatch, "generate", lambda *arguments: seen.append(arguments[2]) or generate(*arguments)
     )
-    monkeypatch.setattr(NORMS["batch_norm"], "_prepared", PreparedCalls())
+    monkeypatch.setattr(NORMS["batch_norm"], "_prepared", LaunchCache())
     yield lambda: (functional.batch_norm(X, *channel_vectors(X), training=True), seen[-1])[1]
     schedulers.load_winners(None)
 
