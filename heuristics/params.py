@@ -128,6 +128,6 @@ def check_field_type(name: str, value: object) -> None:
         if type(value) is not bool:
             raise ValueError(f"{name} must be True or False, not {value!r}")
         return
-    least = 0 if name in ("cached_tiles", "shared_tiles", "exchange_hops") else 1
+    least = _UNUSED.get(name, 1)
     if type(value) is not int or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")

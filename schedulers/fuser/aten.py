@@ -15,6 +15,7 @@ from schedulers.torch_internals import compiling
 
 aten, prims = torch.ops.aten, compiling.prims()
 DTYPES = frozenset(getattr(torch, name) for name in ANY_ITEMSIZE)
+SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
 
 def _method(name: str) -> Callable[..., Value]:

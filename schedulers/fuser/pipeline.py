@@ -77,4 +77,5 @@ def after_autograd(graph: Graph, settings: Settings) -> Outcome:
         )
         for node in listed
     ]
+    # The reductions of one call, such as a softmax's two, share a finding.
     return Outcome(list({id(finding): finding for finding in findings}.values()), changes)

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from itertools import islice
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -37,13 +36,16 @@ class Mark(Enum):
 
     def put_on(self, node: Node) -> None:
         node.meta[self.value] = True
+        if self is Mark.ROUNDED:
+            node.meta.pop(Mark.UNROUNDED.value, None)
 
 
 # How many nodes a search visits, which keeps the work for one reduction apart from the size of the graph.
 MOST_FOLLOWED = 64
 
 _ATEN = aten.aten
-_MOVES = "gather index _unsafe_index index_select take cat constant_pad_nd flip repeat roll split"
+_MOVES = """gather index _unsafe_index index_select take cat constant_pad_nd flip repeat roll split
+    split_with_sizes slice_scatter select_scatter"""
 _MOVING = frozenset({*(getattr(_ATEN, name) for name in _MOVES.split()), *aten.WINDOWS})
 # Each element of their result is an element of an argument, but for its sign.
 _COPYING = _MOVING | aten.VIEWS | aten.CHOICES | {_ATEN.clone, _ATEN.abs, _ATEN.neg, _ATEN.relu, _ATEN.where}
@@ -73,10 +75,10 @@ def mark_across(visit: Visit) -> Iterator[Node]:
             # A softmax's input is too large to save. Its exponential hides the last bit of an fp32, but not
             # that of a 16-bit float.
             if all(map(_shifts_an_exponent, meetings)):
-                _mark_halves_behind(value)
+                _mark_16_bits_behind(value)
             else:
                 compiling.save_for_backward(value)
-                if _is_half(value):
+                if _has_16_bits(value):
                     Mark.ROUNDED.put_on(value)
                 yield value
 
@@ -84,12 +86,12 @@ def mark_across(visit: Visit) -> Iterator[Node]:
 def round_behind(tensors: Iterable[Node]) -> None:
     """For what a region reads from memory, and so sees rounded."""
     for node in _search(tensors, _arguments, _is_exact):
-        if Mark.ONCE.is_on(node) and _is_half(node):
+        if Mark.ONCE.is_on(node) and _has_16_bits(node):
             Mark.ROUNDED.put_on(node)
 
 
 def have_inductor_round(visit: Visit) -> Iterator[Node]:
-    """Those that are marked so, and that no region has taken."""
+    """For the nodes that are marked `ROUNDED`, and that no region has taken."""
     for node in [node for node in visit.graph.nodes if Mark.ROUNDED.is_on(node)]:
         if users := [user for user in node.users if aten.is_inlining(user) or aten.is_view(user)]:
             rounded = compiling.rounded_copy(node)
@@ -98,36 +100,37 @@ def have_inductor_round(visit: Visit) -> Iterator[Node]:
             yield node
 
 
-def _meetings(reduction: Node, passes: Test) -> dict[Node, list[Node]]:
+def _meetings(reduction: Node, follows: Test) -> dict[Node, list[Node]]:
     """The inexact values that go into a reduction, with the nodes in which each meets its result again.
 
-    Only a comparison can tell a last bit in a sum, or in an element that is picked by its place.
+    Any use beside a maximum or a minimum counts. Beside a sum, or an element picked by its place, only
+    a comparison does: other arithmetic hides a last bit.
     """
-    by_order = reduction_kinds.selects(reduction)
-    if not (by_order or aten.is_reduction(reduction) or op_of(reduction) in _MOVING):
+    selects = reduction_kinds.selects(reduction)
+    if not (selects or aten.is_reduction(reduction) or op_of(reduction) in _MOVING):
         return {}
     behind = _search(_arguments(reduction), _arguments, _is_exact)
     if not (values := [node for node in behind if _is_inexact(node)]):
         return {}
-    results = _search([reduction], _users, lambda node: node is reduction or _carries(node, passes))
+    results = _search([reduction], _users, lambda node: node is reduction or _carries(node, follows))
     found: dict[Node, list[Node]] = {}
     for meeting in results:
-        if aten.is_pointwise(meeting) and (by_order or op_of(meeting) in aten.COMPARISONS):
-            others = [arg for arg in _arguments(meeting) if arg not in results or not _carries(arg, passes)]
+        if aten.is_pointwise(meeting) and (selects or op_of(meeting) in aten.COMPARISONS):
+            others = [arg for arg in _arguments(meeting) if arg not in results or not _carries(arg, follows)]
             others = [arg for arg in others if arg is not reduction]
-            reached = _search(others, _arguments, lambda node: node is not reduction and passes(node))
+            reached = _search(others, _arguments, lambda node: node is not reduction and follows(node))
             for value in values:
                 if value in reached:
                     found.setdefault(value, []).append(meeting)
     return found
 
 
-def _search(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], passes: Test) -> list[Node]:
-    """The nearest nodes, and those beyond each one that `passes`."""
+def _search(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], follows: Test) -> list[Node]:
+    """The nearest nodes, and those beyond each one that `follows`."""
     found = dict.fromkeys(start)
     waiting = deque(found)
     while waiting and len(found) < MOST_FOLLOWED:
-        if passes(node := waiting.popleft()):
+        if follows(node := waiting.popleft()):
             fresh = [other for other in islice(neighbours(node), MOST_FOLLOWED) if other not in found]
             found |= dict.fromkeys(fresh)
             waiting += fresh
@@ -148,8 +151,8 @@ def _has_floats(node: Node) -> bool:
     return isinstance(first, Tensor) and first.is_floating_point()
 
 
-def _is_half(node: Node) -> bool:
-    return getattr(value_of(node), "dtype", None) in (torch.float16, torch.bfloat16)
+def _has_16_bits(node: Node) -> bool:
+    return getattr(value_of(node), "dtype", None) in aten.SIXTEEN_BITS
 
 
 def _is_exact(node: Node) -> bool:
@@ -167,10 +170,10 @@ def _is_elementwise(node: Node) -> bool:
     return _is_exact(node) or aten.is_pointwise(node)
 
 
-def _carries(node: Node, passes: Test) -> bool:
+def _carries(node: Node, follows: Test) -> bool:
     """Whether a reduction's result is still in it, after a cast or after another selection too."""
     again = reduction_kinds.selects(node) or op_of(node) is aten.prims.convert_element_type
-    return _has_floats(node) and (again or passes(node))
+    return _has_floats(node) and (again or follows(node))
 
 
 def _shifts_an_exponent(meeting: Node) -> bool:
@@ -178,16 +181,16 @@ def _shifts_an_exponent(meeting: Node) -> bool:
     return op_of(meeting) is _ATEN.sub and any(op_of(node) is _ATEN.exp for node in following)
 
 
-def _mark_halves_behind(value: Node) -> None:
+def _mark_16_bits_behind(value: Node) -> None:
     size = aten.elements_of(value)
     for node in sorted(_search([value], _arguments, _is_elementwise)):
-        is_loose = _is_inexact(node) or any(map(Mark.UNROUNDED.is_on, node.all_input_nodes))
-        if not (_is_half(node) and _is_elementwise(node) and is_loose):
+        may_be_unrounded = _is_inexact(node) or any(map(Mark.UNROUNDED.is_on, node.all_input_nodes))
+        if not (_has_16_bits(node) and _is_elementwise(node) and may_be_unrounded):
             continue
-        held = all(
+        stays_in_kernel = all(
             aten.is_pointwise(user) or aten.is_reduction(user) or op_of(user) in aten.VIEWS
             for user in node.users
         )
         # A region reads a small tensor, such as a bias, rather than work it out for each element.
-        is_read = not held or aten.elements_of(node) < size or compiling.is_users_cast(node)
+        is_read = not stays_in_kernel or aten.elements_of(node) < size or compiling.is_users_cast(node)
         (Mark.ROUNDED if is_read or Mark.ROUNDED.is_on(node) else Mark.UNROUNDED).put_on(node)

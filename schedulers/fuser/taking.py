@@ -1,7 +1,5 @@
 """The two stages that put our kernels into a graph. Each decides everything first, and then edits."""
 
-from collections.abc import Iterator
-
 from torch.fx import Node
 
 from schedulers.fuser.lower.replacement import Editor
@@ -9,15 +7,16 @@ from schedulers.fuser.partition.choosing import Partition, choose_last_passes, c
 from schedulers.fuser.visit import Visit
 
 
-def take_regions(visit: Visit) -> Iterator[Node]:
+def take_regions(visit: Visit) -> list[Node]:
     partition = choose_regions(visit.graph, visit.settings)
     visit.findings |= partition.findings
     return _make(partition, visit)
 
 
-def take_last_passes(visit: Visit) -> Iterator[Node]:
+def take_last_passes(visit: Visit) -> list[Node]:
     return _make(choose_last_passes(visit.graph, visit.settings), visit)
 
 
-def _make(partition: Partition, visit: Visit) -> Iterator[Node]:
-    return map(Editor(visit.graph, visit.settings).make, partition.replacements)
+def _make(partition: Partition, visit: Visit) -> list[Node]:
+    editor = Editor(visit.graph, visit.settings)
+    return [editor.make(replacement) for replacement in partition.replacements]

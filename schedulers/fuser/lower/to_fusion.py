@@ -21,8 +21,6 @@ from schedulers.ir.graph import walk
 from schedulers.ir.value import Value, constant, index, rand, scalar, tensor, where
 from schedulers.torch_internals import compiling
 
-HALVES = (torch.float16, torch.bfloat16)
-
 
 class Lowering:
     """Floats stay in fp32 from op to op, as in Inductor's own kernels, except where `_rounds` says so."""
@@ -150,6 +148,7 @@ class Lowering:
                 raise ValueError("it gathers along a dimension that a view splits")
             return first.gather(along[0], self._argument(node, args[2]))
         if not (half := aten.half_taken(node)):
+            assert op_of(node) in aten.VIEWS, f"{node.target} has no spelling in a fusion"
             return first
         if op_of(node) is aten.aten.slice:
             return first if source is None else first.gather(self._numbers(source[half.dim])[0], half.which)
@@ -179,7 +178,7 @@ class Lowering:
 
     def _as_compared(self, given: list[Value], dtype: torch.dtype) -> list[Value]:
         """torch compares in the tensors' type. Unrounded, `x == x.amax()` could hold nowhere."""
-        if dtype not in HALVES:
+        if dtype not in aten.SIXTEEN_BITS:
             return given
         if any(value.op == "random" for value in walk(given, through_reductions=False) if value in given):
             # Dropout must keep the very elements that Inductor would.
@@ -217,7 +216,7 @@ class Lowering:
             and (dtype == torch.float64 or not any(t.is_floating_point for t in given))
         ):
             value = _cast(value, torch.promote_types(dtype, torch.float32))  # as in `integers * 1.0`
-        narrow = dtype.itemsize == 1 or (dtype in HALVES and self._rounds(node, value))
+        narrow = dtype.itemsize == 1 or (dtype in aten.SIXTEEN_BITS and self._rounds(node, value))
         return _cast(value, dtype) if narrow else value
 
     def _rounds(self, node: Node, value: Value) -> bool:
@@ -299,7 +298,7 @@ def _converted(value: Value, given: torch.dtype, wanted: torch.dtype, rounds: bo
         return value
     if not (given.is_floating_point and wanted.is_floating_point) or wanted.itemsize == 1:
         return _cast(value, wanted)
-    if wanted in HALVES and rounds:
+    if wanted in aten.SIXTEEN_BITS and rounds:
         return _cast(value, wanted)
     return (
         _cast(value, torch.promote_types(wanted, torch.float32))

@@ -67,7 +67,7 @@ class Candidates:
     def around(
         self, seed: Node, dims: Sequence[int], reaches: Sequence[Reach]
     ) -> Iterator[Candidate | Refusal]:
-        """Each is grown only when it is asked for. One that is no smaller than an earlier one is skipped."""
+        """Each is grown only when it is asked for. One that is the same as an earlier one is skipped."""
         tried = []
         for reach in reaches:
             try:

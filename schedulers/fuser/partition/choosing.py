@@ -15,7 +15,7 @@ from schedulers.fuser.aten import op_of
 from schedulers.fuser.lower import region_op
 from schedulers.fuser.lower.replacement import Editor, Replacement
 from schedulers.fuser.partition import policy
-from schedulers.fuser.partition.candidates import Candidate, Candidates, Refusal
+from schedulers.fuser.partition.candidates import Candidate, Candidates, Refusal, log
 from schedulers.fuser.partition.last_passes import last_passes
 from schedulers.fuser.regions.growth import Reach
 from schedulers.fuser.reporting import origins
@@ -60,8 +60,8 @@ def choose_last_passes(graph: Graph, settings: Settings) -> Partition:
             draft = _Draft(graph, settings, partition)
             for seed, dims in reversed(found.items()):
                 draft.decide_last_pass(seed.name, dims)
-    except Exception as error:
-        Refusal.of(error)
+    except Exception:  # the choices so far hold
+        log.debug("no more last passes", exc_info=True)
     return partition
 
 
@@ -73,16 +73,17 @@ class _Draft:
     def decide(self, name: str) -> None:
         seed, known = self._editor.nodes[name], self._partition.findings
         candidates = self._candidates.around(seed, aten.reduced_dims(seed), list(Reach))
-        candidate, reason = policy.choose(candidates, self._settings.force, self._verify)
-        if candidate and not reason:
-            found = _findings(candidate)
-            self._take(candidate)
+        taken, reason, left = policy.choose(candidates, self._settings.force, self._verify)
+        if taken:
+            found = _findings(taken)
+            self._take(taken)
             known |= {node.name: finding for node, finding in found.items()}
             return
         known[name] = first = origins.finding([seed], reason=reason)
         # Inductor fuses the others with it too, except for sums over other axes.
-        for node in filter(aten.is_reduction, candidate.boundary.computed) if candidate else ():
-            if candidate and candidate.region.members[node].summed is None and node.name not in known:
+        others = [n for n in left.boundary.computed if left.region.members[n].summed is None] if left else []
+        for node in others:
+            if aten.is_reduction(node) and node.name not in known:
                 known[node.name] = (
                     first if origins.same_op(node, seed) else origins.finding([node], reason=reason)
                 )
@@ -123,7 +124,10 @@ def _findings(taken: Candidate) -> dict[Node, Finding]:
 
 
 def _priority(seed: Node) -> tuple[bool, int]:
-    """Normalizations first, since a plain sum can join their region but not the reverse. Then finer sums."""
+    """Normalizations first, since a plain sum can join their region but not the reverse.
+
+    Then the reductions with the most results, since a sum of those results can join them too.
+    """
     if _returns_to_the_data(seed):
         return False, 0
     return True, -compiling.size_hint(aten.first_result(seed).numel())

@@ -23,8 +23,8 @@ SHORTEST_REDUCTION = 8
 FEWEST_BLOCKS_PER_SM = 2
 # About this many of its blocks share an SM, and so this many rows are between their passes in L2.
 RESIDENT_BLOCKS_PER_SM = 4
-# Its kernels over the time of their own bytes and arithmetic. It waits for each step of a loop, merges
-# the lanes of columns through shared memory, and never peels an odd row.
+# How many times as long its kernels take as their bytes and arithmetic need. It waits for each step of a
+# loop, merges the lanes of columns through shared memory, and reads a row of an odd length in narrow loads.
 HELD_SLOWDOWN, LOOPED_SLOWDOWN, STRIDED_SLOWDOWN, NARROW_SLOWDOWN = 1.05, 1.2, 1.6, 1.8
 # A shorter row does not fill one warp's widest load of 16-bit elements, and its kernel leaves lanes idle.
 SHORTEST_FULL_ROW = WARP_SIZE * MAX_ACCESS_BYTES // 2

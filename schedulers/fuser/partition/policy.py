@@ -19,10 +19,11 @@ HEAVY_PASS_INSTRUCTIONS, LAST_PASS_GAIN = 8, 0.25
 
 
 class Verdict(NamedTuple):
-    candidate: Candidate | None
-    """The one to take. With a reason, the largest that could have run."""
-    reason: str | None = None
+    taken: Candidate | None = None
+    reason: str = ""
     """Why none is taken."""
+    left: Candidate | None = None
+    """If none is taken, the largest that could have run."""
 
 
 def unable(seed: Node, settings: Settings) -> str | None:
@@ -30,11 +31,10 @@ def unable(seed: Node, settings: Settings) -> str | None:
     source = aten.value_of(seed.args[0])
     if elsewhere := settings.wrong_device(source.device):
         return elsewhere
-    if (
-        not compiling.is_plain_fake(source)
-        or not {source.dtype, aten.first_result(seed).dtype} <= aten.DTYPES
-    ):
-        return f"the kernels have no {source.dtype}"
+    if not compiling.is_plain_fake(source):
+        return "its input is no plain, dense tensor"
+    if lacking := {source.dtype, aten.first_result(seed).dtype} - aten.DTYPES:
+        return f"the kernels have no {lacking.pop()}"
     if not all(map(compiling.size_hint, source.shape)):
         return "its input is empty, or has a size that depends on data"
     if all(aten.shape_of(seed.all_input_nodes[0])[dim] == 1 for dim in aten.reduced_dims(seed)):
@@ -48,20 +48,20 @@ def choose(
     candidates: Iterable[Candidate | Refusal], force: bool, verify: Callable[[Candidate], Refusal | None]
 ) -> Verdict:
     """The first that can run and that pays. `verify` is slow, so only a candidate that would win gets it."""
-    left: Verdict | None = None
+    verdict: Verdict | None = None
     refusals = []
     for candidate in candidates:
         if isinstance(candidate, Refusal):
             refusals.append(candidate)
-        elif not force and (reason := _no_gain(candidate, left.candidate if left else None)):
-            left = left or Verdict(candidate, reason)
+        elif not force and (reason := _no_gain(candidate, verdict.left if verdict else None)):
+            verdict = verdict or Verdict(None, reason, candidate)
             if _cannot_be_beaten(candidate):
                 break
         elif refusal := verify(candidate):
             refusals.append(refusal)
         else:
             return Verdict(candidate)
-    return left or Verdict(None, refusals[0].reason)
+    return verdict or Verdict(None, refusals[0].reason)
 
 
 def _no_gain(candidate: Candidate, larger: Candidate | None) -> str | None:
@@ -77,7 +77,7 @@ def _no_gain(candidate: Candidate, larger: Candidate | None) -> str | None:
     times = f"a model gives {cost.theirs.us:.1f} us there and {cost.us:.1f} us here"
     if cost.parted_bytes > plan.problem.input_bytes:
         return f"it would part ops that Inductor fuses, and {times}"
-    if cost.theirs.launches == cost.theirs.reads == 1:
+    if _cannot_be_beaten(candidate):
         return f"Inductor also reads it once, in one kernel: {times}"
     return f"it should be no faster: {times}"
 

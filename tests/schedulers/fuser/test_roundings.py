@@ -25,6 +25,11 @@ def shifted_before_another_use(x):
     return (t.amax(-1, keepdim=True) - t).flip(0).sqrt(), early
 
 
+def shifted_in_pieces(x):
+    t = x.sigmoid()
+    return [(piece - t.amin(-1, keepdim=True)).flip(0).sqrt() for piece in t.split([100, 200], 1)]
+
+
 def rank_of_the_first(x):
     t = x.sigmoid()
     return (t > t[:, :1]).sum(-1), (t >= t.gather(1, torch.ones_like(t[:, :1], dtype=torch.long))).sum(-1)
@@ -45,6 +50,7 @@ def certain_log_probabilities(x):
         shifted_and_padded,
         scaled_on_both_sides,
         shifted_before_another_use,
+        shifted_in_pieces,
         rank_of_the_first,
         peaks_of_an_image,
         certain_log_probabilities,
