@@ -53,6 +53,8 @@ def choose(
     for candidate in candidates:
         if isinstance(candidate, Refusal):
             refusals.append(candidate)
+        elif not force and costs.splits_sectors(candidate.replacement.plan):
+            refusals.append(Refusal("its tensors lie in two orders, and no tile of ours suits both"))
         elif not force and (reason := _no_gain(candidate, verdict.left if verdict else None)):
             verdict = verdict or Verdict(None, reason, candidate)
             if _cannot_be_beaten(candidate):
@@ -92,4 +94,9 @@ def is_worth_a_pass(candidate: Candidate) -> bool:
     problem, device = candidate.replacement.plan.problem, candidate.replacement.plan.device
     extra, gain = candidate.cost.parted_bytes, LAST_PASS_GAIN * costs.dram_us(problem.moved_bytes, device)
     is_heavy = problem.body.instructions >= HEAVY_PASS_INSTRUCTIONS and problem.accumulator_itemsize == 4
-    return is_heavy and gain > costs.dram_us(extra, device) + (1 + bool(extra)) * device.costs.launch_us
+    is_priced = not costs.splits_sectors(candidate.replacement.plan)
+    return (
+        is_heavy
+        and is_priced
+        and gain > costs.dram_us(extra, device) + (1 + bool(extra)) * device.costs.launch_us
+    )

@@ -57,11 +57,11 @@ def _is_undone(node: Node) -> bool:
     x, source = tensor_of(node), tensor_of(node.args[0])
     if x is None or source is None or source is x or x.dim() != 4:  # it may make no copy at all
         return False
-    readers = all(is_channels_last_convolution(user) and node not in user.args[1:] for user in node.users)
+    readers = all(_is_channels_last_convolution(user) and node not in user.args[1:] for user in node.users)
     return readers and source.is_contiguous(memory_format=torch.channels_last)
 
 
-def is_channels_last_convolution(node: Node) -> bool:
+def _is_channels_last_convolution(node: Node) -> bool:
     result = tensor_of(node)
     if name_of(node) not in _CONVOLUTIONS or result is None:
         return False

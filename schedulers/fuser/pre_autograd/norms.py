@@ -7,7 +7,6 @@ import torch
 from torch.fx import Node
 
 from schedulers.fuser.pre_autograd import norm_ops
-from schedulers.fuser.pre_autograd.convolutions import is_channels_last_convolution
 from schedulers.fuser.pre_autograd.dynamo_nodes import (
     arguments_of,
     is_in_place,
@@ -16,6 +15,7 @@ from schedulers.fuser.pre_autograd.dynamo_nodes import (
     share_grad_mode,
     tensor_of,
 )
+from schedulers.fuser.pre_autograd.layouts import free_to_turn
 from schedulers.fuser.pre_autograd.replacing import insert, order_of, replaceable, swap
 from schedulers.fuser.visit import Visit
 from schedulers.torch_internals import compiling, example_of
@@ -24,9 +24,6 @@ from schedulers.torch_internals import compiling, example_of
 _CHANNEL_ARGUMENTS = "input running_mean running_var weight bias use_input_stats momentum eps"
 _BUILTIN_CHANNEL_ARGUMENTS = "input weight bias running_mean running_var use_input_stats momentum eps"
 _NORMS = ("batch_norm", "instance_norm", "group_norm")
-# These give their result the layout of their input, and do not care which it is.
-_ELEMENTWISE = """add sub mul div truediv relu relu6 leaky_relu silu gelu mish elu sigmoid tanh hardtanh
-    hardswish dropout to float""".split()  # noqa: SIM905
 _POOL_ARGUMENTS = "input kernel_size stride padding dilation ceil_mode return_indices"
 # A window's loads are written out one by one, so a larger one would make a very long kernel.
 LARGEST_WINDOW = 16
@@ -35,7 +32,9 @@ LARGEST_WINDOW = 16
 def keep_layout(visit: Visit) -> Iterator[Node]:
     """For group and instance norms. torch saves a contiguous copy of the input, and this the input itself."""
     found = replaceable(visit, lambda node: name_of(node) != "batch_norm" and _norm_arguments(node))
-    overwritten = overwritten_inputs(visit.graph) if found else set()
+    if not found:
+        return
+    overwritten, turnable = overwritten_inputs(visit.graph), free_to_turn(visit.graph)
     for node in found:
         given = _norm_arguments(node)
         x, y = example_of(given["input"]), example_of(node)
@@ -44,8 +43,8 @@ def keep_layout(visit: Visit) -> Iterator[Node]:
             continue
         originals: list[Any] = [given.get(name) for name in ("input", "weight", "bias")]
         tensors = [insert(node, norm_ops.SNAPSHOT, t) if t in overwritten else t for t in originals]
-        # torch's result is often contiguous whatever the input, and a later `view` may rely on that.
-        free = compiling.size_hint(x.stride(1)) == 1 and _ends_in_convolutions(node)
+        # torch's result is often contiguous whatever the input.
+        free = compiling.size_hint(x.stride(1)) == 1 and node in turnable
         order = None if free else order_of(node)
         yield swap(node, insert(node, norm_ops.GROUP_NORM, *tensors, groups, eps, y.dtype, order))
 
@@ -119,17 +118,3 @@ def _pair(given: Any) -> list[int] | None:
     """None for a size that is symbolic."""
     numbers = list(given) if isinstance(given, list | tuple) else [given]
     return [numbers[0], numbers[-1]] if all(isinstance(number, int) for number in numbers) else None
-
-
-def _ends_in_convolutions(node: Node) -> bool:
-    """Whether only channels-last convolutions see the result, through any elementwise ops."""
-    waiting, seen = list(node.users), set()
-    while waiting:
-        if (user := waiting.pop()) in seen:
-            continue
-        seen.add(user)
-        if name_of(user) in _ELEMENTWISE:
-            waiting += user.users
-        elif not is_channels_last_convolution(user):
-            return False
-    return True

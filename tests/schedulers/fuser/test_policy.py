@@ -30,7 +30,7 @@ def test_a_forward_layer_norm_is_left_only_where_inductor_holds_a_full_row(width
 
 def test_a_small_channels_last_group_norm_spares_a_launch():
     x = empty(32, 1280, 8, 8).to(memory_format=torch.channels_last)
-    assert decision_on(lambda x: F.group_norm(x, 32), x).taken
+    assert decision_on(lambda x: x + F.group_norm(x, 32), x).taken
 
 
 def test_float64_is_left():
@@ -54,3 +54,12 @@ def test_what_a_channels_last_model_saves_for_backward_is_not_transposed():
     plans = schedulers.capture(model, x, force=True)
     norms = [plan.problem for plan in plans if plan.problem.reduce_size == 96]
     assert [problem.extents for problem in norms] == [(32 * 56 * 56, 96)] * 2
+
+
+def test_no_kernel_reads_a_large_tensor_in_parts_of_sectors():
+    def function(x):  # both orders' fastest axes are reduced
+        return F.layer_norm(x, x.shape[1:]).permute(0, 2, 1).contiguous()
+
+    x = torch.empty(128, 3136, 64, dtype=torch.bfloat16, device="meta")
+    assert any(plan.problem.transposed for plan in schedulers.capture(function, x, force=True))
+    assert not any(plan.problem.transposed for plan in schedulers.capture(function, x))

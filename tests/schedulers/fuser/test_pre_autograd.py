@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from schedulers.fuser.pre_autograd.layouts import free_to_turn
 from tests.conftest import DEVICE
 from tests.schedulers.fuser.support import checked, fast, images, randn, real, trained
 
@@ -168,3 +169,28 @@ def test_gradients_pass_through_a_nested_region_that_ends_in_a_replaced_op(layer
 
     parameters = [(randn(8, 8, 1, 1), randn(8)) for _ in range(2)]
     checked(function, images(2, torch.contiguous_format, size=2), *parameters, tolerance=2e-3, **real())
+
+
+def pooled_residual(x, y):
+    return x + (F.avg_pool2d(y, 3, 1, 1) - y) * 0.5
+
+
+@pytest.mark.parametrize(
+    ("rest", "is_free"),
+    [
+        (pooled_residual, True),
+        (lambda x, y: y.relu().mean((2, 3)), True),
+        (lambda x, y: F.avg_pool2d(y, 3, 1, 1), False),  # the caller gets it
+        (lambda x, y: x + (y * 2).view(len(y), -1).view(y.shape), False),
+        (lambda x, y: (pooled_residual(x, y), y.detach()), False),
+    ],
+)
+def test_a_value_may_turn_channels_last_only_where_nobody_can_tell(rest, is_free):
+    found = []
+
+    def backend(module, _):
+        found.extend(node.target for node in free_to_turn(module.graph))
+        return module
+
+    torch.compile(lambda x: rest(x, x.contiguous().sin()), backend=backend)(images())
+    assert ("sin" in found) == is_free
