@@ -75,6 +75,8 @@ class Editor:
         ready, latest, name = named(edit.ready), named(edit.latest), f"schedulers_region_{self._count}"
         self._count += 1
         anchor = latest if ready < latest else ready.next
+        while anchor is not latest and aten.is_view(anchor):  # it may be an input, or behind one
+            anchor = anchor.next
         with graph.inserting_before(anchor):
             inputs = [self._brought_before(anchor, named(each)) for each in edit.inputs]
             roundings.round_behind(inputs)
@@ -82,6 +84,7 @@ class Editor:
             sizes = [self.sizes.builder(size)() for size in edit.sizes]
             op = region_op.UPDATING_REGION if call.updated else region_op.REGION
             fused = self._add(name, op, (call.text, read, [inputs[n] for n in call.updated], sizes))
+            assert all(node < fused for node in inputs), "the op comes before one of its inputs"
             fused.meta = origins.inherited(named(edit.seed)) | {"val": compiling.fake_result(fused)}
             region_op.describe(fused, region_op.Taken(call, edit.plan, self._settings))
             for number, old in enumerate(map(named, edit.outputs)):

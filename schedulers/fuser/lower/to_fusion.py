@@ -129,7 +129,10 @@ class Lowering:
             given = _promoted(node, given)
             if op is aten.aten.add and value_of(node).dtype == torch.bool:
                 return given[0] | given[1] if node.kwargs.get("alpha", True) else given[0]
-            named = {k: self._argument(node, v) for k, v in node.kwargs.items() if k != "rounding_mode"}
+            factors = {k: v for k, v in node.kwargs.items() if k != "rounding_mode"}
+            if not value_of(node).is_floating_point():  # torch cuts a factor down to the result's type
+                factors = {k: int(v) if isinstance(v, float) else v for k, v in factors.items()}
+            named = {k: self._argument(node, v) for k, v in factors.items()}
             return aten.POINTWISE[op](*given, **named)
         return self._moved(node)
 

@@ -1,6 +1,7 @@
 """Make backward save less of a norm, and of the ReLU and the max pool that follow it."""
 
 from collections.abc import Iterator
+from math import prod
 from typing import Any
 
 import torch
@@ -40,6 +41,10 @@ def keep_layout(visit: Visit) -> Iterator[Node]:
         x, y = example_of(given["input"]), example_of(node)
         groups, eps = given.get("num_groups", x.shape[1]), given.get("eps", 1e-5)
         if given.get("running_mean") is not None or not (isinstance(groups, int) and isinstance(eps, float)):
+            continue
+        if compiling.size_hint(x.stride(1)) == 1 and _has_gaps(
+            x
+        ):  # torch may trace other strides than it gives
             continue
         originals: list[Any] = [given.get(name) for name in ("input", "weight", "bias")]
         tensors = [insert(node, norm_ops.SNAPSHOT, t) if t in overwritten else t for t in originals]
@@ -87,6 +92,11 @@ def save_offsets(visit: Visit) -> Iterator[Node]:
         if usual and trains and kernel and stride and padding and kernel[0] * kernel[1] <= LARGEST_WINDOW:
             window = (kernel, stride, padding, ceil_mode)
             yield swap(node, insert(node, norm_ops.MAX_POOL, given["input"], *window))
+
+
+def _has_gaps(x: torch.Tensor) -> bool:
+    shape, strides = (list(map(compiling.size_hint, sizes)) for sizes in (x.shape, x.stride()))
+    return sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) >= prod(shape)
 
 
 def _pools_a_norm(node: Node) -> bool:

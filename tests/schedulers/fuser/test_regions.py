@@ -240,3 +240,17 @@ def test_a_region_does_not_reach_across_a_wait_for_another_stream():
     ((decision, *_),) = pipeline.after_autograd(graph, Settings(force=True)).findings
     assert decision.taken
     assert graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
+
+
+def test_a_slice_that_comes_just_after_the_last_input_is_read():
+    def function(x, y):
+        total = y.sum(1)
+        late = x.cumsum(1)[:, 1:]
+        return total * late[:, 0], (y * late).sum(1)
+
+    checked(function, randn(4, 7, grad=False), randn(4, 6, grad=False))
+
+
+def test_a_fractional_factor_of_integers_is_cut_down():
+    whole = torch.arange(12, device=DEVICE).view(3, 4)
+    assert_all_taken(checked(lambda k: torch.addcmul(k, k, k, value=2.5).sum(1), whole))
