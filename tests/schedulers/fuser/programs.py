@@ -22,7 +22,8 @@ BINARY = """{0} + {1}; {0} - {1}; {0} * {1}; {0} + {1}; {0} * {1}; {0} / ({1}.ab
     {0}.add({1}, alpha=2); torch.maximum({0}, {1}); torch.where({1} > 0.1, {0}, 0.5); {0} * ({1} < 0.3);
     torch.addcmul({0}, {0}, {1}, value=0.5); torch.where(({0} > 0.2) & ~({1} > 0.4), {0}, {1})"""
 # These have no gradient, and may be given whole numbers and truth values.
-WHOLE = """{0} > 0.3; {0} // 1 != 1; ({0} * 3).to(torch.int32); ({0} > 0.2).to(torch.uint8); {0} * 1.0; {0} * 100;
+WHOLE = """{0} > 0.3; {0} // 1 != 1; ({0} * 3).to(torch.int32); ({0} > 0.2).to(torch.uint8);
+    {0} * 1.0; {0} * 100;
     {0} + {0}; {0} / 2; {0} * True; ({0} * 2).long() ** 2; torch.logical_not({0}); {0}.to(single) - 0.5"""
 REDUCTIONS = """{0}.sum({dims}, {keep}); {0}.sum({dims}, {keep}); {0}.mean({dims}, {keep});
     {0}.mean({dims}, {keep}); {0}.amax({dims}, {keep}); {0}.amin({dims}, {keep}); {0}.sum(); {0}.mean();
