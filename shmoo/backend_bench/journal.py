@@ -50,15 +50,17 @@ def open_journal(
         if not is_new:
             _check_heading(path, first, json.loads(heading))
         end = 0 if is_new else len(first)
-        # A line with no end is that of a run that was killed as it wrote.
-        for number, line in enumerate((line for line in file if line.endswith(b"\n")), 2):
+        last = first
+        for number, line in enumerate(file, 2):
             try:
-                stored.append(read(json.loads(line)))
+                stored += [read(json.loads(line))] if line.strip() else []
             except (TypeError, ValueError, RecursionError) as error:
+                if not line.endswith(b"\n"):  # the run was killed as it wrote this
+                    break
                 raise ValueError(f"line {number} of {path} is damaged ({error}): delete that line") from None
-            end += len(line)
+            end, last = end + len(line), line
         file.truncate(end)
-        file.write(heading if is_new else b"")
+        file.write(heading if is_new else b"" if last.endswith(b"\n") else b"\n")
         file.flush()
         yield Journal(file, stored)
 

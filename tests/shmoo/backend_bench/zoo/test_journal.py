@@ -30,7 +30,7 @@ def test_a_run_that_was_killed_at_any_byte_resumes(path):
     for length in [*range(0, len(whole), 37), len(whole) - 1, len(whole)]:
         path.write_bytes(whole[:length])
         with opened(path) as journal:
-            kept = max(0, whole[:length].count(b"\n") - 1)
+            kept = max(0, whole[: length + 1].count(b"\n") - 1)  # a line that lacks only its end counts
             assert journal.stored == [result("a"), result("b")][:kept]
             for name in "ab"[kept:]:
                 journal.add(result(name).to_dict())
