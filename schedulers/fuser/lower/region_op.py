@@ -90,12 +90,13 @@ def in_call_order(call: Call, inputs: Sequence[Any], written: Sequence[Any]) -> 
 
 
 @lru_cache(KEPT_CALLS)
-def _site(text: str) -> Site:
+def _site(text: str, dtypes: tuple[torch.dtype, ...]) -> Site:
+    """For a call through the dispatcher. A site is for one set of types, which the text does not give."""
     return site(text, static=False)
 
 
 def _launch(text: str, inputs: list[Tensor], written: list[Tensor], sizes: list[int]) -> None:
-    _site(text)(inputs, written, sizes)
+    _site(text, tuple(tensor.dtype for tensor in inputs + written))(inputs, written, sizes)
 
 
 def _allocate(text: str, inputs: list[Tensor], written: list[Tensor], sizes: list[int]) -> list[Tensor]:

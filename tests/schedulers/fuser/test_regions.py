@@ -254,3 +254,11 @@ def test_a_slice_that_comes_just_after_the_last_input_is_read():
 def test_a_fractional_factor_of_integers_is_cut_down():
     whole = torch.arange(12, device=DEVICE).view(3, 4)
     assert_all_taken(checked(lambda k: torch.addcmul(k, k, k, value=2.5).sum(1), whole))
+
+
+def test_regions_that_differ_only_in_their_inputs_types_get_their_own_kernels():
+    for dtype in (torch.float64, torch.bfloat16):
+        torch.compiler.reset()
+        assert_all_taken(
+            checked(lambda x: (x - x.amin(1, True)).isnan(), randn(2, 8, dtype=dtype, grad=False))
+        )
