@@ -54,8 +54,10 @@ def fast(graphs=None, runs=True, options=None, **settings):
 
 
 def _laid_out(result, strides):
-    if strides is None or result.stride() == strides or 0 in strides:
+    if strides is None or result.stride() == strides:
         return result
+    if any(extent > 1 and not stride for extent, stride in zip(result.shape, strides, strict=True)):
+        return result  # it is expanded
     return result.new_empty_strided(result.shape, strides).copy_(result)
 
 
