@@ -59,8 +59,8 @@ class Scheduled:
         self._rest = (
             iter(()) if self._chosen else next_schedules(self._problem, self._card, params, self._pins)
         )
-        self.refusals: list[str] = []
-        """Why each schedule before `params` was given up."""
+        self._cause: str | None = None
+        """Why the first schedule was given up."""
         try:
             self._use(params)
         except Unrunnable as refusal:
@@ -88,25 +88,20 @@ class Scheduled:
         self.launcher = Launcher(program, self._device)
 
     def _fall_back(self, refusal: Unrunnable) -> None:
-        self.refusals.append(str(refusal))
-        if (params := next(self._rest, None)) is None:
-            pins = ", ".join(f"{name}={value}" for name, value in self._pins.items())
-            which = (
-                "the given params"
-                if self._chosen
-                else f"any schedule with {pins}"
-                if pins
-                else "any schedule"
-            )
-            raise Unrunnable(f"cannot run {self._problem} with {which}: {self.refusals[0]}") from refusal
-        log.info("%s falls back to %s, since %s", self._problem, params, refusal)
-        try:
-            self._use(params)
-        except Unrunnable as another:
-            return self._fall_back(another)
-        if self._on_fall_back:
-            self._on_fall_back(self.refusals[0], params)
-        return None
+        self._cause = cause = self._cause or str(refusal)
+        for params in self._rest:
+            log.info("%s falls back to %s, since %s", self._problem, params, refusal)
+            try:
+                self._use(params)
+            except Unrunnable as another:
+                refusal = another
+            else:
+                if self._on_fall_back:
+                    self._on_fall_back(cause, params)
+                return
+        pins = ", ".join(f"{name}={value}" for name, value in self._pins.items())
+        tried = "the given params" if self._chosen else "any schedule" + (pins and f" with {pins}")
+        raise Unrunnable(f"cannot run {self._problem} with {tried}: {cause}") from refusal
 
 
 def card_of(device: torch.device) -> Device:

@@ -58,8 +58,8 @@ def overwritten_inputs(graph: Graph) -> set[Node]:
     """Those that lie in an input of the graph which some node may write into."""
     inputs = graph.find_nodes(op="placeholder")
     written = _storages(node for node in inputs if _storages([node]) and was_written(example_of(node)))
-    for node in filter(_may_write_unseen, graph.nodes):
-        written |= _storages(node.all_input_nodes) & _storages(inputs)
+    exposed = (arg for node in filter(_may_write_unseen, graph.nodes) for arg in node.all_input_nodes)
+    written |= _storages(exposed) & _storages(inputs)
     return {node for node in graph.nodes if _storages([node]) & written}
 
 
