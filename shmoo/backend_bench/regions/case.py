@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+Inputs = tuple[Any, ...]
+
 
 class Maker:
     """Makes random inputs. The same seed gives the same values in every process."""
@@ -55,6 +57,12 @@ class Region(NamedTuple):
     """The names of the inputs that it changes in place."""
     drops: bool = False
     """Whether its first input goes through dropout."""
+    extra_passes: float = 0.0
+    """Passes over the inputs that its limit has, beyond one read in the forward and one in backward."""
+    products: Callable[..., Any] | None = None
+    """If matrix products bound it: those of forward and backward, which are then its limit."""
+    reference: Callable[..., Any] | None = None
+    """The same maths in less memory, for float64."""
 
 
 @dataclass(frozen=True)
@@ -70,3 +78,11 @@ class Case:
 
     def inputs(self, device: str | torch.device, *, tiny: bool = False, seed: int = 0) -> list[Any]:
         return list(self.region.inputs(Maker(device, seed), *(self.region.tiny if tiny else self.size)))
+
+
+def cases_of(regions: Mapping[str, Region]) -> dict[str, Case]:
+    return {
+        f"{name}/{model}": Case(f"{name}/{model}", region, size)
+        for name, region in regions.items()
+        for model, size in region.sizes.items()
+    }

@@ -1,23 +1,17 @@
-"""The suite `regions`: each function is spelled as real models spell it, and followed by its inputs.
-
-`CASES["adaln/dit_xl"]` has a `function`, and `inputs(device, tiny=False)` to call it with.
-"""
+"""The general regions: each function is spelled as real models spell it, and followed by its inputs."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from shmoo.backend_bench.regions.case import Case, Maker, Region
+from shmoo.backend_bench.regions.case import Inputs, Maker, Region, cases_of
 
 DROPOUT = 0.1
 GROUPS = 32
 FP8_MAX = 448.0
 LAST = torch.channels_last
-
-Inputs = tuple[Any, ...]
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -56,7 +50,7 @@ def add_rms_norm_fp8(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tenso
     return (y.float() / scale).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn), scale, residual
 
 
-def _frozen_residual_stream(make: Maker, *shape: int) -> Inputs:
+def frozen_residual_stream(make: Maker, *shape: int) -> Inputs:
     return tuple(tensor.detach() for tensor in _residual_stream(make, *shape))
 
 
@@ -201,16 +195,17 @@ def _excited(make: Maker, batch: int, channels: int, side: int, narrow: int) -> 
 _DIFFUSION = {"sd_unet": (16, 320, 64, 64), "sd_autoencoder": (4, 128, 256, 256)}
 _LLAMAS = {"llama_1b": (8, 2048, 2048), "llama_8b": (2, 4096, 4096)}
 
-# A row has the function, its inputs, a tiny size, and sizes from real models.
+# A row has the function, its inputs, a tiny size, and sizes from real models. After a residual add,
+# backward reads the sum in place of both terms, and one gradient may serve both: hence the fewer passes.
 # fmt: off
 REGIONS = {
     "cross_entropy_odd": Region(cross_entropy, _logits, (2, 4, 37),
         {"gpt2": (8, 1024, 50257), "whisper": (16, 448, 51865)}),
     "cross_entropy_even": Region(cross_entropy, _logits, (2, 4, 48),
         {"llama2": (4, 2048, 32000), "llama3": (1, 4096, 128256)}),
-    "add_rms_norm": Region(add_rms_norm, _residual_stream, (2, 5, 32), _LLAMAS),
+    "add_rms_norm": Region(add_rms_norm, _residual_stream, (2, 5, 32), _LLAMAS, extra_passes=-1),
     "bias_dropout_add_layer_norm": Region(bias_dropout_add_layer_norm, _bert_output, (2, 5, 32),
-        {"bert_base": (32, 512, 768), "bert_large": (32, 512, 1024)}, drops=True),
+        {"bert_base": (32, 512, 768), "bert_large": (32, 512, 1024)}, drops=True, extra_passes=-0.5),
     "adaln": Region(adaln, _dit_block, (2, 5, 24),
         {"dit_xl": (64, 256, 1152), "dit_b_512": (16, 1024, 768)}),
     "qk_norm_rotary": Region(qk_norm_rotary, _projections, (2, 3, 4, 2, 16),
@@ -232,12 +227,8 @@ REGIONS = {
         {"resnet50": (128, 64, 112, 112), "densenet161": (64, 96, 112, 112)}, updates=("mean", "variance")),
     "squeeze_excite": Region(squeeze_excite, _excited, (2, 16, 3, 4),
         {"efficientnet_b0": (128, 144, 56, 6), "regnety_032": (128, 576, 14, 144)}),
-    "add_rms_norm_fp8": Region(add_rms_norm_fp8, _frozen_residual_stream, (2, 5, 32), _LLAMAS),
+    "add_rms_norm_fp8": Region(add_rms_norm_fp8, frozen_residual_stream, (2, 5, 32), _LLAMAS),
 }
 # fmt: on
 
-CASES = {
-    f"{name}/{model}": Case(f"{name}/{model}", region, size)
-    for name, region in REGIONS.items()
-    for model, size in region.sizes.items()
-}
+CASES = cases_of(REGIONS)

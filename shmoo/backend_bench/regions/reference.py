@@ -21,6 +21,10 @@ class _Exact(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.nn.functional.dropout:
             return args[0] * self._mask / (1 - kwargs["p"])
+        if func is Tensor.view and args[-1] is torch.int32:  # the code expects fp32's bits
+            return args[0].float().view(torch.int32)
+        if kwargs.get("dtype") is torch.float32:
+            kwargs = kwargs | {"dtype": torch.float64}
         if func is Tensor.float or (func is Tensor.to and getattr(args[-1], "is_floating_point", 0) is True):
             return args[0].double()
         return func(*args, **kwargs)

@@ -12,7 +12,7 @@ from torch import Tensor
 from heuristics.arithmetic import cdiv, clamp
 from schedulers import fuser
 from shmoo.backend_bench.regions.case import Case
-from shmoo.backend_bench.regions.definitions import CASES
+from shmoo.backend_bench.regions.suite import CASES
 from shmoo.backend_bench.regions.reference import exactly, in_float64
 from shmoo.backend_bench.sides import SIDES, STOCK, in_turns
 from shmoo.backend_bench.worker import compiling, sharing, timing

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from shmoo.backend_bench import runner
 from shmoo.backend_bench.regions import benchmark
 from shmoo.backend_bench.regions.choosing import case_names
-from shmoo.backend_bench.regions.definitions import CASES
+from shmoo.backend_bench.regions.suite import CASES
 from shmoo.cli import app
 
 

@@ -1,0 +1,1 @@
+"""The regions of language models, as TRL, transformers and torchao spell them."""
