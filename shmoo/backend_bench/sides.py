@@ -1,9 +1,11 @@
 """The two sides of a benchmark, and whose each kernel is."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 STOCK, FUSED = SIDES = ("stock", "fused")
+# What a region is also timed against.
+LIMIT, LIGER = "limit", "liger"
 ROUNDS = 7
 
 OURS, INDUCTOR, LIBRARIES = OWNERS = ("ours", "inductor", "libraries")
@@ -18,11 +20,13 @@ _PRODUCT = re.compile(
 )
 
 
-def in_turns(time: Callable[[str], float | None], count: int = ROUNDS) -> dict[str, list[float]]:
+def in_turns(
+    time: Callable[[str], float | None], count: int = ROUNDS, sides: Sequence[str] = SIDES
+) -> dict[str, list[float]]:
     """Each side's time in each round. They take turns to go first, so that a drift slows both alike."""
-    rounds: dict[str, list[float]] = {side: [] for side in SIDES}
+    rounds: dict[str, list[float]] = {side: [] for side in sides}
     for number in range(count):
-        for side in reversed(SIDES) if number % 2 else SIDES:
+        for side in reversed(sides) if number % 2 else sides:
             if (found := time(side)) is not None:
                 rounds[side].append(found)
     return rounds

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from shmoo.backend_bench.regions.results import CaseResult, Side
-from shmoo.backend_bench.runner import Entry, Runner, open_runner
+from shmoo.backend_bench.regions.results import CaseResult, Liger, Side
+from shmoo.backend_bench.runner import Entry, Failed, Runner, open_runner
 from shmoo.backend_bench.sides import SIDES
 from shmoo.pool.cores import MAX_COMPILE_PROCESSES, usable_cores
 
@@ -28,6 +28,12 @@ class _Case(Entry[CaseResult]):
         result, found = self.result, self._task("measure")
         result.card, result.same_mask = found["card"], found["same_mask"]
         result.stock, result.fused = (Side(**found["sides"][side]) for side in SIDES)
+        result.limit_rounds_us = found.get("limit_rounds_us", [])
+        if found.get("has_liger"):
+            try:
+                result.liger = Liger(**self._task("beside_liger"))
+            except Failed as failure:
+                self.note(f"no figures for Liger, after a failure in {failure}")
         return self._wants_profile
 
     def profile(self) -> None:

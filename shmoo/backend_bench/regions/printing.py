@@ -5,6 +5,7 @@ from functools import partial
 
 from shmoo.backend_bench.printing import Output, figure, kernel_lines
 from shmoo.backend_bench.regions.results import CaseResult, summary
+from shmoo.backend_bench.results import typical
 from shmoo.backend_bench.sides import SIDES
 from shmoo.results.comparison import ratio
 from shmoo.terminal import table_text
@@ -13,11 +14,13 @@ HEADINGS = (
     "",
     *(f"{side}\ntime, µs" for side in SIDES),
     "speed-up",
+    "limit,\nµs",
+    "fused\n/limit",
     *(f"{side}\n{kind}\nerror" for kind in ("output", "gradient") for side in SIDES),
-    *(f"{side}\npeak\nMiB" for side in SIDES),
+    *(f"{side}\nextra\nMiB" for side in SIDES),
     "taken",
 )
-WIDTHS = (8, 8, 8, 7, 7, 8, 8, 5, 5, 6)
+WIDTHS = (8, 8, 8, 7, 6, 7, 7, 8, 8, 5, 5, 6)
 
 
 def output(names: Sequence[str], profile: bool) -> Output[CaseResult]:
@@ -32,9 +35,16 @@ def _case_text(result: CaseResult, widths: Sequence[int], profile: bool) -> str:
         return f"{result.name} failed in {result.failure}"
     sides = (stock, fused)
     cells = [figure(side.time_us, ".1f") for side in sides] + [figure(result.speedup, ".3f")]
+    cells += [figure(result.limit_us, ".1f"), figure(result.over_limit, ".2f")]
     cells += [figure(side.worst_error(kind), ".1e") for kind in ("output", "gradient") for side in sides]
-    cells += [figure(ratio(side.peak_bytes, 2**20), ".0f") for side in sides]
+    cells += [figure(ratio(side.extra_bytes, 2**20), ".0f") for side in sides]
     lines = [table_text([[result.name, *cells, result.taken]], widths=widths)]
+    if liger := result.liger:
+        lines.append(
+            f"  Without CUDA graphs: Liger {typical(liger.rounds_us):.1f} µs and fused "
+            f"{typical(liger.fused_rounds_us):.1f}, so {result.speedup_over_liger:.3f}×. "
+            f"Liger needs {liger.extra_bytes / 2**20:.0f} MiB extra."
+        )
     lines += [f"  Warning: {warning}" for warning in result.warnings]
     lines += ["  Both sides drop the same elements."] * bool(result.same_mask)
     if profile:

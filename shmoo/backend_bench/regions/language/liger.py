@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,10 @@ from torch.nn import functional as F
 from shmoo.backend_bench.regions import definitions
 from shmoo.backend_bench.regions.language import losses
 from shmoo.backend_bench.regions.language.losses import IGNORED, softened
+
+
+def is_installed() -> bool:
+    return find_spec("liger_kernel") is not None
 
 
 def _apply(module: str, function: str, *arguments: Any) -> Any:
@@ -67,7 +72,7 @@ def _output_layer(hidden: Tensor, weight: Tensor, labels: Tensor) -> Any:
 
 
 # By the function that each stands for.
-LIGER: dict[Callable[..., Any], Callable[..., Any]] = {
+FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     definitions.cross_entropy: _causal,
     losses.log_probs: _log_probs,
     losses.capped_z_loss: _capped_z_loss,

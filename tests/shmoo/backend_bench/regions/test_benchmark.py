@@ -25,11 +25,15 @@ def test_a_crash_or_a_hang_loses_only_its_own_case(monkeypatch):
     assert crashing["failure"].startswith("build: the process exited with code 3")
     assert hanging["failure"].startswith("measure: no answer within")
     assert (fast["speedup"], fast["memory_ratio"], fast["warnings"]) == (8, 1.02, [])
+    assert (fast["over_limit"], fast["speedup_over_liger"], slow["speedup_over_liger"]) == (1.25, None, 1.5)
     assert (document["geomean_speedup"], document["worst_speedup"]) == (pytest.approx(2), 0.5)
     assert (fast["fused"]["kernels_us"], slow["fused"]["kernels_us"]) == ({"region_kernel": 12}, {})
     assert json.loads(result.stdout.splitlines()[3].lstrip(",")) == fast
     for line in (
-        "100.0     12.5    8.000  1.0e-03  1.0e-03  2.0e-03  2.0e-03    100    102  1 of 1",
+        "100.0     12.5    8.000  10.0  1.25  1.0e-03  1.0e-03  2.0e-03  2.0e-03    40    42  1 of 1",
+        "adaln/dit_xl: no figures for Liger, after a failure in beside_liger: RuntimeError",
+        "Liger 330.0 µs and fused 220.0, so 1.500×. Liger needs 7 MiB extra.",
+        "Liger's output 0 is 5.0e-01 from stock's",
         "taken norm: layer_norm",
         "adaln/dit_b_512: the error of the gradient of x is nan",
         "mean of 2 of 4 cases: 2.000×",
@@ -40,6 +44,7 @@ def test_a_crash_or_a_hang_loses_only_its_own_case(monkeypatch):
 
 def test_regions_and_cases_are_chosen_by_name():
     assert case_names("regions") == list(CASES)
+    assert case_names("regions:general,language") == list(CASES)
     assert case_names("regions:adaln/dit_b_512, add_rms_norm,adaln") == [
         "adaln/dit_b_512",
         "add_rms_norm/llama_1b",

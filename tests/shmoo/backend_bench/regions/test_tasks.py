@@ -5,12 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 from typer.testing import CliRunner
 
-from shmoo.backend_bench.regions import tasks
-from shmoo.backend_bench.regions.definitions import CASES, REGIONS
+from shmoo.backend_bench.regions import measuring, tasks
+from shmoo.backend_bench.regions.language import losses
 from shmoo.backend_bench.regions.reference import exactly, in_float64
 from shmoo.backend_bench.regions.results import CaseResult, Side
+from shmoo.backend_bench.regions.stepping import compiled_case
+from shmoo.backend_bench.regions.suite import CASES, GROUPS, REGIONS
 from shmoo.backend_bench.worker import sharing
 from shmoo.cli import app
 
@@ -21,14 +24,15 @@ FIRST_CASES = [f"{name}/{next(iter(region.sizes))}" for name, region in REGIONS.
 def measure(monkeypatch):
     def run(name, fused=lambda function: function):
         monkeypatch.setattr(torch, "compile", lambda f, backend=None, **_: fused(f) if backend else f)
-        assert tasks.build(name, "cpu", False, "") == []
-        found = json.loads(json.dumps(tasks.measure(name, "cpu", False, "")))
+        case = {"name": name, "device": "cpu", "force": False, "gpu_lock": ""}
+        assert tasks.build(**case) == []
+        found = json.loads(json.dumps(tasks.measure(**case)))
         sides = {side: Side(**figures) for side, figures in found["sides"].items()}
         return CaseResult(name, same_mask=found["same_mask"], **sides)
 
     monkeypatch.setattr(sharing, "join", lambda _: None)
     yield run
-    tasks._compiled.cache_clear()
+    compiled_case.cache_clear()
 
 
 @pytest.mark.parametrize("name", FIRST_CASES)
@@ -36,8 +40,8 @@ def test_bf16_is_near_float64_in_every_output_and_gradient(name, measure):
     result = measure(name)
     gradients = [key for key in result.stock.errors if key.startswith("gradient")]
     assert len(gradients) == sum(tensor.requires_grad for tensor in CASES[name].inputs("meta"))
-    assert bool(gradients) != ("fp8" in name)
-    assert all(0 < error < 0.06 for error in result.stock.errors.values()), result.stock.errors
+    assert all(error < 0.06 for error in result.stock.errors.values()), result.stock.errors
+    assert all(result.stock.errors[key] > 0 for key in ("output 0", *gradients))
     assert result.fused.errors == result.stock.errors
     assert result.same_mask is (True if "dropout" in name else None)
     assert not result.warnings
@@ -49,12 +53,38 @@ def test_the_reference_never_leaves_float64(name):
     outputs = exactly(CASES[name].function, torch.ones(()))(*inputs)
     first = outputs[0] if isinstance(outputs, tuple) else outputs
     assert first.dtype == torch.float64
-    assert not first.equal(first.float().double())
+    assert first.equal(first.float().double()) == name.startswith("mx_")  # it scales by powers of two
 
 
-def test_every_region_has_two_real_sizes():
-    assert len(CASES) == 2 * len(REGIONS)
-    assert all(case.inputs("meta")[0].nbytes > 20 << 20 for case in CASES.values())
+def test_every_case_has_a_real_size_and_every_loss_an_odd_and_an_even_vocabulary():
+    assert all(case.inputs("meta")[0].numel() >= 1 << 20 for case in CASES.values())
+    assert all({size[-1] % 2 for size in loss.sizes.values()} == {0, 1} for loss in GROUPS["losses"].values())
+
+
+def test_the_output_layer_in_pieces_is_the_whole(monkeypatch):
+    monkeypatch.setattr(losses, "EXACT_ROWS", 5)
+    case = CASES["output_layer/qwen3_8k"]
+    inputs = in_float64(case.inputs("cpu", tiny=True))
+    inputs[-1][3] = losses.IGNORED
+    whole, pieces = (exactly(function, None)(*inputs) for function in (case.function, case.region.reference))
+    torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, inputs[:2])] for loss in (whole, pieces)))
+
+
+@pytest.mark.parametrize(
+    ("name", "passes"),
+    [
+        ("kl_divergence/gpt2", [2, 3]),
+        ("fp8_tiles/deepseek_v3", [1.5]),
+        ("add_rms_norm/llama_1b", [4, 4]),
+        ("clipping/gpt2", [3]),
+    ],
+)
+def test_the_limit_moves_each_tensor_as_often_as_it_must(name, passes, measure):
+    measure(name)
+    compiled = compiled_case(name, "cpu", False)
+    size = sum(tensor.nbytes for tensor in compiled.inputs()[: None if "clipping" in name else 1])
+    moved = measuring.moved_bytes(compiled, compiled.tangents())
+    assert [each / size for each in moved] == pytest.approx(passes, abs=0.15)
 
 
 def test_another_mask_is_noted_and_is_no_error(measure):
@@ -85,16 +115,16 @@ def test_a_time_is_of_one_forward_and_backward_among_sets_that_overflow_the_l2(
     def timer(calls):
         results = [call() for call in calls]
         assert len(results) == 4 * calls_a_set
-        assert not results[-1][0][-1].equal(results[-2][0][-1])
-        return SimpleNamespace(sample=lambda _: [9.0, 10.0, 50.0])
+        assert not tree_leaves(results[-1])[-1].equal(tree_leaves(results[-2])[-1])
+        return SimpleNamespace(sample=lambda _: [9.0, 10.0, 50.0], round_seconds=lambda: 1e-5)
 
     measure(name)
-    compiled = tasks._compiled(name, "cpu", False)
+    compiled = compiled_case(name, "cpu", False)
     card = SimpleNamespace(L2_cache_size=sum(tensor.nbytes for tensor in compiled.inputs()))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)
-    monkeypatch.setattr(tasks, "timer_factory", lambda *_: timer)
-    rounds = tasks._rounds_us(compiled, compiled.tangents(compiled.case.function, compiled.inputs()))
-    assert rounds == {"stock": [10 * calls_a_set] * 7, "fused": [10 * calls_a_set] * 7}
+    monkeypatch.setattr(measuring, "timer_factory", lambda *_: timer)
+    rounds = measuring.rounds_us(compiled, compiled.tangents())
+    assert rounds == {side: [10 * calls_a_set] * 7 for side in ("stock", "fused", "limit")}
 
 
 @pytest.mark.gpu
