@@ -21,7 +21,8 @@ STEPS_AT_ONCE = 4
 # Each side has a pool of its own for Triton. They are seldom all busy, as tracing takes one core.
 COMPILE_THREADS_PER_CORE = 4
 # Without CUDA graphs the host may bound a step, and its speed drifts by a tenth from one turn to the next.
-ROUNDS_WITHOUT_GRAPHS = 4 * ROUNDS
+# So if a side's rounds spread more than a GPU's would, there are more of them.
+STEADY_SPREAD, MORE_ROUNDS = 0.02, 3 * ROUNDS
 
 
 def _at_once(work: Callable[[str], Any]) -> dict[str, Any]:
@@ -132,7 +133,10 @@ class _Model(Entry[ModelResult]):
 
         result = self.result
         result.stock, result.fused = self._sides[STOCK], self._sides[FUSED]
-        result.store("rounds_without_graphs_ms", in_turns(step_ms, ROUNDS_WITHOUT_GRAPHS))
+        rounds = in_turns(step_ms)
+        if any(own and max(own) > (1 + STEADY_SPREAD) * min(own) for own in rounds.values()):
+            rounds = {side: rounds[side] + more for side, more in in_turns(step_ms, MORE_ROUNDS).items()}
+        result.store("rounds_without_graphs_ms", rounds)
         result.store("peak_bytes", self._on_both("capture"))
         result.store("rounds_ms", in_turns(step_ms))
         if result.reference_losses:

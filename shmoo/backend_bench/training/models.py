@@ -1,7 +1,6 @@
 """The built-in models, with random weights. Nothing is downloaded."""
 
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from shmoo.backend_bench.training import fine_tuning
 from shmoo.backend_bench.training.model_file import read_model
-from shmoo.backend_bench.training.recipe import BATCHES, Recipe, is_file
-from shmoo.backend_bench.training.trainable import Trainable
+from shmoo.backend_bench.training.recipe import BATCHES, CAUSAL_TOKENS, LAYERS, Recipe, is_file
+from shmoo.backend_bench.training.trainable import Trainable, library
 from shmoo.sizes.models import build_model, check_model_name
 
 TIMM_NAMES = {"swin_small": "swin_small_patch4_window7_224"}
-# A transformer's layers are all alike, so more would only take longer to compile.
-LAYERS = 6
-CAUSAL_TOKENS, BERT_TOKENS = 1024, 512
+BERT_TOKENS = 512
 MASKED_SHARE = 0.15
 # A diffusion model works on an autoencoder's latents, which have an eighth of the image's side.
 DIFFUSION_IMAGE_SIZE, LATENT_SCALE, LATENT_CHANNELS = 256, 8, 4
@@ -30,16 +28,6 @@ def trainable_of(recipe: Recipe) -> Trainable:
     if is_file(recipe.model):
         return read_model(Path(recipe.model), recipe.batch)
     return ARCHITECTURES.get(recipe.model, _timm)(recipe)
-
-
-def _library(name: str) -> Any:
-    try:
-        return import_module(name)
-    except ImportError as error:
-        raise ValueError(
-            f"this model needs {name}, which cannot be imported ({error}); "
-            f"run pip install '.[{name}]' in the reduction-schedulers checkout"
-        ) from None
 
 
 def _timm(recipe: Recipe) -> Trainable:
@@ -77,27 +65,29 @@ def _language(model: Any, shape: tuple[int, int], predicted_share: float = 1.0) 
 
 def _gpt2(recipe: Recipe) -> Trainable:
     """The smallest GPT-2."""
-    library, tokens = _library("transformers"), recipe.tokens or CAUSAL_TOKENS
-    config = library.GPT2Config(n_layer=LAYERS, n_positions=max(tokens, CAUSAL_TOKENS), use_cache=False)
-    model = library.GPT2LMHeadModel(config)
+    transformers, tokens = library("transformers"), recipe.tokens or CAUSAL_TOKENS
+    config = transformers.GPT2Config(n_layer=LAYERS, n_positions=max(tokens, CAUSAL_TOKENS), use_cache=False)
+    model = transformers.GPT2LMHeadModel(config)
     model.loss_type = "ForCausalLM"  # it would log that it assumes so, and that breaks the graph
     return _language(model, (recipe.batch, tokens))
 
 
 def _llama(recipe: Recipe) -> Trainable:
     """Llama 2's proportions and vocabulary at a quarter of its width, with grouped queries."""
-    library, tokens = _library("transformers"), recipe.tokens or CAUSAL_TOKENS
+    transformers, tokens = library("transformers"), recipe.tokens or CAUSAL_TOKENS
     widths = {"hidden_size": 1024, "intermediate_size": 2816}
     heads = {"num_attention_heads": 16, "num_key_value_heads": 4}
-    config = library.LlamaConfig(num_hidden_layers=LAYERS, use_cache=False, **widths, **heads)
-    return _language(library.LlamaForCausalLM(config), (recipe.batch, tokens))
+    config = transformers.LlamaConfig(num_hidden_layers=LAYERS, use_cache=False, **widths, **heads)
+    return _language(transformers.LlamaForCausalLM(config), (recipe.batch, tokens))
 
 
 def _bert(recipe: Recipe) -> Trainable:
     """BERT base, predicting masked tokens."""
-    library, tokens = _library("transformers"), recipe.tokens or BERT_TOKENS
-    config = library.BertConfig(num_hidden_layers=LAYERS, max_position_embeddings=max(tokens, BERT_TOKENS))
-    return _language(library.BertForMaskedLM(config), (recipe.batch, tokens), MASKED_SHARE)
+    transformers, tokens = library("transformers"), recipe.tokens or BERT_TOKENS
+    config = transformers.BertConfig(
+        num_hidden_layers=LAYERS, max_position_embeddings=max(tokens, BERT_TOKENS)
+    )
+    return _language(transformers.BertForMaskedLM(config), (recipe.batch, tokens), MASKED_SHARE)
 
 
 def _latent_side(recipe: Recipe) -> int:
@@ -123,7 +113,7 @@ def _denoiser(model: Any, recipe: Recipe, condition: Callable[[], Tensor]) -> Tr
 
 def _unet(recipe: Recipe) -> Trainable:
     """The first three levels of Stable Diffusion 1's U-Net, with one layer in each, given 77 text tokens."""
-    model = _library("diffusers").UNet2DConditionModel(
+    model = library("diffusers").UNet2DConditionModel(
         block_out_channels=(320, 640, 1280),
         down_block_types=("CrossAttnDownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D"),
         up_block_types=("UpBlock2D", "CrossAttnUpBlock2D", "CrossAttnUpBlock2D"),
@@ -135,14 +125,14 @@ def _unet(recipe: Recipe) -> Trainable:
 
 def _dit(recipe: Recipe) -> Trainable:
     """DiT-XL/2."""
-    model = _library("diffusers").DiTTransformer2DModel(num_layers=LAYERS, sample_size=_latent_side(recipe))
+    model = library("diffusers").DiTTransformer2DModel(num_layers=LAYERS, sample_size=_latent_side(recipe))
     return _denoiser(model, recipe, lambda: torch.randint(CLASSES, (recipe.batch,)))
 
 
 def _autoencoder(recipe: Recipe) -> Trainable:
     """Stable Diffusion's, whole."""
     side = LATENT_SCALE * _latent_side(recipe)
-    model = _library("diffusers").AutoencoderKL(
+    model = library("diffusers").AutoencoderKL(
         block_out_channels=(128, 256, 512, 512),
         down_block_types=("DownEncoderBlock2D",) * 4,
         up_block_types=("UpDecoderBlock2D",) * 4,
@@ -160,6 +150,10 @@ ARCHITECTURES: dict[str, Callable[[Recipe], Trainable]] = {
     "gpt2": _gpt2,
     "llama": _llama,
     "bert": _bert,
+    "qwen3": fine_tuning.qwen3,
+    "gemma2": fine_tuning.gemma2,
+    "qwen3_moe": fine_tuning.qwen3_moe,
+    "dpo": fine_tuning.dpo,
     "unet": _unet,
     "autoencoder": _autoencoder,
     "dit": _dit,

@@ -53,6 +53,8 @@ def model_text(result: ModelResult, profile: bool) -> str:
     ]
     if reference:
         lines.append(f"  In fp32 the loss went from {reference[0]:.4f} to {reference[-1]:.4f}.")
+    if result.gap_to_stock is not None:
+        lines.append(f"  The two sides' losses were at most {result.gap_to_stock:.4f} apart.")
     kinds = Counter(
         f"{'taken' if d['taken'] else 'left'}: {' + '.join([d['op'], *d['fused']])}"
         + (f" ({d['reason']})" if d["reason"] else "")

@@ -8,11 +8,17 @@ from shmoo.sizes.selection import DEFAULT_BATCH, listed
 AUTOCAST_TYPES = ("float16", "bfloat16")
 # The architectures of Hugging Face and diffusers, each with a batch that keeps a large GPU busy.
 BATCHES = {"gpt2": 8, "llama": 8, "bert": 32, "unet": 32, "autoencoder": 4, "dit": 64}
-# What `--model standard` stands for.
+FINE_TUNED = {"qwen3": 8, "gemma2": 4, "qwen3_moe": 8, "dpo": 4}
+BATCHES |= FINE_TUNED
+# A transformer's layers are all alike, so more would only take longer to compile.
+LAYERS = 6
+CAUSAL_TOKENS = 1024
 STANDARD = (
     *("resnet50", "efficientnet_b0", "regnety_032", "mobilenetv3_large_100", "convnext_tiny"),
     *("convnextv2_nano", "swin_small", "gpt2", "llama", "unet", "autoencoder", "dit"),
 )
+# Names that stand for several models.
+GROUPS = {"standard": STANDARD, "language": tuple(FINE_TUNED)}
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ def is_file(model: str) -> bool:
 
 def recipes(models: str, batch: int | None, dtype: str | None, **rest: Any) -> list[Recipe]:
     """One for each name between commas. With no batch or type, each model has its usual one."""
-    names = [name for given in listed(models) for name in (STANDARD if given == "standard" else [given])]
+    names = [name for given in listed(models) for name in GROUPS.get(given, [given])]
     return [
         Recipe(
             name,

@@ -43,7 +43,7 @@ class Side:
 
 @dataclass
 class ModelResult(Result):
-    DERIVED = ("speedup", "speedup_without_graphs", "memory_ratio", "compile_ratio")
+    DERIVED = ("speedup", "speedup_without_graphs", "memory_ratio", "compile_ratio", "gap_to_stock")
     DERIVED_OF_SIDE = ("step_ms", "step_without_graphs_ms", "shares")
 
     recipe: Recipe
@@ -58,6 +58,11 @@ class ModelResult(Result):
     @property
     def speedup_without_graphs(self) -> float | None:
         return self.stock_over_fused("step_without_graphs_ms")
+
+    @property
+    def gap_to_stock(self) -> float | None:
+        """The farthest that our loss strays from stock's."""
+        return self.fused.loss_gap(self.stock.losses) if self.stock and self.fused else None
 
     def to_dict(self) -> dict[str, Any]:
         record = super().to_dict()

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +28,8 @@ class _Side:
     def __init__(self, recipe: Recipe, side: str, gpu_lock: str) -> None:
         self.lock = sharing.join(gpu_lock)
         self.trainer = Trainer(recipe, mixed=True)
-        self.trainer.forward = torch.compile(self.trainer.model, backend=self._backend(side), dynamic=False)
+        compiled = partial(torch.compile, backend=self._backend(side), dynamic=False)
+        self.trainer.forward, self.trainer.clip = compiled(self.trainer.forward), compiled(self.trainer.clip)
         self.held = True
         self.decisions: list[dict[str, Any]] = []
         self.compile_seconds, self.last_step_ms = 0.0, TURN_MS

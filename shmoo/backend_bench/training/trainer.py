@@ -1,7 +1,6 @@
 """A model, its data and its optimizer. Every process makes the same ones from the same seeds."""
 
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from shmoo.backend_bench.worker.timing import captured
 
 # A few batches of noise, which a model learns by heart, so that the loss moves within 50 steps.
 BATCHES = 4
-MOMENTUM = 0.9
+MOMENTUM, MAX_NORM = 0.9, 1.0
 # Keeps fp16 gradients from underflowing. It is fixed, so that both sides take every step.
 LOSS_SCALE = 256.0
 # timm zeroes the last gain of a residual branch, which would zero the gradients that are to be checked.
@@ -35,12 +34,18 @@ class Trainer:
         torch.manual_seed(0)
         self._trainable = trainable_of(recipe)
         model: Any = self._trainable.model
-        _make_checkable(model)
-        self._initial = deepcopy(model.state_dict()) if recipe.check else {}
-        has_volumes = any(tensor.dim() == 5 for tensor in (*model.parameters(), *model.buffers()))
+        _open_branches(model)
+        stop_dropout(model)
+        for layer in self._trainable.narrow:  # the reference gets the same rounded weights
+            for weight in layer.parameters():
+                rounded = weight.data.to(getattr(torch, recipe.dtype))
+                weight.data = rounded if mixed else rounded.float()
+        self._initial = [t.to("cpu", copy=True) for t in _state(model)] if recipe.check else []
+        has_volumes = any(tensor.dim() == 5 for tensor in _state(model))
         layout = torch.channels_last if mixed and not has_volumes else torch.contiguous_format
         self.model = model.to(recipe.device, memory_format=layout).train()
-        self.forward: Callable[..., Any] = self.model
+        self.forward: Callable[..., Any] = self._trainable.forward
+        self.clip: Callable[..., Any] = _clip
         self.recipe, self._mixed = recipe, mixed
         self._batch = [
             t.detach().to(
@@ -48,10 +53,16 @@ class Trainer:
             )
             for t in self._data(0)
         ]
-        rate = self._trainable.learning_rate / LOSS_SCALE
-        self._optimizer = torch.optim.SGD(self.model.parameters(), rate, MOMENTUM)
+        self._weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self._optimizer = self._new_optimizer()
         self._graph: torch.cuda.CUDAGraph | None = None
         self._results: dict[str, Tensor] = {}
+
+    def _new_optimizer(self) -> torch.optim.Optimizer:
+        rate = self._trainable.learning_rate
+        if self._trainable.clips:  # its steps do not depend on the gradients' scale
+            return torch.optim.AdamW(self._weights, rate, fused=True, capturable=self.recipe.device == "cuda")
+        return torch.optim.SGD(self._weights, rate / LOSS_SCALE, MOMENTUM)
 
     def _data(self, step: int) -> Sequence[Tensor]:
         torch.manual_seed(step % BATCHES)
@@ -69,8 +80,10 @@ class Trainer:
         with torch.autocast(self.recipe.device, dtype, enabled=self._mixed, cache_enabled=False):
             outputs, loss = self._trainable.run(self.forward, *self._batch)
         (loss * LOSS_SCALE).backward()
+        if self._trainable.clips:
+            self.clip(self._weights)
         self._optimizer.step()
-        self._results = {"outputs": outputs.detach(), "loss": loss.detach()}
+        self._results = {"loss": loss.detach()} | ({} if outputs is None else {"outputs": outputs.detach()})
 
     def step(self) -> None:
         if self._graph is None:
@@ -98,9 +111,11 @@ class Trainer:
 
     def restart(self) -> None:
         """In place, since a captured step holds the addresses."""
-        self.model.load_state_dict(self._initial)
+        for tensor, initial in zip(_state(self.model), self._initial, strict=True):
+            tensor.copy_(initial)
         for state in self._optimizer.state.values():
-            state["momentum_buffer"].zero_()
+            for tensor in state.values():
+                tensor.zero_()
 
     def first_step(self) -> Snapshot:
         """The outputs, gradients and running statistics of one step from the start, each as one vector."""
@@ -109,7 +124,7 @@ class Trainer:
         self.step()
         buffers = self.model.named_buffers()
         parts = {
-            "outputs": [self._results["outputs"]],
+            "outputs": [self._results["outputs"]] if "outputs" in self._results else [],
             "gradients": [p.grad / LOSS_SCALE for p in self.model.parameters() if p.grad is not None],
             "statistics": [
                 buffer for name, buffer in buffers if name.endswith(("running_mean", "running_var"))
@@ -127,9 +142,15 @@ class Trainer:
         return losses
 
 
-def _make_checkable(model: torch.nn.Module) -> None:
-    """Turns dropout off, and opens every branch."""
-    stop_dropout(model)
+def _clip(weights: list[Tensor]) -> None:
+    torch.nn.utils.clip_grad_norm_(weights, MAX_NORM * LOSS_SCALE)
+
+
+def _state(model: torch.nn.Module) -> list[Tensor]:
+    return [value for value in model.state_dict().values() if isinstance(value, Tensor)]
+
+
+def _open_branches(model: torch.nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if name.endswith("weight") and parameter.dim() == 1 and not parameter.any():
             torch.nn.init.constant_(parameter, BRANCH_GAIN)

@@ -57,6 +57,9 @@ def errors(path):
 
 def step_ms():
     _on_gpu("time")
+    if state["model"] == "even" and not state.setdefault("has_drifted", False):
+        state["has_drifted"] = True
+        return 35.0
     return (STEP_MS[state["model"]] if state["side"] == "fused" else 20.0) + 10 * (not state["captured"])
 
 

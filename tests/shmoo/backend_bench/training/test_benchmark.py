@@ -40,6 +40,7 @@ def test_models_are_timed_in_turns_once_all_are_ready_and_a_crash_loses_only_its
     assert crashing["failure"].startswith("fused, build: the process exited with code 3")
     for line in (
         "on a fake card: 4.000× stock",
+        "losses were at most 0.2500 apart",
         "2 taken: batch_norm + relu",
         "mean of 2 of 3 models: 2.000×",
         "1.414× stock torch.compile without CUDA graphs, and 1.000× at worst",
@@ -49,9 +50,10 @@ def test_models_are_timed_in_turns_once_all_are_ready_and_a_crash_loses_only_its
 
     lines = log.read_text().splitlines()
     assert set(lines[1::2]) == {"end"}  # so no two overlapped
-    turns = ["stock", "fused", "fused", "stock"] * benchmark.ROUNDS_WITHOUT_GRAPHS
-    each_model = turns[: 2 * benchmark.ROUNDS_WITHOUT_GRAPHS] + turns[: 2 * sides.ROUNDS]
-    timed = [f"start time {model} {side}" for model in ("fast", "even") for side in each_model]
+    turns = ["stock", "fused", "fused", "stock"] * benchmark.MORE_ROUNDS
+    usual, more = turns[: 2 * sides.ROUNDS], turns[: 2 * benchmark.MORE_ROUNDS]
+    order = {"fast": usual + usual, "even": usual + more + usual}  # only the second's time drifts
+    timed = [f"start time {model} {side}" for model, own in order.items() for side in own]
     assert lines[::2] == timed
 
 

@@ -8,8 +8,8 @@ import torch
 from typer.testing import CliRunner
 
 from schedulers import fuser, torch_internals
-from shmoo.backend_bench.training import models, tasks, trainer
-from shmoo.backend_bench.training.recipe import BATCHES, Recipe
+from shmoo.backend_bench.training import fine_tuning, models, tasks, trainer
+from shmoo.backend_bench.training.recipe import BATCHES, FINE_TUNED, Recipe
 from shmoo.backend_bench.worker import sharing
 from shmoo.cli import app
 
@@ -61,7 +61,7 @@ def test_a_side_follows_the_reference(side, runs, tmp_path):
     assert losses[trainer.BATCHES] < 0.97 * losses[0]
 
     errors = tasks.errors(path)
-    assert list(errors) == ["outputs", "gradients", "statistics"]
+    assert list(errors) == ["gradients", "statistics"]
     assert all(0 < error < 0.01 for error in errors.values())
     assert (tasks.capture(), tasks.step_ms(), tasks.kernel_ms()) == (None, None, {})
 
@@ -97,7 +97,10 @@ def test_a_sample_has_the_same_elements_each_time_and_misses_no_nan(monkeypatch)
         (MODEL_FILE + "make_model = lambda: 3", "must return a torch.nn.Module, not int"),
         (MODEL_FILE + "make_model = nn.ReLU", "no parameter to train"),
         (MODEL_FILE + "make_inputs = lambda: 3", "make_inputs in .* failed with TypeError"),
-        (MODEL_FILE + "make_inputs = lambda batch: {}", "a tensor or a tuple of them, not dict"),
+        (MODEL_FILE + "make_inputs = lambda batch: {}", "but its dict has none"),
+        (MODEL_FILE + "make_labels = len", "needs loss.outputs, labels. too"),
+        (MODEL_FILE + "make_labels = loss = len", "make_labels in .* but its int has none"),
+        (MODEL_FILE + "make_labels = abs; loss = lambda outputs: 0", "loss in .* failed with TypeError"),
         (MODEL_FILE + "loss = lambda outputs: outputs", "a tensor of one element"),
     ],
 )
@@ -106,12 +109,83 @@ def test_a_wrong_model_file_is_named(text, cause, tmp_path):
         trainer.Trainer(recipe_of(tmp_path, text), mixed=False).step()
 
 
+KEYWORDS_FILE = """
+import torch
+from torch import nn
+
+class Model(nn.Linear):
+    def forward(self, x, *, extra, power):
+        return {"logits": super().forward(x + extra["shifts"][0]) ** power}
+
+def make_model():
+    return Model(3, 5)
+
+def make_inputs(batch):
+    return torch.randn(batch, 3), {"extra": {"shifts": [torch.randn(3)]}, "power": 2}
+
+def make_labels(inputs):
+    return inputs[0].argmax(-1)
+
+def loss(outputs, labels):
+    return nn.functional.cross_entropy(outputs["logits"], labels)
+"""
+
+
+def test_keywords_and_labels_reach_the_model_and_its_loss_in_one_graph(tmp_path):
+    trainable, graphs = models.trainable_of(recipe_of(tmp_path, KEYWORDS_FILE)), []
+    compiled = torch.compile(trainable.forward, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
+    for _ in range(2):
+        x, shift, labels = trainable.data()
+        logits = torch.nn.functional.linear(x + shift, *trainable.model.parameters()) ** 2
+        expected = torch.nn.functional.cross_entropy(logits, x.argmax(-1))
+        torch.testing.assert_close(compiled(x, shift, labels), expected)
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("returned", "expected"),
+    [("{'logits': y, 'loss': y.sum()}", 12), ("y.sum(), y", 12), ("[x.long(), y]", 9)],
+)
+def test_a_model_may_work_out_its_own_loss(returned, expected, tmp_path):
+    text = f"""
+import torch
+class make_model(torch.nn.PReLU):
+    def forward(self, x):
+        y = super().forward(x)
+        return {returned}
+make_inputs = lambda batch: dict(x=torch.full((batch,), 3.0))
+"""
+    trainable = models.trainable_of(recipe_of(tmp_path, text))
+    assert torch.compile(trainable.forward, backend="eager", fullgraph=True)(*trainable.data()) == expected
+
+
+def test_batches_that_change_their_shape_are_refused(tmp_path):
+    text = MODEL_FILE + "sizes = [1, 4]\nmake_inputs = lambda batch: torch.randn(sizes.pop(), 3, 4, 4)"
+    with pytest.raises(ValueError, match="may differ only in their tensors' values"):
+        trainer.Trainer(recipe_of(tmp_path, text), mixed=False).losses()
+
+
+@pytest.mark.parametrize("name", FINE_TUNED)
+def test_a_language_model_learns_with_clipped_gradients_and_starts_again(name, monkeypatch):
+    pytest.importorskip("transformers")
+    built = fine_tuning._built
+    small = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "head_dim": 8}
+    monkeypatch.setattr(fine_tuning, "LAYERS", 1)
+    monkeypatch.setattr(fine_tuning, "_built", lambda *what, **sizes: built(*what, **sizes | small))
+    monkeypatch.setattr(trainer, "MAX_NORM", 0.001)
+    own = trainer.Trainer(Recipe(name, 2, dtype="bfloat16", tokens=8, steps=5, device="cpu"), mixed=False)
+    losses = own.losses()
+    assert losses[trainer.BATCHES] < losses[0]
+    assert own.first_step()["gradients"].norm() == pytest.approx(0.001, rel=1e-3)
+    assert own.losses() == losses
+
+
 def test_a_missing_model_file_is_named():
     with pytest.raises(ValueError, match=r"from missing\.py: there is no such file"):
         models.trainable_of(Recipe("missing.py", 1))
 
 
-@pytest.mark.parametrize("name", BATCHES)
+@pytest.mark.parametrize("name", [name for name in BATCHES if name not in FINE_TUNED])
 def test_an_architecture_takes_its_own_data(name, monkeypatch):
     is_language = name in ("gpt2", "llama", "bert")
     pytest.importorskip("transformers" if is_language else "diffusers")
