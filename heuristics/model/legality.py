@@ -100,7 +100,7 @@ def _grouping(problem: Problem, device: Device, p: ReductionParams, g: Geometry)
         if g.whole.group_axes:
             return None
         return (
-            "grouped=True needs reduced axes both inside and outside a kept one, "
+            "grouped=True needs reduced axes both inside and outside a kept one, or in two orders, "
             "and a reduction that uses its data more than once"
         )
     if not problem.needs_groups:

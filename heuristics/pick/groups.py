@@ -154,7 +154,7 @@ def _pays_for_waves(draft: Draft) -> bool:
 
 
 def _choose_width(draft: Draft, width: int, reason: str) -> None:
-    draft.choose("tile_width", width, reason)
+    outer_tile.choose_width(draft, width, reason)
     draft.choose("row_fold", 1, "folding would mix the columns of different groups")
 
 

@@ -38,6 +38,7 @@ from heuristics.pick.outer_tile import (
     Width,
     choose_fold,
     choose_warps,
+    choose_width,
     fills,
     has_columns_to_spare,
     widest_vector,
@@ -69,9 +70,8 @@ CLUSTERED_LOADS = 4
 
 def short_columns(draft: Draft) -> None:
     """Few rows. One block reduces whole columns, and tiles are narrow, so that many SMs get one."""
-    vector = choose_short_vector(draft)
-    width, reason = short_width(draft)
-    draft.choose("tile_width", max(vector, width), reason)
+    choose_short_vector(draft)
+    choose_width(draft, *short_width(draft))
     draft.choose("row_fold", 1, "folding would need an exchange between blocks")
     choose_short_warps(draft)
     choose_short_registers(draft)
@@ -84,8 +84,7 @@ def plain_columns(draft: Draft) -> None:
     """A sum, a variance or an argmax down long columns. The last block to finish merges the partials."""
     overloads = _folding_overloads_last_block(draft)
     vector = draft.choose("vectorize_factor", *widest_vector(draft, may_fold=not overloads))
-    width, reason = _plain_width(draft)
-    draft.choose("tile_width", max(vector, width), reason)
+    choose_width(draft, *_plain_width(draft))
     if overloads and draft.problem.keep_size % vector == 0:
         draft.choose("row_fold", 1, "folding would leave one block to merge every result")
     else:
@@ -126,9 +125,8 @@ def wide_columns(draft: Draft) -> None:
 def columns_on_chip(draft: Draft) -> None:
     """A normalization that fits in the card's registers. Merging bounds its time, so it gets few threads."""
     grid = smallest_grid(draft)
-    vector = choose_vector_up_to(draft, grid.vector)
-    width, reason = on_chip_width(draft, grid)
-    draft.choose("tile_width", max(vector, width), reason)
+    choose_vector_up_to(draft, grid.vector)
+    choose_width(draft, *on_chip_width(draft, grid))
     choose_fold(draft)
     choose_on_chip_warps(draft, grid)
     choose_registers_to_hold(draft)
@@ -139,13 +137,13 @@ def columns_on_chip(draft: Draft) -> None:
 
 def streamed_columns(draft: Draft) -> None:
     """A normalization too large for the registers. They hold a part, and the rest is read twice."""
-    vector = draft.choose("vectorize_factor", *widest_vector(draft))
+    draft.choose("vectorize_factor", *widest_vector(draft))
     one_input = len(draft.problem.loaded_itemsizes) == 1
     if one_input:
         width, reason = width_for(draft, 2 * LINE_BYTES, "two cache lines wide, for long DRAM bursts")
     else:
         width, reason = _stream_width(draft)
-    draft.choose("tile_width", max(vector, width), reason)
+    choose_width(draft, width, reason)
     choose_fold(draft)
 
     # One block an SM leaves the fewest partials. It takes all of the SM's registers: as more threads if
@@ -170,8 +168,8 @@ def columns_with_a_second_sum(draft: Draft) -> None:
     reason = "each element of a vector has statistics of its own, which take registers from the tiles"
     if vector == draft.problem.max_vectorize_factor():
         reason = widest_vector(draft, may_fold=False)[1]
-    vector = draft.choose("vectorize_factor", vector, reason)
-    draft.choose("tile_width", max(vector, width), "narrow enough for whole columns to fit on chip")
+    draft.choose("vectorize_factor", vector, reason)
+    choose_width(draft, width, "narrow enough for whole columns to fit on chip")
     draft.choose("row_fold", 1, "a second sum needs each row by itself")
     choose_warps(draft, fewest_warps_to_hold(draft) or MEDIUM_WARPS, "the fewest that hold whole columns")
     draft.choose("register_limit", MAX_REGISTERS_PER_THREAD, "for the columns, and their running sums")
@@ -186,8 +184,8 @@ def columns_with_a_second_sum(draft: Draft) -> None:
 def _choose_unfolded_tile(draft: Draft, tile: tuple[int, int] | None, reason: str) -> None:
     """`tile` is a vector and a width, and `reason` is for the width."""
     assert tile is not None, "a problem is in its regime only if it has such a tile"
-    vector = choose_vector_up_to(draft, tile[0], may_fold=False)
-    draft.choose("tile_width", max(vector, tile[1]), reason)
+    choose_vector_up_to(draft, tile[0], may_fold=False)
+    choose_width(draft, tile[1], reason)
 
 
 def cluster_tile(draft: Draft) -> tuple[int, int] | None:

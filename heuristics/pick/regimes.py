@@ -16,6 +16,7 @@ from heuristics.device import (
     WARP_SIZE,
     Device,
 )
+from heuristics.model.sectors import lies_across
 from heuristics.pick import groups, inner, outer, short, staged
 from heuristics.pick.clusters import rows_suit_clusters
 from heuristics.pick.draft import Draft
@@ -145,6 +146,9 @@ def should_group(problem: Problem, device: Device) -> tuple[bool, str]:
         if problem.sums_across:
             return False, "the second sum needs each reduced position by itself"
         return False, "a result is no set of separate runs, so there are none to lay side by side"
+    alone, grouped = map(_count_across, (problem, problem.grouped_view))
+    if alone != grouped:
+        return grouped > alone, "only then can a tile have whole sectors of a transposed operand"
 
     vector = problem.max_vectorize_factor()
     vectors, run = problem.reduce_size // vector, problem.run_length * problem.itemsize
@@ -167,6 +171,10 @@ def should_group(problem: Problem, device: Device) -> tuple[bool, str]:
         if not is_narrow(view, view.max_vectorize_factor()) and view.reduce_size >= FEWEST_GROUPED_ROWS:
             return True, f"runs of {run} bytes hold no whole vectors, but side by side do"
     return False, f"runs of {run} bytes are long enough to read along"
+
+
+def _count_across(problem: Problem) -> int:
+    return sum(lies_across(problem, operand) for operand in problem.transposed)
 
 
 # In a shorter row, the two ends cost each thread as much as the wide loads save.

@@ -131,7 +131,8 @@ class Batch:
         return dtype in HALVES and self.addressing.vector > 1
 
     def widened(self, source: str, dtype: str) -> Typed:
-        by_pairs = dtype == "bfloat16" and self.is_packed(dtype)
+        # Triton turns a transposed tile while it is still narrow only if it can see the conversion.
+        by_pairs = dtype == "bfloat16" and self.is_packed(dtype) and not self.addressing.problem.transposed
         return Typed(f"widen({source})", "float32") if by_pairs else Typed(source, dtype)
 
     def _load(self, number: str, fetches: list[Fetch]) -> None:

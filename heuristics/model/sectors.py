@@ -1,0 +1,46 @@
+"""How much of each sector a tile uses, where a problem's large tensors lie in two orders."""
+
+from heuristics.arithmetic import ceil_pow2
+from heuristics.device import SECTOR_BYTES
+from heuristics.model.geometry import Geometry
+from heuristics.problem import Problem
+from heuristics.problem.operand import Operand
+
+
+def lies_across(problem: Problem, operand: Operand) -> bool:
+    """Whether a transposed operand is contiguous from one row of a tile to the next."""
+    others = [axis for axis, reduced in enumerate(problem.reduced) if reduced != problem.fastest_dim]
+    return operand in problem.transposed and operand.strides[others[-1]] == 1
+
+
+def fewest_rows(problem: Problem) -> int:
+    """The height from which a tile has whole sectors of all that lies across it."""
+    sizes = [operand.itemsize for operand in problem.transposed if lies_across(problem, operand)]
+    rows = problem.keep_size if problem.fastest_dim else problem.reduce_size
+    return min(SECTOR_BYTES // min(sizes), ceil_pow2(rows)) if sizes else 1
+
+
+def touched_share(geometry: Geometry, operand: Operand) -> float:
+    """The bytes in the sectors that a tile touches, for each byte that it uses. At best it is 1."""
+    problem, left = geometry.problem, {False: geometry.keep_tile, True: geometry.reduce_tile}
+    box = []  # the stride of each axis, and how far a tile reaches along it
+    for axis in reversed(range(len(problem.extents))):
+        extent, kind = problem.extents[axis], problem.reduced[axis]
+        box.append((operand.strides[axis] * operand.itemsize, min(extent, left[kind])))
+        left[kind] = max(1, left[kind] // extent)
+    used = spanned = operand.itemsize
+    for stride, reach in sorted(box):
+        if max(used, stride - spanned) >= SECTOR_BYTES:  # the run is long enough, or another starts there
+            break
+        used, spanned = used * reach, spanned + (reach - 1) * stride
+    return max(spanned, SECTOR_BYTES, used) / used
+
+
+def wasted_bytes(geometry: Geometry) -> float:
+    """What the transposed operands' sectors hold beside the elements that a tile wants of them."""
+    problem, wasted = geometry.problem, 0.0
+    for operand in problem.transposed:
+        again = (problem.passes - 1) * geometry.streamed_steps / geometry.steps
+        times = operand.output + operand.is_read * (1 + again * (not operand.late))
+        wasted += times * (touched_share(geometry, operand) - 1) * operand.itemsize
+    return wasted * problem.keep_size * problem.reduce_size
