@@ -13,6 +13,7 @@ from heuristics.model.resources import (
     loads_ahead,
     register_demand,
 )
+from heuristics.model.sectors import wasted_bytes
 from heuristics.params import ReductionParams
 from heuristics.problem import Problem
 
@@ -27,7 +28,7 @@ class Work(NamedTuple):
 
     launches: int
     moved_bytes: float
-    """Each tensor once, and partial sums there and back."""
+    """Each tensor once, partial sums there and back, and the unused parts of sectors."""
     streamed_bytes: float
     """What does not stay on chip, and so is read again by each of `later_passes`."""
     later_passes: int
@@ -99,9 +100,10 @@ def work_of(geometry: Geometry, device: Device) -> Work:
     lanes = p.tile_width // p.vectorize_factor if problem.fastest_dim else geometry.threads
     turns = p.entrances if p.cooperative else 1
     merged = problem.keep_size if exchange == "last_arriver" and p.row_fold > 1 else geometry.merged_results
+    partial_bytes = 2 * problem.accumulator_itemsize * geometry.partial_sums
     return Work(
         launches=(problem.passes if exchange == "launches" else 1) + adds_up_later,
-        moved_bytes=problem.moved_bytes + 2 * problem.accumulator_itemsize * geometry.partial_sums,
+        moved_bytes=problem.moved_bytes + partial_bytes + wasted_bytes(geometry),
         streamed_bytes=problem.input_bytes * streamed / geometry.steps,
         later_passes=problem.passes - 1,
         l2_bytes=device.l2_bytes * turns,

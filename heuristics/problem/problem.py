@@ -91,7 +91,7 @@ class Problem:
         for operand in operands:
             _check_rank(operand, shape)
         given = [Axis(n, i in dims, tuple(o.strides[i] for o in operands)) for i, n in enumerate(shape)]
-        axes = _in_slabs(canonical(given, len(operands)), operands)
+        axes = _in_slabs(_crosswise(canonical(given, len(operands)), operands), operands)
         extents, reduced, strides = zip(*axes, strict=True)
         merged = (replace(o, strides=s) for o, s in zip(operands, zip(*strides, strict=True), strict=True))
         return cls(
@@ -349,6 +349,14 @@ def _check_rank(operand: Operand, shape: Sequence[int]) -> None:
         raise ValueError(f"{operand.name} has strides {operand.strides}, but the shape is {tuple(shape)}")
 
 
+def _crosswise(axes: list[Axis], operands: Sequence[Operand]) -> list[Axis]:
+    """A tile's rows follow the last kept axis. So one along which a large tensor is contiguous goes last."""
+    kept = [axis for axis in axes if not axis.reduced]
+    large = [n for n, o in enumerate(operands) if not o.virtual and all(axis.strides[n] for axis in axes)]
+    order = iter(sorted(kept, key=lambda axis: any(axis.strides[n] == 1 for n in large)))
+    return [axis if axis.reduced else next(order) for axis in axes] if axes[-1].reduced else axes
+
+
 def _in_slabs(axes: list[Axis], operands: Sequence[Operand]) -> list[Axis]:
     """For sums across results, sorts the kept axes into those that a sum keeps and those that all add up.
 
@@ -379,7 +387,15 @@ def _group_axes(problem: Problem) -> tuple[int, ...]:
     rank = len(problem.extents)
     first = rank - problem.reduced[::-1].index(False)
     apart = any(problem.reduced[axis] and problem.extents[axis] > 1 for axis in range(first))
-    return _required_axes(problem) or (tuple(range(first, rank)) if apart else ())
+    run = tuple(range(first, rank))
+    return _required_axes(problem) or (run if apart else _parting_axes(problem, run))
+
+
+def _parting_axes(problem: Problem, run: tuple[int, ...]) -> tuple[int, ...]:
+    """Where two orders are both contiguous within `run`, the shorter of its parts that each lie in one."""
+    cut = next((n + 1 for o in problem.transposed for n, axis in enumerate(run) if o.strides[axis] == 1), 0)
+    parts = (run[cut:], run[:cut]) if cut else ((),)
+    return min(parts, key=lambda axes: prod(problem.extents[axis] for axis in axes))
 
 
 def _grouped_view(problem: Problem) -> Problem:

@@ -7,6 +7,7 @@ from heuristics import Operand
 from heuristics.device import WARP_SIZE
 from heuristics.model.geometry import Geometry
 from schedulers.codegen.addressing.grid import Grid
+from schedulers.codegen.addressing.promises import with_promises
 from schedulers.codegen.addressing.strides import Strides
 from schedulers.codegen.kernel_ir import Builder
 from schedulers.codegen.signature import Size
@@ -81,7 +82,7 @@ class Addressing:
     def layout_sizes(self) -> dict[str, Size]:
         if not (slab := self.problem.slab):
             return self.strides.sizes()
-        length = self.strides.along_vector(slab.length, not self.inner)
+        length = self.strides.along_vector(slab.length, not self.inner or bool(self.problem.transposed))
         return {"slab": length, "period": Size(self.geometry.period)} | self.strides.sizes()
 
     def largest_index(self, more_steps: int, more_entrances: int) -> int:
@@ -187,6 +188,8 @@ class Addressing:
         return self._tile(shape, operands, self._offsets(operands, self.code.names.position, in_vectors))
 
     def _tile(self, shape: tuple[int, ...], operands: Sequence[Operand], offsets: Mapping[str, str]) -> Tile:
+        if shape == self.shape:
+            offsets = with_promises(offsets, self.geometry, self.strides)
         for name, source in offsets.items():
             self.code.let(**{name: source})
         at, tiled = self.code.names, self.problem.tiled

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from heuristics import Device, Problem
 from heuristics.arithmetic import ceil_pow2
-from heuristics.device import MAX_ACCESS_BYTES, SECTOR_BYTES, WARP_SIZE
+from heuristics.device import MAX_ACCESS_BYTES, WARP_SIZE
 from heuristics.model.cost import prediction
 from heuristics.model.geometry import Geometry
 from schedulers.fuser import aten
@@ -85,22 +85,6 @@ class Cost(NamedTuple):
     parted_bytes: int
     """What is written and read back only because Inductor cannot fuse across our kernel."""
     theirs: Estimate
-
-
-def splits_sectors(plan: Plan) -> bool:
-    """Whether a tile has only parts of the sectors of some large tensor that lies in another order.
-
-    Such a kernel takes several times as long as the cost model says.
-    """
-    geometry = Geometry(plan.problem, plan.params)
-    problem = geometry.problem
-    # A tile's other side runs along the innermost axis of the other kind.
-    across = [axis for axis, reduced in enumerate(problem.reduced) if reduced != problem.fastest_dim]
-    side = geometry.keep_tile if problem.fastest_dim else geometry.reduce_tile
-    return any(
-        not across or operand.strides[across[-1]] != 1 or side * operand.itemsize < SECTOR_BYTES
-        for operand in problem.transposed
-    )
 
 
 def cost_of(plan: Plan, boundary: Boundary) -> Cost:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
+from heuristics.model.geometry import Geometry
+from heuristics.model.sectors import wasted_bytes
 from schedulers.fuser import aten
 from schedulers.fuser.partition import costs
 from schedulers.fuser.partition.candidates import Candidate, Refusal
@@ -53,8 +55,6 @@ def choose(
     for candidate in candidates:
         if isinstance(candidate, Refusal):
             refusals.append(candidate)
-        elif not force and costs.splits_sectors(candidate.replacement.plan):
-            refusals.append(Refusal("its tensors lie in two orders, and no tile of ours suits both"))
         elif not force and (reason := _no_gain(candidate, verdict.left if verdict else None)):
             verdict = verdict or Verdict(None, reason, candidate)
             if _cannot_be_beaten(candidate):
@@ -94,9 +94,7 @@ def is_worth_a_pass(candidate: Candidate) -> bool:
     problem, device = candidate.replacement.plan.problem, candidate.replacement.plan.device
     extra, gain = candidate.cost.parted_bytes, LAST_PASS_GAIN * costs.dram_us(problem.moved_bytes, device)
     is_heavy = problem.body.instructions >= HEAVY_PASS_INSTRUCTIONS and problem.accumulator_itemsize == 4
-    is_priced = not costs.splits_sectors(candidate.replacement.plan)
+    wasted = wasted_bytes(Geometry(problem, candidate.replacement.plan.params))
     return (
-        is_heavy
-        and is_priced
-        and gain > costs.dram_us(extra, device) + (1 + bool(extra)) * device.costs.launch_us
+        is_heavy and gain > costs.dram_us(extra + wasted, device) + (1 + bool(extra)) * device.costs.launch_us
     )

@@ -57,8 +57,8 @@ def test_what_a_channels_last_model_saves_for_backward_is_not_transposed():
 
 
 def test_no_kernel_reads_a_large_tensor_in_parts_of_sectors():
-    def function(x):  # both orders' fastest axes are reduced
-        return F.layer_norm(x, x.shape[1:]).permute(0, 2, 1).contiguous()
+    def function(x):  # both orders' fastest axes are kept
+        return x.softmax(0).permute(0, 2, 1).contiguous()
 
     x = torch.empty(128, 3136, 64, dtype=torch.bfloat16, device="meta")
     assert any(plan.problem.transposed for plan in schedulers.capture(function, x, force=True))

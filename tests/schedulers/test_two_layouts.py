@@ -1,0 +1,129 @@
+"""Kernels whose large tensors lie in two orders."""
+
+from itertools import permutations
+from random import Random
+
+import pytest
+import torch
+
+from heuristics import Device, Operand, Problem, predicted_us, schedule
+from heuristics.model.geometry import Geometry
+from heuristics.model.sectors import touched_share, wasted_bytes
+from heuristics.problem.axes import dense_strides
+from schedulers import Fusion, TensorSpec, plan, tensor
+from schedulers.ir.value import moments
+from shmoo.pool import Launcher, Task
+from shmoo.pool.roles import compile_worker
+from tests.schedulers.support import assert_close, randn
+
+H100 = Device.named("h100")
+CONTIGUOUS, CHANNELS_LAST = (0, 1, 2), (0, 2, 1)
+x, dy, weight = map(tensor, ("x", "dy", "weight"))
+MEAN, SQUARES = moments(x)
+NORM = Fusion("norm", y=(x - MEAN) * SQUARES.rsqrt() * weight)
+GRADIENT = Fusion("gradient", y=dy * weight - x * (dy * weight * x).mean(), total=(dy * x).sum(axis_set=1))
+QUANTIZING = Fusion("quantizing", y=(x / x.abs().amax()).to("float8_e4m3fn"))
+
+
+def planned(fusion, shape, dims, first, second, **options):
+    """x lies in the order `first`. The gradient, or else the result, lies in `second`."""
+    dtype = "float8_e4m3fn" if fusion is QUANTIZING else "bfloat16"
+    tensors = {
+        "x": TensorSpec(shape, "bfloat16", dense_strides(shape, first)),
+        "dy": TensorSpec(shape, "bfloat16", dense_strides(shape, second)),
+        "y": TensorSpec(shape, dtype, dense_strides(shape, first if fusion is GRADIENT else second)),
+        "weight": TensorSpec((1, shape[1], *[1] * (len(shape) - 2)), "float32"),
+    }
+    used = {name: spec for name, spec in tensors.items() if name in (*fusion.inputs, *fusion.outputs)}
+    return plan(fusion, used, dims, second_dims=(0, 2) if fusion.summed else None, **options)
+
+
+@pytest.mark.parametrize("fusion", [NORM, GRADIENT, QUANTIZING], ids=lambda fusion: fusion.name)
+@pytest.mark.parametrize("dims", [(1,), (2,), (1, 2), (0, 2)])
+def test_picks_have_whole_sectors_in_both_orders(fusion, dims):
+    for shape in [(128, 64, 3136), (64, 320, 196), (256, 512, 49), (2, 96, 65_536), (1, 4096, 8192)]:
+        for orders in permutations([CONTIGUOUS, CHANNELS_LAST]):
+            if fusion is GRADIENT and dims == (0, 2):  # no second set of axes
+                continue
+            picked = planned(fusion, shape, dims, *orders, device=H100)
+            assert picked.problem.transposed
+            assert wasted_bytes(Geometry(picked.problem, picked.params)) == 0, (shape, orders, picked.params)
+
+
+def test_the_rows_of_a_tile_follow_the_axis_along_which_a_result_is_contiguous():
+    keys = planned(NORM, (8, 2048, 16, 128), (3,), (0, 1, 2, 3), (0, 2, 3, 1), device=H100)
+    assert keys.problem.extents == (8, 16, 2048, 128)
+    assert wasted_bytes(Geometry(keys.problem, keys.params)) == 0
+
+
+def test_the_model_counts_the_sectors_that_a_tile_touches():
+    rows, columns = Operand("x", "float16", (4096, 1)), Operand("y", "float16", (1, 4096), output=True)
+    problem = Problem.fused((4096, 4096), (1,), [rows, columns])
+    pick, flat = schedule(problem, H100), schedule(problem, H100, tile_width=512, num_warps=4)
+    assert [touched_share(Geometry(problem, flat), operand) for operand in problem.operands] == [1, 8]
+    assert wasted_bytes(Geometry(problem, flat)) == 7 * 2 * 4096 * 4096
+    assert predicted_us(problem, H100, flat) > 2 * predicted_us(problem, H100, pick)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_results_in_two_orders(seed):
+    random = Random(seed)
+    shape = (random.choice([1, 3]), random.choice([6, 24, 40]), random.choice([9, 20, 72]))
+    fusion, dims = (NORM, GRADIENT)[seed % 2], ((1, 2), (1, 2), (1,))[seed // 2 % 3]
+    first, second = random.sample([CONTIGUOUS, CHANNELS_LAST], 2)
+    picked = planned(fusion, shape, dims, first, second)
+
+    def laid_out(order, seed):
+        values = randn(*shape, dtype=torch.bfloat16, seed=seed)
+        return values.new_empty_strided(shape, dense_strides(shape, order)).copy_(values)
+
+    given = {"x": laid_out(first, 1), "dy": laid_out(second, 2), "weight": randn(1, shape[1], 1)}
+    results = picked.run(**{name: given[name] for name in fusion.inputs})
+    x, dy, weight = (value.double() for value in given.values())
+    if fusion is NORM:
+        centred = x - x.mean(dims, True)
+        expected = centred * centred.square().sum(dims, True).rsqrt() * weight
+    else:
+        expected = dy * weight - x * (dy * weight * x).mean(dims, True)
+        assert_close(results["total"], (dy * x).sum((0, 2), True))
+    assert_close(results["y"], expected)
+
+
+@pytest.fixture(scope="module")
+def accesses():
+    launcher = Launcher()
+    worker = compile_worker(launcher, [])
+
+    def call(picked):
+        program = picked._program
+        arguments = {"code": program.code, "phases": program.gpu_launches[0]}
+        outcome = worker.run(Task("tests.schedulers.tile_accesses:tile_accesses", arguments, 300))
+        assert outcome.status == "ok", outcome.message
+        return {tuple(access) for access in outcome.value}
+
+    yield call
+    launcher.close()
+
+
+ALONG, ACROSS = 1, 0
+
+
+@pytest.mark.parametrize(
+    ("fusion", "shape", "dims", "orders", "expected"),
+    [
+        (NORM, (8, 64, 784), (1, 2), (CHANNELS_LAST, CONTIGUOUS), {("load", ALONG, 8), ("store", ACROSS, 8)}),
+        (NORM, (8, 96, 196), (1,), (CHANNELS_LAST, CONTIGUOUS), {("load", ALONG, 8), ("store", ACROSS, 4)}),
+        (NORM, (64, 32, 49), (1,), (CONTIGUOUS, CHANNELS_LAST), {("load", ALONG, 1), ("store", ACROSS, 1)}),
+        (NORM, (64, 32, 49), (1,), (CONTIGUOUS, CONTIGUOUS), {("load", ALONG, 1), ("store", ALONG, 1)}),
+        (
+            QUANTIZING,
+            (4, 256, 512),
+            (1,),
+            (CONTIGUOUS, CHANNELS_LAST),
+            {("load", ALONG, 8), ("store", ACROSS, 8)},
+        ),
+    ],
+)
+def test_lanes_and_vectors_follow_each_tensors_own_order(accesses, fusion, shape, dims, orders, expected):
+    vector = max(length for *_, length in expected)
+    assert accesses(planned(fusion, shape, dims, *orders, device=H100, vectorize_factor=vector)) == expected

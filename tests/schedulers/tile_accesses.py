@@ -1,0 +1,23 @@
+"""Runs in a process without TRITON_INTERPRET."""
+
+import json
+import re
+
+from schedulers.codegen.program import Argument, Code
+from schedulers.runtime.compiler import compile_code
+
+
+def tile_accesses(code, phases):
+    """For each access to a tile of bf16 or fp8: its kind, the side along which lanes lie, and its vector."""
+    code = Code(*code)
+    code = code._replace(arguments=tuple(Argument(*argument) for argument in code.arguments))
+    text = compile_code(code, tuple(phases), (9, 0)).asm["ttgir"]
+    found = []
+    for kind, layout in re.findall(
+        r"tt\.(load|store) .*tensor<\d+x\d+x!tt.ptr<(?:bf16|f8\w+)>, (#\w+)>", text
+    ):
+        vector, order = map(
+            json.loads, re.search(rf"{layout} = .*?(\[.*?]).*order = (\[.*?])", text).groups()
+        )
+        found.append((kind, order[0], vector[order[0]]))
+    return found
