@@ -14,6 +14,7 @@ from schedulers.planning.tensors import TensorSpec
 if TYPE_CHECKING:
     from schedulers import functional, fuser, nn
     from schedulers.fuser.capturing import capture
+    from schedulers.fuser.hooks import disable, enable
     from schedulers.runtime.probe import probe_device
 
 __all__ = [
@@ -23,6 +24,8 @@ __all__ = [
     "Value",
     "__version__",
     "capture",
+    "disable",
+    "enable",
     "functional",
     "fuser",
     "generated_source",
@@ -46,6 +49,8 @@ def __getattr__(name: str) -> Any:
         return import_module(f"schedulers.{name}")
     if name == "capture":
         return import_module("schedulers.fuser.capturing").capture
+    if name in ("disable", "enable"):
+        return getattr(import_module("schedulers.fuser.hooks"), name)
     if name == "probe_device":
         return import_module("schedulers.runtime.probe").probe_device
     raise AttributeError(f"module 'schedulers' has no attribute {name!r}")

@@ -29,7 +29,8 @@ def capture(
     settings = Settings(cooperative=cooperative, force=force, on_plan=note)
 
     def lower_only(module: fx.GraphModule, examples: Sequence[Any]) -> Any:
-        return inductor_ir.compile_without_code(module, examples, hooks.prepare(module, settings, {}))
+        hooks.prepare(module, settings, {})
+        return inductor_ir.compile_without_code(module, examples, {})
 
     def call(*arguments: Any) -> Any:
         if isinstance(function, torch.nn.Module):

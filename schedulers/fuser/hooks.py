@@ -1,11 +1,15 @@
-"""The two ways into torch.compile: a backend, and a pass for Inductor's own backend."""
+"""The ways into torch.compile: a backend, a pass for Inductor's own backend, and `enable`.
+
+Each ends in `prepare`, which runs the first stages and has Inductor run the others in their turn.
+"""
 
 import hashlib
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import fx
 
@@ -15,13 +19,12 @@ from schedulers.fuser import pipeline
 from schedulers.fuser.pre_autograd.dynamo_nodes import tensor_of
 from schedulers.fuser.reporting.decisions import Outcome, open_reports
 from schedulers.fuser.reporting.record import Record
-from schedulers.fuser.settings import OPTIONS, Settings
+from schedulers.fuser.settings import Settings
 from schedulers.fuser.visit import Visit
 from schedulers.planning import preferences
-from schedulers.torch_internals import compiling
+from schedulers.torch_internals import compiling, inductor_hooks
 
-PREFIX = "schedulers."
-PRE_GRAD, POST_GRAD = "pre_grad_custom_pass", "post_grad_custom_post_pass"
+PRE_GRAD = "pre_grad_custom_pass"
 
 
 class Backend:
@@ -31,7 +34,7 @@ class Backend:
 
     def __init__(self, settings: Settings) -> None:
         """Our own `options` change these."""
-        self._settings = settings
+        self.settings = settings
 
     def __call__(
         self,
@@ -42,12 +45,10 @@ class Backend:
         options: Mapping[str, Any] | None = None,
         **rest: Any,
     ) -> Callable[..., Any]:
-        own, inductors = _split(options or {})
-        settings = _checked(replace(self._settings, **own))
-        inductor = torch_internals.inductor(mode, inductors | prepare(module, settings, inductors))
-        # Otherwise backward is compiled when it first runs, and a report would lack it until then.
-        with torch_internals.rehearsing_backward() if open_reports else nullcontext():
-            return inductor(module, example_inputs, **rest)
+        settings, inductors = self.settings.with_options(options or {})
+        inductor = torch_internals.inductor(mode, inductors)
+        prepare(module, _checked(settings), inductors)
+        return inductor(module, example_inputs, **rest)
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls this."""
@@ -57,21 +58,142 @@ class Backend:
 backend = Backend(Settings())
 
 
-def prepare(module: fx.GraphModule, settings: Settings, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Does what comes before autograd. Returns the options with which Inductor does the rest."""
+class PreGradPass(inductor_hooks.GraphPass):
+    """The backend, as a value for Inductor's option `pre_grad_custom_pass`. Its keywords are our options."""
+
+    def __init__(self, **options: Any) -> None:
+        self.settings = _checked(Settings().with_keywords(options))
+        _hook_in()
+
+    def __call__(self, graph: fx.Graph) -> None:
+        begun = _begun()
+        is_prepared = begun and begun[-1].settings is not self.settings  # by another way in
+        if compiling.current_compile() and torch_internals.is_whole_frame(graph) and not is_prepared:
+            assert graph.owning_module is not None
+            prepare(graph.owning_module, self.settings, {})
+
+    def uuid(self) -> str:
+        """Part of the key of Inductor's caches."""
+        return _fingerprint(self.settings)
+
+
+_enabled: PreGradPass | None = None
+
+
+def enable(**options: Any) -> None:
+    """Has every later torch.compile with Inductor use our stages. The keywords are the backend's options.
+
+    What is already compiled stays as it is, until `torch.compiler.reset()`.
+    """
+    global _enabled
+    _enabled = PreGradPass(**options)
+
+
+def disable() -> None:
+    """Undoes `enable`, for later compiles."""
+    global _enabled
+    _enabled = None
+
+
+def enabled_settings() -> Settings | None:
+    return _enabled and _enabled.settings
+
+
+@dataclass
+class _AfterUsers(inductor_hooks.GraphPass):
+    """Inductor's option `pre_grad_custom_pass` under `enable`: the user's own passes, and then ours."""
+
+    users: Any
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for each in inductor_hooks.as_list(self.users) + inductor_hooks.as_list(_enabled):
+            each(graph)
+
+    def uuid(self) -> None:
+        """None is needed: it runs before the caches are asked, and they see the graph that it leaves."""
+
+
+def _with_enabled(users: Any) -> Any:
+    if isinstance(users, _AfterUsers):  # the user's code read the option, and has put that value back
+        users = users.users
+    return _AfterUsers(users) if _enabled else users
+
+
+def _timing(given: str) -> str:
+    """Newer releases skip the passes before autograd when their cache has the graph, unless told "early"."""
+    passes = inductor_hooks.as_list(inductor_hooks.setting(PRE_GRAD))
+    return "early" if any(isinstance(each, PreGradPass | _AfterUsers) for each in passes) else given
+
+
+@cache
+def _hook_in() -> None:
+    """These stay for the rest of the process, and act only in a compile that `prepare` has begun."""
+    inductor_hooks.amend_option(PRE_GRAD, _with_enabled)
+    inductor_hooks.amend_option("pre_grad_pass_timing", _timing)
+    inductor_hooks.amend_option("layout_optimization", lambda on: on and all(c.may_turn for c in _begun()))
+    compiling.after_pattern_passes(_with_autograd, joint=True)
+    inductor_hooks.run_last_after_autograd(_after_autograd, key=_key)
+    # Otherwise backward is compiled when it first runs, and a report would lack it until then.
+    inductor_hooks.rehearse_backward(when=lambda: bool(open_reports and _begun()))
+
+
+class _Compile(NamedTuple):
+    """Of one graph from Dynamo."""
+
+    settings: Settings
+    record: Record
+    calls: frozenset[str]
+    """Dynamo's names for the graph's calls."""
+    attempt: int
+    may_turn: bool
+    """Whether Inductor may turn its tensors channels-last."""
+
+
+# A backward graph may be compiled long after its forward, on another thread, and after `disable`. But torch
+# does that in the forward's context. DistributedDataParallel cuts one context's graph into several.
+_compiles: WeakKeyDictionary[Any, list[_Compile]] = WeakKeyDictionary()
+
+
+def _begun() -> list[_Compile]:
+    context = compiling.current_compile()
+    return _compiles.get(context, []) if context else []
+
+
+def _key() -> str:
+    return " ".join(each.record.key for each in _begun())
+
+
+def _compile_of(graph: fx.Graph) -> _Compile | None:
+    """For a graph that autograd has made."""
+    begun = _begun()
+    calls = set(map(compiling.source_call, graph.nodes)) if len(begun) > 1 else set()
+    return max(reversed(begun), key=lambda each: len(each.calls & calls), default=None)
+
+
+def prepare(module: fx.GraphModule, settings: Settings, options: Mapping[str, Any]) -> None:
+    """Does what comes before autograd. Inductor, which is to get the `options`, then does the rest."""
+    _hook_in()
     record = _begin(module, settings, options)
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             _before_autograd(part.graph, settings, options, record)
             part.recompile()
-    own: dict[str, Any] = {
-        POST_GRAD: _PostGradPass(settings, record, compiling.graph_passes(POST_GRAD, options))
-    }
+
+
+def _begin(module: fx.GraphModule, settings: Settings, options: Mapping[str, Any]) -> Record:
+    context, nodes = compiling.current_compile(), compiling.all_nodes(module)
+    assert context, "only Dynamo calls a backend"
+    begun = _compiles.setdefault(context, [])
+    while begun and begun[-1].attempt != context.attempt:
+        begun.pop().record.withdraw()
+    described = f"{_fingerprint(settings)} {compiling.promise_in(options)} {compiling.described(module)}"
+    record = Record(hashlib.sha256(described.encode()).hexdigest()[:32])
     # With dynamic shapes, Inductor does not turn a GPU's tensors channels-last. On a CPU it does,
     # and then fails on the views in our group norm.
-    if any(_is_dynamic_on_cpu(node, settings) for node in module.graph.nodes):
-        own["layout_optimization"] = False
-    return own
+    may_turn = not any(_is_dynamic_on_cpu(node, settings) for node in nodes)
+    calls = frozenset(map(compiling.source_call, nodes))
+    begun.append(_Compile(settings, record, calls, context.attempt, may_turn))
+    return record
 
 
 def _is_dynamic_on_cpu(node: fx.Node, settings: Settings) -> bool:
@@ -82,118 +204,32 @@ def _is_dynamic_on_cpu(node: fx.Node, settings: Settings) -> bool:
     return not all(isinstance(size, int) for size in tensor.shape)
 
 
-class _PostGradPass:
-    """The user's own passes come first, since they look for torch's ops."""
-
-    def __init__(self, settings: Settings, record: Record, users: Sequence[Any]) -> None:
-        self.settings, self.record, self._users = settings, record, users
-
-    def __call__(self, graph: fx.Graph, is_inference: bool = False) -> None:
-        for each in self._users:
-            compiling.run_graph_pass(each, graph, is_inference)
-        if self._users:
-            compiling.tidy(graph)
-        _after_autograd(graph, self.settings, self.record)
-
-    def uuid(self) -> str | None:
-        """Part of the key of Inductor's caches. None turns them off, as a pass with no key does."""
-        keys = [each.uuid() if hasattr(each, "uuid") else None for each in self._users]
-        return f"{self.record.key} {keys}" if all(keys) else None
-
-    def __deepcopy__(self, memo: object) -> "_PostGradPass":
-        return self
-
-
-class PreGradPass:
-    """The backend, as a value for Inductor's option `pre_grad_custom_pass`."""
-
-    def __init__(self, *, cooperative: bool = True, force: bool = False, exclude: Iterable[str] = ()) -> None:
-        self.settings = _checked(Settings(cooperative=cooperative, force=force, exclude=exclude))
-        compiling.after_pattern_passes(_finish_pre_grad_pass)
-
-    @property
-    def record(self) -> Record | None:
-        """Of the compile that is running."""
-        latest = _records.get(compiling.current_compile()[0])
-        return latest and latest[2]
-
-    def __call__(self, graph: fx.Graph) -> None:
-        if torch_internals.is_whole_frame(graph):
-            assert graph.owning_module is not None
-            _begin(graph.owning_module, self.settings, {})
-        _before_autograd(graph, self.settings, {}, self.record)
-
-    def uuid(self) -> str:
-        """Part of the key of Inductor's caches."""
-        return _fingerprint(self.settings)
-
-
-compiling.declare_graph_pass(PreGradPass, inference_aware=False)
-compiling.declare_graph_pass(_PostGradPass, inference_aware=True)
-
-# The latest for each compile. A backward graph may be compiled long after its forward.
-_records: dict[str, tuple[object, int, Record]] = {}
-
-
-def _before_autograd(
-    graph: fx.Graph, settings: Settings, options: Mapping[str, Any], record: Record | None
-) -> None:
+def _before_autograd(graph: fx.Graph, settings: Settings, options: Mapping[str, Any], record: Record) -> None:
     compiling.name_sources_by_function(graph)
-    compiling.after_pattern_passes(_with_autograd, joint=True)
-    changes = (
-        []
-        if compiling.promise_in(options)
-        else pipeline.run(pipeline.BEFORE_AUTOGRAD, Visit(graph, settings))
-    )
-    if record and changes:
+    if compiling.promise_in(options):
+        return
+    if changes := pipeline.run(pipeline.BEFORE_AUTOGRAD, Visit(graph, settings)):
         record.add("before", Outcome([], changes))
 
 
 def _with_autograd(joint: fx.Graph) -> None:
-    """Inductor calls this in every compile from our first on. It acts in those that have a pass of ours."""
-    passes = [*compiling.graph_passes(POST_GRAD, {}), *compiling.graph_passes(PRE_GRAD, {})]
-    own = next((each for each in passes if isinstance(each, _PostGradPass | PreGradPass)), None)
-    if own and compiling.is_backward_graph(joint) and not compiling.promise_in({}):
-        changes = pipeline.run(pipeline.WITH_AUTOGRAD, Visit(joint, own.settings))
-        if own.record and changes:
-            own.record.add("joint", Outcome([], changes))
+    own = _compile_of(joint)
+    if not own or not compiling.is_backward_graph(joint) or compiling.promise_in({}):
+        return
+    if changes := pipeline.run(pipeline.WITH_AUTOGRAD, Visit(joint, own.settings)):
+        own.record.add("joint", Outcome([], changes))
 
 
-def _after_autograd(graph: fx.Graph, settings: Settings, record: Record | None) -> None:
-    outcome = pipeline.after_autograd(graph, settings)
-    if record:
-        record.add("backward" if compiling.is_backward_graph(graph) else "forward", outcome)
-
-
-def _finish_pre_grad_pass(graph: fx.Graph) -> None:
-    """As `_with_autograd`, from the first `PreGradPass` on, since that option reaches no later step."""
-    for each in compiling.graph_passes(PRE_GRAD, {}):
-        if isinstance(each, PreGradPass):
-            _after_autograd(graph, each.settings, each.record)
-
-
-def _begin(module: fx.GraphModule, settings: Settings, options: Mapping[str, Any]) -> Record:
-    name, context, attempt = compiling.current_compile()
-    if (earlier := _records.get(name)) and context and earlier[0] is context and earlier[1] != attempt:
-        earlier[2].withdraw()
-    described = f"{_fingerprint(settings)} {compiling.promise_in(options)} {compiling.described(module)}"
-    _records[name] = context, attempt, Record(hashlib.sha256(described.encode()).hexdigest()[:32])
-    return _records[name][2]
+def _after_autograd(graph: fx.Graph) -> None:
+    if own := _compile_of(graph):
+        outcome = pipeline.after_autograd(graph, own.settings)
+        own.record.add("backward" if compiling.is_backward_graph(graph) else "forward", outcome)
 
 
 def _fingerprint(settings: Settings) -> str:
-    winners, free_sms = preferences.current()
+    winners, *others = preferences.current()
     tuning = winners and hashlib.sha256(repr(winners.entries).encode()).hexdigest()
-    return f"{source_digest()} {settings.key} {tuning} {free_sms}"
-
-
-def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Ours, and Inductor's."""
-    own = {name.removeprefix(PREFIX): value for name, value in options.items() if name.startswith(PREFIX)}
-    if unknown := [name for name in own if name not in OPTIONS]:
-        choices = ", ".join(PREFIX + name for name in OPTIONS)
-        raise ValueError(f"there is no option {PREFIX}{unknown[0]}: the backend's own are {choices}")
-    return own, {name: value for name, value in options.items() if not name.startswith(PREFIX)}
+    return f"{source_digest()} {settings.key} {tuning} {others}"
 
 
 def _checked(settings: Settings) -> Settings:

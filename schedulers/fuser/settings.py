@@ -1,7 +1,8 @@
 """All that changes what the backend does in one compile."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.fx import Graph
@@ -13,6 +14,8 @@ from schedulers.runtime.dispatch import INTERPRETED_DEVICE, card_of
 
 # The fields that users give.
 OPTIONS = ("cooperative", "force", "exclude")
+# What starts their names among torch.compile's `options`.
+PREFIX = "schedulers."
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,18 @@ class Settings:
         if not is_list or not all(isinstance(name, str) for name in self.exclude):
             raise TypeError(f"exclude must be a list of names, not {self.exclude!r}")
         object.__setattr__(self, "exclude", tuple(sorted(self.exclude)))
+
+    def with_keywords(self, given: Mapping[str, Any], prefix: str = "") -> "Settings":
+        if unknown := [name for name in given if name not in OPTIONS]:
+            choices = ", ".join(prefix + name for name in OPTIONS)
+            raise TypeError(f"there is no option {prefix}{unknown[0]}: the backend's own are {choices}")
+        return replace(self, **given)
+
+    def with_options(self, options: Mapping[str, Any]) -> tuple["Settings", dict[str, Any]]:
+        """For torch.compile's `options`. It also returns the others, which are Inductor's."""
+        own = {name.removeprefix(PREFIX): value for name, value in options.items() if name.startswith(PREFIX)}
+        others = {name: value for name, value in options.items() if not name.startswith(PREFIX)}
+        return self.with_keywords(own, PREFIX), others
 
     @property
     def key(self) -> str:

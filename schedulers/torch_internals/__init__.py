@@ -1,11 +1,9 @@
 """All that the project uses of torch's private API. The modules beside this one serve torch.compile."""
 
-import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import replace
+from contextlib import AbstractContextManager
 from functools import wraps
 from typing import Any, cast
 
@@ -160,34 +158,6 @@ def compiling_backward_at_once() -> AbstractContextManager[Any]:
 
     patch: AbstractContextManager[Any] = cast(Any, config).patch(force_non_lazy_backward_lowering=True)
     return patch
-
-
-@contextmanager
-def rehearsing_backward() -> Iterator[None]:
-    """A graph's backward is compiled at once, but that result is dropped.
-
-    So it is still compiled when it first runs, mostly from the cache. Only then does torch know whether the
-    graph is to be retained, and so whether backward may overwrite what was saved.
-    """
-    from torch._functorch._aot_autograd import graph_compile
-
-    stages: Any = graph_compile
-    compile_backward = stages._aot_stage2b_bw_compile
-
-    def rehearse(*arguments: Any, **named: Any) -> Any:
-        postponed, compiled = compile_backward(*arguments, **named)
-        if compiled is None:
-            given = inspect.signature(compile_backward).bind(*arguments, **named).arguments
-            at_once = replace(given["aot_config"], force_non_lazy_backward_lowering=True)
-            with suppress(Exception):  # the real compile will raise it, if backward is ever run
-                compile_backward(**given | {"aot_config": at_once})
-        return postponed, compiled
-
-    stages._aot_stage2b_bw_compile = rehearse  # torch compiles one graph at a time, under a lock
-    try:
-        yield
-    finally:
-        stages._aot_stage2b_bw_compile = compile_backward
 
 
 def tune_while_holding(lock: AbstractContextManager[Any]) -> None:

@@ -15,7 +15,7 @@ from torch import fx
 from torch._dynamo import config as dynamo_config
 from torch._functorch import config as functorch_config
 from torch._guards import CompileContext, detect_fake_mode
-from torch._inductor import config, custom_graph_pass, inductor_prims, lowering, pattern_matcher
+from torch._inductor import config, inductor_prims, lowering
 from torch._inductor.codegen.triton import TritonOverrides
 from torch._inductor.fx_passes import joint_graph, post_grad
 from torch._inductor.runtime.autotune_cache import AutotuneCacheArtifact
@@ -333,35 +333,6 @@ def module_path(node: fx.Node) -> str:
 # Passes
 
 
-def declare_graph_pass(kind: type, inference_aware: bool) -> None:
-    """Inductor asks only an instance of its own class for a `uuid`."""
-    custom_graph_pass.CustomGraphPass.register(kind)
-    if inference_aware and (aware := getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", None)):
-        aware.register(kind)
-
-
-def graph_passes(option: str, options: Mapping[str, Any]) -> list[Any]:
-    """Those in `options`, or else in Inductor's global settings."""
-    given = options.get(option, getattr(config, option))
-    return list(given) if isinstance(given, list | tuple) else [given] if given else []
-
-
-def run_graph_pass(graph_pass: Any, graph: fx.Graph, is_inference: bool) -> None:
-    if isinstance(graph_pass, getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", ())):
-        cast(Any, graph_pass)(graph, is_inference=is_inference)
-    else:
-        graph_pass(graph)
-
-
-def tidy(graph: fx.Graph) -> None:
-    """Inductor lets a pass leave nodes out of order, and with no fake value."""
-    pattern_matcher.stable_topological_sort(graph)
-    for node in graph.nodes:
-        known = all("val" in arg.meta for arg in node.all_input_nodes)
-        if node.op == "call_function" and "val" not in node.meta and known:
-            node.meta["val"] = fake_result(node)
-
-
 @cache
 def after_pattern_passes(function: Callable[[fx.Graph], None], joint: bool = False) -> None:
     """Has Inductor call it on every graph after autograd, once its own patterns are done.
@@ -375,17 +346,21 @@ def after_pattern_passes(function: Callable[[fx.Graph], None], joint: bool = Fal
     cast(Any, joint_graph if joint else post_grad).pass_patterns.append(SimpleNamespace(apply=apply))
 
 
-def current_compile() -> tuple[str, object, int]:
-    """Its name, which a later compile of its backward shares; its context; and how often it began anew."""
-    context = CompileContext.try_get()
-    return (str(context.compile_id), context, context.attempt) if context else ("", None, 0)
+def current_compile() -> CompileContext | None:
+    """Of the frame that Dynamo is compiling. Its `attempt` counts how often it began anew."""
+    return CompileContext.try_get()
+
+
+def all_nodes(module: fx.GraphModule) -> list[fx.Node]:
+    """With those in checkpoints, branches and the like."""
+    return [
+        node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes
+    ]
 
 
 def described(module: fx.GraphModule) -> str:
     """All that tells one of Dynamo's graphs from another: its code, its layers, its inputs and the modes."""
-    nodes = [
-        node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes
-    ]
+    nodes = all_nodes(module)
     examples = [node.meta.get("example_value") for node in nodes if node.op == "placeholder"]
     tensors = [
         (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in examples if is_plain_fake(t)

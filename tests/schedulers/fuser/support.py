@@ -44,11 +44,11 @@ def fast(graphs=None, runs=True, options=None, **settings):
         return make_boxed_func(run)
 
     def backend(module, inputs):
-        own = hooks.prepare(
+        hooks.prepare(
             module, Settings(**{"force": True, "after_stage": check_graph} | settings), options or {}
         )
         with compiling_backward_at_once(), torch._functorch.config.patch(enable_autograd_cache=False):
-            return compile_fx(module, inputs, compile_graph, config_patches=(options or {}) | own)
+            return compile_fx(module, inputs, compile_graph, config_patches=options)
 
     return {"backend": backend}
 

@@ -155,7 +155,7 @@ def test_a_warm_cache_gives_the_same_results_and_report(as_pass):
     assert hits == [0, 1]
     assert_all_taken(reports[0])
     assert reports[0][0].backward_params
-    assert as_pass or reports[1] == reports[0]  # newer releases of torch skip a pass on a hit
+    assert reports[1] == reports[0]
 
 
 @pytest.mark.parametrize(

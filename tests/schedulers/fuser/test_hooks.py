@@ -29,7 +29,6 @@ def test_inductor_gets_the_mode_and_its_own_options(monkeypatch):
     )
     trained(nn.BatchNorm2d(8), **real(max_fusion_size=9))
     trained(nn.BatchNorm2d(8).eval(), backend=fuser.backend, mode="reduce-overhead")
-    assert all(isinstance(options.pop("post_grad_custom_post_pass"), CustomGraphPass) for options in given)
     assert given == [{"max_fusion_size": 9}, {"triton.cudagraphs": True}]
 
 
