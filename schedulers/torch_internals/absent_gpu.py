@@ -42,6 +42,7 @@ MEMORY_BYTES, BUS_BITS, MOST_THREADS_PER_BLOCK = 80 << 30, 5120, 1024
 WIDEST_HEAD, ATTENTION_ALIGNMENT = 256, 8
 # torch prefers cuDNN's attention on Hopper and Blackwell, and its own before them.
 CUDNN_ATTENTION_MAJORS = (9, 10)
+FIRST_BFLOAT16_MAJOR = 8
 # A C++ class's table has two words before its methods. In torch's AcceleratorHooksInterface.h,
 # `hasPrimaryContext` follows the two forms of the destructor, `isBuilt` and `isAvailable`.
 TABLE_HEADER, HAS_CONTEXT_SLOT, TABLE_WORDS = 2, 4, 128
@@ -56,7 +57,7 @@ def absent_gpu(card: Device) -> Iterator[None]:
     """
     settings: list[Any] = [config, functorch_config]
     with ExitStack() as stack:
-        for target, name, value in [*_driver(card), *_inductor()]:
+        for target, name, value in [*_driver(card), *_cudnn(card), *_inductor()]:
             stack.enter_context(patch.object(target, name, value, create=True))
         stack.callback(_forget_the_card)
         _forget_the_card()
@@ -155,6 +156,21 @@ def _driver(card: Device) -> list[tuple[Any, str, Any]]:
     ]
 
 
+def _cudnn(card: Device) -> list[tuple[Any, str, Any]]:
+    """C++ asks the driver whether cuDNN takes bfloat16. If not, no convolution gives channels-last results."""
+    select = torch._C._select_conv_backend
+
+    def as_float16(value: Any) -> Any:
+        is_bfloat16 = isinstance(value, Tensor) and value.dtype == torch.bfloat16
+        return value.view(torch.float16) if is_bfloat16 else value
+
+    def select_as_for_float16(*arguments: Any, **named: Any) -> Any:
+        return select(*map(as_float16, arguments), **{name: as_float16(each) for name, each in named.items()})
+
+    takes_bfloat16 = card.compute_capability[0] >= FIRST_BFLOAT16_MAJOR
+    return [(torch._C, "_select_conv_backend", select_as_for_float16)] if takes_bfloat16 else []
+
+
 def _inductor() -> list[tuple[Any, str, Any]]:
     folder: Any = joint_graph.UniformValueConstantFolder
     deduce = folder._deduce_value
@@ -229,7 +245,7 @@ def _attention(
     same_heads = is_dense and query.shape[1] == key.shape[1] == value.shape[1]
     is_aligned = all(n * query.element_size() % (2 * ATTENTION_ALIGNMENT) == 0 for n in widths)
     is_fast = is_dense and (same_heads or enable_gqa) and query.element_size() == 2
-    is_fast = is_fast and major >= 8 and max(widths) <= WIDEST_HEAD
+    is_fast = is_fast and major >= FIRST_BFLOAT16_MAJOR and max(widths) <= WIDEST_HEAD
     if (
         is_fast
         and is_aligned
