@@ -30,7 +30,7 @@ def rounds_us(compiled: Compiled, tangents: Sequence[Tensor]) -> dict[str, list[
 
 def rounds_beside_liger_us(compiled: Compiled, tangents: Sequence[Tensor]) -> dict[str, list[float]]:
     """Liger waits for the GPU, which no CUDA graph can hold. So here the host launches our kernels too."""
-    own = {}
+    own: dict[str, list[Function]] = {}
     for side in (FUSED, LIGER):  # each has its own inputs, since Liger overwrites them
         count, found = calls(compiled, tangents, [side])
         own |= found

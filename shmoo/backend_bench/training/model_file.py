@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import util
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -98,13 +99,14 @@ def read_model(path: Path, batch: int) -> Trainable:
 
 
 def _imported(path: Path) -> ModuleType:
-    spec = util.spec_from_file_location(MODULE_NAME, path.absolute())
-    if not path.is_file() or spec is None or spec.loader is None:
+    loader = SourceFileLoader(MODULE_NAME, str(path.absolute()))
+    spec = util.spec_from_loader(MODULE_NAME, loader)
+    if not path.is_file() or spec is None:
         raise ValueError(f"cannot read a model from {path}: there is no such file")
     module = sys.modules[MODULE_NAME] = util.module_from_spec(spec)
     sys.path.insert(0, str(path.absolute().parent))  # as for a script
     try:
-        spec.loader.exec_module(module)
+        loader.exec_module(module)
     except (Exception, SystemExit) as error:
         raise ValueError(f"{path} failed with {type(error).__name__}: {error}") from error
     return module

@@ -48,7 +48,7 @@ class Recipe:
 
 
 def is_file(model: str) -> bool:
-    return model.endswith(".py")
+    return model.lower().endswith(".py")
 
 
 def recipes(models: str, batch: int | None, dtype: str | None, **rest: Any) -> list[Recipe]:

@@ -180,6 +180,11 @@ def test_a_language_model_learns_with_clipped_gradients_and_starts_again(name, m
     assert own.losses() == losses
 
 
+def test_a_model_file_may_be_saved_by_windows(tmp_path):
+    (tmp_path / "OWN.PY").write_text(MODEL_FILE, "utf-8-sig", newline="\r\n")
+    assert models.trainable_of(Recipe(str(tmp_path / "OWN.PY"), 5)).data()[0].shape == (5, 3, 4, 4)
+
+
 def test_a_missing_model_file_is_named():
     with pytest.raises(ValueError, match=r"from missing\.py: there is no such file"):
         models.trainable_of(Recipe("missing.py", 1))
