@@ -15,7 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import schedulers
 from schedulers.fuser import pipeline
-from shmoo.measure.garbage import collector_paused
+from schedulers.measuring.garbage import collector_paused
 from shmoo.terminal import console
 
 WIDTHS = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}

@@ -12,7 +12,7 @@ from triton.language.extra.cuda import globaltimer
 
 import schedulers
 from schedulers import functional
-from shmoo.measure.garbage import collector_paused
+from schedulers.measuring.garbage import collector_paused
 from shmoo.terminal import table_text
 
 SHAPES = [(128, 512, 7, 7), (128, 256, 28, 28), (128, 256, 56, 56)]

@@ -12,6 +12,7 @@ from heuristics.device import MAX_ACCESS_BYTES
 from heuristics.problem.named_ops import BACKWARD
 from schedulers import formulas
 from schedulers.codegen.program import Program
+from schedulers.measuring import checking
 from schedulers.planning.tensors import Layout
 from schedulers.runtime.dispatch import card_of
 from schedulers.runtime.launch import Launcher
@@ -30,7 +31,6 @@ INTEGER_BOUND = 100
 FEW_ELEMENTS = 16
 LEAST_SCALE = 2**-10
 LARGEST_SUM = 2**12
-POISON = 111  # for an output that cannot hold NaN
 WIDE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -63,7 +63,7 @@ class Case:
         self.workload, self.device = workload, device
         subject, problem = workload.subject(), workload.problem()
         self.fusion, self.dims, layouts = subject.fusion, subject.dims, subject.layouts
-        self._jumps = workload.size is None and reference.jumps(self.fusion)
+        self._jumps = workload.size is None and checking.jumps(self.fusion)
         self.scalars = scalars_of(workload)
         self._generator = torch.Generator(device).manual_seed(0)
         self.sets = [{layout.name: allocate(layout, device) for layout in layouts} for _ in range(sets)]
@@ -82,7 +82,7 @@ class Case:
             reference.fill(
                 self._expected, self.fusion, subject.axis_sets, inputs, self.scalars, subject.shape
             )
-            scales = {name: reference.largest(tensor) for name, tensor in self._expected.items()}
+            scales = {name: checking.largest(tensor) for name, tensor in self._expected.items()}
             if all(map(math.isfinite, scales.values())):
                 break
         else:
@@ -137,7 +137,7 @@ class Case:
         results = {name: self.sets[0][name] for name in self._expected}
         for name, tensor in results.items():
             if name not in self._before:
-                tensor.fill_(torch.nan if tensor.is_floating_point() else POISON)
+                checking.poison(tensor)
         self.restore()
         call()
         return self.check(results)
@@ -156,7 +156,7 @@ class Case:
 
     def check(self, results: Mapping[str, Tensor]) -> str | None:
         faults = (
-            reference.mismatch(n, t, self._expected[n], self._scales[n], self._jumps)
+            checking.mismatch(n, t, self._expected[n], self._scales[n], self._jumps)
             for n, t in results.items()
         )
         return next(filter(None, faults), None)

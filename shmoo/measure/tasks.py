@@ -10,13 +10,14 @@ import triton
 
 from heuristics import ReductionParams
 from schedulers.codegen.device_library import INTERPRETED
+from schedulers.measuring.timers import Timer, in_turns, summarize
 from schedulers.runtime.dispatch import INTERPRETED_DEVICE, card_of
 from schedulers.runtime.probe import probe_device
 from shmoo.measure import peers
 from shmoo.measure.building import keep_triton_settings
 from shmoo.measure.case import Call, Case
 from shmoo.measure.footprint import input_sets
-from shmoo.measure.timing import settle, summarize, timer_factory
+from shmoo.measure.timing import settle, timer_factory
 from shmoo.results.fingerprint import fingerprint
 from shmoo.results.row import INTERPRETER, LIMIT, Contender
 from shmoo.workload import Workload
@@ -124,18 +125,15 @@ def final(
     for contender in contenders:
         _calls(case, contender)[0]()
     torch.cuda.empty_cache()
-    samples: list[list[float]] = [[] for _ in contenders]
-    for turn in range(FINAL_TURNS):
-        # Captured anew: where the workspace and flags fall moves a short kernel's time by a few percent.
-        make = timer_factory(timer, l2)
-        timers = [make(_calls(case, contender)) for contender in contenders]
-        for position in range(len(timers)):
-            index = (position + turn) % len(timers)
-            settle(case, l2)
-            samples[index] += timers[index].sample(timing_ms)
-        del timers
+
+    def timers() -> list[Timer]:
         _release_idle_memory(case)
-    return [{"status": "ok"} | summarize(times)._asdict() for times in samples]
+        make = timer_factory(timer, l2)
+        return [make(_calls(case, contender)) for contender in contenders]
+
+    timings = in_turns(timers, FINAL_TURNS, timing_ms, lambda: settle(case, l2))
+    _release_idle_memory(case)
+    return [{"status": "ok"} | timing._asdict() for timing in timings]
 
 
 def precompile_peer(workload: Sequence[Any]) -> None:

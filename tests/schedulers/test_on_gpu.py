@@ -11,13 +11,13 @@ import torch
 
 from heuristics import Device, schedule
 from schedulers import functional, probe_device
+from schedulers.measuring.garbage import collector_paused
 from schedulers.planning.source import named_program
 from schedulers.runtime import flags
 from schedulers.runtime.compiler import Unrunnable
 from schedulers.runtime.launch import Launcher
 from shmoo import Size
 from shmoo.measure.case import Case
-from shmoo.measure.garbage import collector_paused
 from shmoo.workload import DIRECTIONS, Workload, workloads
 from tests.schedulers import kinds
 from tests.schedulers.support import CARD, assert_close, channels_last, check_batch_norm, problem_for, randn

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from heuristics.arithmetic import cdiv, clamp
+from schedulers.measuring.timers import FEWEST_ROUNDS
 from shmoo.backend_bench.regions.checking import updated
 from shmoo.backend_bench.regions.stepping import Compiled, Function, Step
 from shmoo.backend_bench.sides import FUSED, LIGER, LIMIT, ROUNDS, SIDES, STOCK, in_turns
 from shmoo.backend_bench.worker import timing
 from shmoo.measure.footprint import L2_MULTIPLE, MOST_SETS
-from shmoo.measure.timing import FEWEST_ROUNDS, timer_factory
+from shmoo.measure.timing import timer_factory
 
 # One side's turn at the GPU.
 TURN_MS = 12.0

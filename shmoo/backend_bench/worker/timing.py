@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 import torch
 import triton
 
+from schedulers.measuring.garbage import collector_paused
 from shmoo.backend_bench.worker.sharing import GpuLock
-from shmoo.measure.garbage import collector_paused
 
 PROFILED_CALLS = 3
 

@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from shmoo.measure.garbage import collector_paused
+from schedulers.measuring.garbage import collector_paused
 
 
 @pytest.mark.parametrize("was_on", [True, False])

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from heuristics import schedule
+from schedulers.measuring import timers
 from shmoo.measure import timing
 from shmoo.pool import Launcher, Task
 from shmoo.results.row import LIMIT, peers_of
@@ -18,7 +19,7 @@ from tests.schedulers.support import CARD
 from tests.shmoo.measure.test_case import ONE_OF_EACH, case_of
 
 
-class Scripted(timing.Timer):
+class Scripted(timers.Timer):
     def __init__(self, round_us):
         self.round_us, self.counts = round_us, []
 
@@ -41,7 +42,7 @@ def test_a_time_budget_sets_the_warm_up_and_the_repeats(round_us, hopeless_us, c
 
 
 def test_an_outlier_moves_neither_the_time_nor_the_spread():
-    assert timing.summarize([1, 2, 3, 4, 500]) == (3, 2)
+    assert timers.summarize([1, 2, 3, 4, 500]) == (3, 2)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ class PaperCard:
     def __init__(self, monkeypatch):
         self.now, self.captured, self.graphs = 0.0, [], []
         self.interruptions_us = iter(())  # of each replay that has only spacers
-        monkeypatch.setattr(timing, "_capture", self.capture)
+        monkeypatch.setattr(timers, "_capture", self.capture)
         monkeypatch.setattr(timing, "_spacer", lambda: self.kernel("spacer"))
         monkeypatch.setattr(timing, "_flush", lambda: self.kernel("flush"))
         monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
@@ -114,7 +115,7 @@ def test_the_default_timer_counts_neither_an_overlap_nor_its_own_kernel(
     card = PaperCard(monkeypatch)
     for name, time_us in expected.items():
         samples = timing.timer_factory(kind, l2)([card.kernel(name)] * sets).sample(1)
-        assert timing.summarize(samples) == pytest.approx((time_us, 0), abs=1e-6)
+        assert timers.summarize(samples) == pytest.approx((time_us, 0), abs=1e-6)
 
 
 def test_an_interruption_by_another_process_never_gives_a_negative_time(monkeypatch):
@@ -123,7 +124,7 @@ def test_an_interruption_by_another_process_never_gives_a_negative_time(monkeypa
     card.interruptions_us = cycle([2000, 2000, 0])
     samples = timer.sample(1, hopeless_us=1)
     assert samples == pytest.approx([2] * len(samples))
-    assert timing.summarize(timer.sample(1)) == pytest.approx((2, 0), abs=1e-6)
+    assert timers.summarize(timer.sample(1)) == pytest.approx((2, 0), abs=1e-6)
 
     card.interruptions_us = cycle([2000])
     with pytest.raises(RuntimeError, match="another process"):
@@ -196,7 +197,7 @@ def test_each_peer_gives_the_reference_and_can_be_timed(station, workload):
 @pytest.mark.gpu
 def test_a_graph_that_is_garbage_does_not_fail_the_next_capture():
     x = torch.zeros(8, device="cuda")
-    old = [timing.GraphTimer([x.neg_], None)]
+    old = [timers.GraphTimer([x.neg_], None)]
 
     def littering():
         if old and torch.cuda.is_current_stream_capturing():
@@ -207,6 +208,6 @@ def test_a_graph_that_is_garbage_does_not_fail_the_next_capture():
             assert [[] for _ in range(10**6)]
         return x.neg_()
 
-    assert min(timing.GraphTimer([littering], None).rounds(3)) > 0
+    assert min(timers.GraphTimer([littering], None).rounds(3)) > 0
     assert not old
     assert gc.isenabled()

@@ -1,0 +1,1 @@
+"""Checking and timing kernels, for max-autotune and for sweeps alike."""
