@@ -1,19 +1,29 @@
-"""The host's time for one eager forward call, beside torch's own. Needs a GPU."""
+"""The host's time for an eager op beside torch's own, and for a region beside Inductor's. Needs a GPU."""
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
-from schedulers import functional
+from schedulers import functional, fuser
 from shmoo.terminal import table_text
 
 # Few enough that the launch queue never fills, which would make the host wait for the GPU.
 CALLS = 200
 ROUNDS = 25
+# A compiled function has this many regions, so that entering it counts for little.
+REGIONS_A_CALL = 25
+
+# Each with its input's shape. Inductor runs the first two as one kernel each. Our last needs a workspace.
+REGIONS: dict[str, tuple[Callable[..., torch.Tensor], tuple[int, ...]]] = {
+    "softmax": (lambda x, weight: x.softmax(-1), (64, 768)),
+    "layer_norm": (lambda x, weight: F.layer_norm(x, weight.shape, weight), (64, 768)),
+    "long sum": (lambda x, weight: x.sum(0), (8192, 64)),
+}
 
 
 def calls(ops: Any, plain: Any, gradients: bool) -> dict[str, Callable[[], object]]:
@@ -34,15 +44,24 @@ def calls(ops: Any, plain: Any, gradients: bool) -> dict[str, Callable[[], objec
     }
 
 
-def host_us(call: Callable[[], object]) -> float:
-    times = []
+def compiled(name: str, **how: Any) -> Callable[[], object]:
+    region, shape = REGIONS[name]
+    *inputs, weight = (torch.rand(size, device="cuda") for size in [shape] * REGIONS_A_CALL + [shape[-1:]])
+    return torch.compile(lambda: [region(x, weight) for x in inputs], dynamic=False, **how)
+
+
+def row(name: str, kind: str, sides: Sequence[Callable[[], object]], each: int = 1) -> tuple[str, ...]:
+    """Ours and then torch's, which take turns. A call holds `each` of what is timed."""
+    times: list[list[float]] = [[] for _ in sides]
     for _ in range(ROUNDS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(CALLS):
-            call()
-        times.append((time.perf_counter() - start) / CALLS * 1e6)
-    return statistics.median(times)
+        for call, own in zip(sides, times, strict=True):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(CALLS // each):
+                call()
+            own.append((time.perf_counter() - start) / CALLS * 1e6)
+    ours, torchs = map(statistics.median, times)
+    return name, kind, f"{ours:.1f}", f"{torchs:.1f}", f"{ours / torchs:.2f}"
 
 
 def main() -> None:
@@ -51,11 +70,15 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     rows = []
     for gradients in (False, True):
-        torchs = calls(torch.nn.functional, torch, gradients)
-        for name, call in calls(functional, functional, gradients).items():
-            mode = "with autograd" if gradients else "no gradients"
-            rows.append((name, mode, f"{host_us(call):.1f}", f"{host_us(torchs[name]):.1f}"))
-    print(table_text(rows, ("", "", "ours, µs", "torch, µs"), words=(0, 1)))
+        torchs, kind = calls(F, torch, gradients), "with autograd" if gradients else "no gradients"
+        rows += [
+            row(name, kind, (call, torchs[name]))
+            for name, call in calls(functional, functional, gradients).items()
+        ]
+    for name in REGIONS:
+        sides = compiled(name, backend=fuser.backend, options={"schedulers.force": True}), compiled(name)
+        rows.append(row(name, "as a region", sides, REGIONS_A_CALL))
+    print(table_text(rows, ("", "", "ours, µs", "torch, µs", "ratio"), words=(0, 1)))
 
 
 if __name__ == "__main__":

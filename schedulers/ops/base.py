@@ -12,7 +12,7 @@ from heuristics.params import FIELD_TYPES
 from heuristics.problem.named_ops import BACKWARD
 from schedulers import digest
 from schedulers.ir.fusion import Fusion
-from schedulers.ops import batching, derivatives, sharding
+from schedulers.ops import batching, derivatives, repeats, sharding
 from schedulers.ops.tensor_checks import DTYPES, check_dense, check_dtype
 from schedulers.planning import preferences
 from schedulers.planning.subject import Subject
@@ -132,15 +132,13 @@ class Operator(ABC):
 
     def __call__(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
         """A pattern that has run before goes straight to its kernel, with no dispatcher and no checks."""
-        direct = not (torch.compiler.is_compiling() or is_watched())
-        if direct and (prepared := self._prepared.find(tensors, _options(call))):
-            inputs = tensors[: self.differentiable_inputs]
-            if not _is_tracked(inputs):
-                return prepared.run(tensors, call.numbers, call.backward_results)
-            results = prepared.run(tensors, call.numbers)
-            attached = attach((self, tensors, call, results), *inputs)
-            results[: len(attached)] = attached
-            return results
+        if not torch.compiler.is_compiling():
+            if not is_watched() and (prepared := self._prepared.find(tensors, _options(call))):
+                run = self._direct(prepared, call, _is_tracked(tensors[: self.differentiable_inputs]))
+                results = run(tensors)
+                repeats.note(repeats.Launched(run, tensors, results))
+                return results
+            repeats.note(None)
         for params in (call.params, call.backward_params):
             if params is not None and not isinstance(params, ReductionParams):
                 raise TypeError(f"params must be a ReductionParams, not {type(params).__name__}")
@@ -155,6 +153,22 @@ class Operator(ABC):
             if any(tensor is not None and tensor.is_floating_point() for tensor in inputs):
                 return self._with_tangents(tensors, call)
         return self._dispatch(tensors, call)
+
+    def _direct(self, prepared: Prepared, call: Call, is_tracked: bool) -> repeats.Run:
+        run, numbers, unread, inputs = (
+            prepared.run,
+            call.numbers,
+            call.backward_results,
+            self.differentiable_inputs,
+        )
+
+        def tracked(tensors: Tensors) -> Sequence[Tensor]:
+            results = run(tensors, numbers)
+            attached = attach((self, tensors, call, results), *tensors[:inputs])
+            results[: len(attached)] = attached
+            return results
+
+        return tracked if is_tracked else lambda tensors: run(tensors, numbers, unread)
 
     def _launch(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
         prepared = self._prepared.get(tensors, _options(call), lambda: self._prepare(tensors, call))

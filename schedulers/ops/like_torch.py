@@ -4,7 +4,10 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
+from torch.compiler import is_compiling
 from torch.fx import Proxy
+
+from schedulers.ops.repeats import Repeats, watching
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -14,17 +17,33 @@ ALIASES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1
 _ALIASED = frozenset(ALIASES)
 
 
-def like_torch(op: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def repeatable(op: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`like_torch`, for an op that reads no tensor's values on the host and edits no result.
+
+    A call that is like an earlier one then skips the op's own code.
+    """
+    return like_torch(op, Repeats())
+
+
+def like_torch(
+    op: Callable[Arguments, Result], repeats: Repeats | None = None
+) -> Callable[Arguments, Result]:
     """Lets `op` take NumPy's names for its arguments, and makes it one node of a `torch.fx` trace."""
     plain: Callable[..., Any] = op
 
-    def public(*arguments: Any, **named: Any) -> Any:
-        if named and not _ALIASED.isdisjoint(named):
-            named = _renamed(op.__name__, named)
+    def public(*arguments: Any, **spelled: Any) -> Any:
+        if repeats is not None and (result := repeats.repeat(arguments, spelled)) is not None:
+            return result
+        named = _renamed(op.__name__, spelled) if spelled and not _ALIASED.isdisjoint(spelled) else spelled
         first = arguments[0] if arguments else named.get("input")
         if isinstance(first, Proxy):
             return first.tracer.create_proxy("call_function", public, arguments, named)
-        return plain(*arguments, **named)
+        if repeats is None or is_compiling():
+            return plain(*arguments, **named)
+        with watching() as events:
+            result = plain(*arguments, **named)
+        repeats.learn(arguments, spelled, events, result)
+        return result
 
     # torch.compile limits how often one code object compiles, so each op gets its own.
     public.__code__ = public.__code__.replace(co_name=op.__name__)

@@ -11,7 +11,7 @@ from torch import Tensor
 from heuristics import ReductionParams
 from schedulers.ops.activations import check_activation
 from schedulers.ops.base import Call
-from schedulers.ops.like_torch import like_torch
+from schedulers.ops.like_torch import repeatable
 from schedulers.ops.norm_operators import INSTANCE_NORM_UPDATE, NORMS
 from schedulers.ops.tensor_checks import checked, result_dtype
 
@@ -20,7 +20,7 @@ Params = ReductionParams | None
 _FP32_EPSILON, _FP64_EPSILON = 2.0**-23, 2.0**-52
 
 
-@like_torch
+@repeatable
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -50,7 +50,7 @@ def batch_norm(
     return _normalize(op, tensors, 0, used, activation, params, backward_params)[0]
 
 
-@like_torch
+@repeatable
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -84,7 +84,7 @@ def instance_norm(
     return y
 
 
-@like_torch
+@repeatable
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -104,7 +104,7 @@ def group_norm(
     return _normalize("group_norm", tensors, num_groups, numbers, activation, params, backward_params)[0]
 
 
-@like_torch
+@repeatable
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -123,7 +123,7 @@ def layer_norm(
     return _normalize("layer_norm", tensors, rank, numbers, activation, params, backward_params)[0]
 
 
-@like_torch
+@repeatable
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from heuristics import ReductionParams
+from schedulers.ops import repeats
 from schedulers.ops.base import Call
-from schedulers.ops.like_torch import like_torch
+from schedulers.ops.like_torch import repeatable
 from schedulers.ops.reduction_operators import REDUCTIONS, SOFTMAX
 from schedulers.ops.tensor_checks import (
     Dims,
@@ -25,7 +26,7 @@ from schedulers.ops.tensor_checks import (
 Params = ReductionParams | None
 
 
-@like_torch
+@repeatable
 def sum(
     input: Tensor,
     dim: Dims = None,
@@ -39,7 +40,7 @@ def sum(
     return _total("sum", input, dim, keepdim, dtype, out, params)
 
 
-@like_torch
+@repeatable
 def mean(
     input: Tensor,
     dim: Dims = None,
@@ -53,7 +54,7 @@ def mean(
     return _total("mean", input, dim, keepdim, dtype, out, params)
 
 
-@like_torch
+@repeatable
 def amax(
     input: Tensor, dim: Dims = (), keepdim: bool = False, *, out: Tensor | None = None, params: Params = None
 ) -> Tensor:
@@ -61,7 +62,7 @@ def amax(
     return _extreme("amax", input, dim, keepdim, out, params)
 
 
-@like_torch
+@repeatable
 def amin(
     input: Tensor, dim: Dims = (), keepdim: bool = False, *, out: Tensor | None = None, params: Params = None
 ) -> Tensor:
@@ -69,7 +70,7 @@ def amin(
     return _extreme("amin", input, dim, keepdim, out, params)
 
 
-@like_torch
+@repeatable
 def argmax(
     input: Tensor,
     dim: Dims = None,
@@ -82,7 +83,7 @@ def argmax(
     return _extreme("argmax", input, dim, keepdim, out, params)
 
 
-@like_torch
+@repeatable
 def argmin(
     input: Tensor,
     dim: Dims = None,
@@ -95,7 +96,7 @@ def argmin(
     return _extreme("argmin", input, dim, keepdim, out, params)
 
 
-@like_torch
+@repeatable
 def logsumexp(
     input: Tensor,
     dim: Dims = None,
@@ -110,7 +111,7 @@ def logsumexp(
     return _into(out, _reduce("logsumexp", x, reduced_dims(x, dim), keepdim, dtype, params)[0])
 
 
-@like_torch
+@repeatable
 def var(
     input: Tensor,
     dim: Dims = None,
@@ -125,7 +126,7 @@ def var(
     return _into(out, _moments("var", input, dim, unbiased, keepdim, correction, out, params)[0])
 
 
-@like_torch
+@repeatable
 def var_mean(
     input: Tensor,
     dim: Dims = None,
@@ -140,7 +141,7 @@ def var_mean(
     return variance, average
 
 
-@like_torch
+@repeatable
 def softmax(
     input: Tensor,
     dim: int | None = None,
@@ -155,7 +156,7 @@ def softmax(
     return _softmax("softmax", input, dim, _stacklevel, dtype, out, params, backward_params)
 
 
-@like_torch
+@repeatable
 def log_softmax(
     input: Tensor,
     dim: int | None = None,
@@ -229,7 +230,7 @@ def _moments(
     dims = reduced_dims(checked("input", x), dim)
     if not torch.compiler.is_compiling() and (count := math.prod(x.shape[d] for d in dims)) <= correction:
         message = f"{op}(): degrees of freedom is <= 0: {count} values with correction {correction}"
-        warnings.warn(message, stacklevel=4)
+        _warn(message)
     return _reduce(op, x, dims, keepdim, x.dtype if out is None else _dtype_of(op, out), params, correction)
 
 
@@ -248,10 +249,15 @@ def _softmax(
     x, dtype = cast_for(op, x, x.dtype if dtype is None and out is not None else dtype)
     if dim is None:
         if not torch.compiler.is_compiling():
-            warnings.warn(f"Implicit dimension choice for {op} has been deprecated: pass dim.", stacklevel=4)
+            _warn(f"Implicit dimension choice for {op} has been deprecated: pass dim.")
         dim = 0 if x.dim() in (0, 1, 3) else 1
     y = SOFTMAX[op]((x,), Call((reduced_dims(x, index(dim)), dtype), (), params, backward_params))[0]
     return y if out is None else _into(out, y)
+
+
+def _warn(message: str) -> None:
+    repeats.note(None)
+    warnings.warn(message, stacklevel=5)
 
 
 def _dtype_of(op: str, out: Tensor) -> torch.dtype:

@@ -21,6 +21,11 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 _address = Tensor.data_ptr
 
 
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
+    """As `itemgetter`, but it gives a sequence for one place too."""
+    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
+
+
 class Kernel(Protocol):
     @property
     def tensor_names(self) -> Sequence[str]: ...
@@ -49,10 +54,7 @@ class Prepared:
     ) -> None:
         """`names` are the arguments' and then the results'. With `repeats`, equal numbers mean the same."""
         self.kernel = kernel
-        first, *rest = map(names.index, kernel.tensor_names)
-        self._in_order: Callable[..., Any] = (
-            itemgetter(first, *rest) if rest else itemgetter(slice(first, first + 1))
-        )
+        self._in_order = picker([names.index(name) for name in kernel.tensor_names])
         self._numbers: Callable[[tuple[float, ...]], list[float]] = lambda given: kernel.numbers(
             scalars(given)
         )
@@ -98,13 +100,13 @@ class LaunchCache:
     def laid_out(
         self,
         tensors: Sequence[Tensor],
-        options: tuple[Any, ...],
+        options: Hashable,
         prepare: Callable[..., Prepared],
         *more: Any,
     ) -> Prepared:
         """For a caller whose `options` settle the tensors' layouts. `prepare` gets the tensors and `more`."""
         if reduce(or_, map(_address, tensors)) % MAX_ACCESS_BYTES:
-            options += (*_alignments(tensors),)
+            options = (options, *_alignments(tensors))
         return self._by_pattern.get(options) or self._keep(options, prepare(tensors, *more))
 
     def _keep(self, pattern: Hashable, prepared: Prepared) -> Prepared:

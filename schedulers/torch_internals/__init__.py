@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import wraps
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import fx
@@ -15,6 +15,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
 
 _C: Any = torch._C
+Result = TypeVar("Result")
 
 # An `autograd.Function` without its slow checks for transforms. Under one, see `one_transform_at_a_time`.
 PlainFunction = torch.autograd.function._SingleLevelFunction
@@ -32,10 +33,18 @@ current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.cu
 is_capturing: Callable[[], bool] = getattr(_C, "_cuda_isCurrentStreamCapturing", bool)
 # It takes a shape, strides and a type, and allocates on the current card.
 empty_here: Callable[..., torch.Tensor] = _C._dynamo.guards._empty_strided_cuda
+# The rest are missing from a torch without CUDA. This takes a card's index, and gives the driver's handle.
+current_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", int)
+# It takes a size and a stream, and gives an address on the current card, from the allocator of tensors.
+allocate_bytes: Callable[..., int] = getattr(_C, "_cuda_cudaCachingAllocator_raw_alloc", int)
+free_bytes: Callable[[int], object] = getattr(_C, "_cuda_cudaCachingAllocator_raw_delete", int)
 
 
 def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """Whether other tensors have the class, type, device, shape, strides and dispatch keys of these."""
+    """Whether other tensors have the class, type, device, shape, strides and dispatch keys of these.
+
+    The keys include this thread's, so they differ under autocast, a dispatch mode, a tracer or a transform.
+    """
     guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     matches: Callable[..., bool] = guards.check
     return matches
@@ -43,10 +52,15 @@ def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 def is_watched() -> bool:
     """Whether a mode, a tracer, a transform or the profiler expects to see each op in the dispatcher."""
-    modes = _C._len_torch_dispatch_stack() or _C._len_torch_function_stack() or forward_ad._current_level >= 0
-    return bool(
-        modes or _C._is_tracing() or _C._are_functorch_transforms_active() or profiler._is_profiler_enabled
+    in_dispatcher = (
+        _C._len_torch_dispatch_stack() or _C._is_tracing() or _C._are_functorch_transforms_active()
     )
+    return bool(in_dispatcher or is_watched_from_python())
+
+
+def is_watched_from_python() -> object:
+    """The part of `is_watched` that no dispatch key shows."""
+    return _C._len_torch_function_stack() or forward_ad._current_level >= 0 or profiler._is_profiler_enabled
 
 
 def is_transformed() -> bool:
@@ -130,14 +144,23 @@ def stock_compiled(function: Callable[..., Any], inputs: Sequence[torch.Tensor])
     from torch.fx.experimental.proxy_tensor import make_fx
 
     plain = {"triton.cudagraphs": False, "pre_grad_custom_pass": None, "post_grad_custom_post_pass": None}
+    # Casts round, and no product is fused into a sum. So a value that is worked out twice has the same bits.
+    plain |= {"emulate_precision_casts": True}
 
     def build() -> Any:
-        with torch.no_grad():
-            return compile_fx(make_fx(function, tracing_mode="fake")(*inputs), inputs, config_patches=plain)
+        return compile_fx(make_fx(function, tracing_mode="fake")(*inputs), inputs, config_patches=plain)
 
-    # A running graph has set modes and a memory pool for its own thread, under which torch cannot compile.
+    return cast(Callable[..., Any], outside_the_graph(build))
+
+
+def outside_the_graph(work: Callable[[], Result]) -> Result:
+    """Does it on another thread, with no gradients.
+
+    A running graph has set modes and a memory pool for its own thread, under which torch can neither compile
+    nor capture.
+    """
     with ThreadPoolExecutor(1) as elsewhere:
-        return cast(Callable[..., Any], elsewhere.submit(build).result())
+        return elsewhere.submit(torch.no_grad()(work)).result()
 
 
 def inductor(mode: str | None, options: Mapping[str, Any] | None) -> Callable[..., Callable[..., Any]]:
