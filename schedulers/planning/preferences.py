@@ -33,12 +33,17 @@ def current() -> Preferences:
 
 def pick(fusion: Fusion, problem: Problem, device: Device, pins: Mapping[str, Any]) -> ReductionParams:
     """A loaded winner, or else the heuristic's pick."""
-    winners, free_sms = _current
+    winners, card = _current.winners, usable(device)
+    winner = winners.find(fusion, problem, card) if winners and not pins else None
+    return winner or schedule(problem, card, **pins)
+
+
+def usable(device: Device) -> Device:
+    """Without the SMs that are left free."""
+    free_sms = _current.free_sms
     if free_sms is None:
         free_sms = COLLECTIVE_SMS if _has_other_ranks() and device.sm_count >= FEWEST_SMS_TO_SHARE else 0
-    usable = replace(device, sm_count=max(1, device.sm_count - free_sms)) if free_sms else device
-    winner = winners.find(fusion, problem, usable) if winners and not pins else None
-    return winner or schedule(problem, usable, **pins)
+    return replace(device, sm_count=max(1, device.sm_count - free_sms)) if free_sms else device
 
 
 def _has_other_ranks() -> bool:

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Executor, Future, wait
 from functools import cache
 from math import prod
@@ -25,7 +26,7 @@ from schedulers.files import cache_directory, write_atomically
 # A compiler's error can quote a whole kernel.
 CAUSE_CHARACTERS = 200
 
-_ahead: dict[Code, Future[None]] = {}
+_ahead: dict[Code, tuple[Future[None], Callable[[], bool]]] = {}  # with whether its pool has started
 _broken: dict[tuple[Code, tuple[int, int]], str] = {}  # Triton remembers no failure, and layers repeat
 
 
@@ -95,7 +96,7 @@ def compile_code(code: Code, phases: tuple[int, int], capability: tuple[int, int
 def compile_for(card: Device, code: Code, phases: tuple[int, int]) -> Any:
     """As `compile_code`, but raises `Unrunnable` if that fails, or if the card cannot hold one block."""
     key = (code, card.compute_capability)
-    if code in _ahead and isinstance(_ahead[code].exception(), BrokenExecutor):  # it would end this one too
+    if _is_under_way(code) and isinstance(_ahead[code][0].exception(), BrokenExecutor):  # as this one would
         _broken[key] = f"the compiler's process died while it had {code.name} to compile"
     if key in _broken:
         raise Unrunnable(_broken[key])
@@ -127,16 +128,23 @@ def check_resident(card: Device, program: Program, registers: int, shared_bytes:
         )
 
 
-def compile_ahead(pool: Executor, program: Program, card: Device) -> None:
+def compile_ahead(
+    pool: Executor, program: Program, card: Device, has_started: Callable[[], bool] = lambda: True
+) -> None:
     """Starts its kernels compiling in other processes, which share only Triton's cache with this one."""
     for step in program.chain:
         if step.code not in _ahead:
             arguments = (str(triton.knobs.cache.dir), step.code, step.gpu_launches, card.compute_capability)
-            _ahead[step.code] = pool.submit(_compile_into, *arguments)
+            _ahead[step.code] = pool.submit(_compile_into, *arguments), has_started
 
 
 def await_compiles() -> None:
-    wait(_ahead.values())
+    wait([_ahead[code][0] for code in list(_ahead) if _is_under_way(code)])
+
+
+def _is_under_way(code: Code) -> bool:
+    """A pool takes longer to start than a kernel does to compile here, so nobody waits for that."""
+    return code in _ahead and _ahead[code][1]()
 
 
 def _compile_into(

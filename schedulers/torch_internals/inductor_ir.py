@@ -1,5 +1,6 @@
 """Inductor's private API for turning a graph into buffers and calls. Importing this takes seconds."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from math import gcd
 from typing import Any
@@ -13,6 +14,8 @@ from torch._inductor import compile_fx, ir, lowering
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
 from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
@@ -96,11 +99,11 @@ def call_for_effect(op: Any, *arguments: Any) -> None:
     _ir.FallbackKernel.create(op, *arguments)
 
 
-def call_directly(op: Any, factory: Callable[[str, bool], Callable[..., None]]) -> None:
+def call_directly(op: Any, factory: Callable[[str, bool, str | None], Callable[..., None]]) -> None:
     """Has Inductor's generated code skip the dispatcher, which would take longer than the launch.
 
-    As that code is loaded, `factory` gets the op's first argument, and whether sizes and strides are static.
-    What it returns gets the other arguments in each call.
+    As that code is loaded, `factory` gets the op's first argument, whether sizes and strides are static,
+    and the `tuning_mode`. What it returns gets the other arguments in each call.
     """
 
     def write(node: Any, writeline: Callable[[str], None]) -> None:
@@ -115,19 +118,41 @@ def call_directly(op: Any, factory: Callable[[str, bool], Callable[..., None]]) 
             module = module.parent_wrapper
         name = f"{factory.__name__}_{node.get_name()}"
         module.add_import_once(f"from {factory.__module__} import {factory.__name__}")
-        module.add_import_once(f"{name} = {factory.__name__}({first}, {static})")
+        module.add_import_once(f"{name} = {factory.__name__}({first}, {static}, {tuning_mode()!r})")
         writeline(f"{name}({', '.join(rest)})")
 
     CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=write)
 
 
+def tuning_mode() -> str | None:
+    """Of the graph that is being compiled, by torch.compile's name. None if it may not time kernels."""
+    config = _compile_fx.config
+    if not config.max_autotune or config.deterministic or torch.are_deterministic_algorithms_enabled():
+        return None
+    return "max-autotune" if config.triton.cudagraphs else "max-autotune-no-cudagraphs"
+
+
 def compile_pool() -> Any:
-    """Inductor's processes for compiling kernels, if it has any."""
+    """Inductor's processes for compiling kernels, if it has any. They take seconds to start."""
+    pool_has_started()  # which asks them for a sign of life, unless there may be none
     return (
         AsyncCompile.process_pool()
-        if _compile_fx.config.compile_threads != 1 and AsyncCompile.use_process_pool()
+        if _compile_fx.config.compile_threads != 1 and AsyncCompile._ready_future
         else None
     )
+
+
+def use_inductors_triton(device: torch.device) -> None:
+    """Gives Triton the assembler and the cache that Inductor gives it in its workers, and later here.
+
+    Otherwise what was compiled there would not be found here, and would be compiled again.
+    """
+    _set_triton_ptxas_path()
+    os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(device.index))
+
+
+def pool_has_started() -> bool:
+    return bool(AsyncCompile.use_process_pool())
 
 
 def lay_out(graph: fx.GraphModule, examples: Sequence[Any], **named: Any) -> list[tuple[Any, ...] | None]:

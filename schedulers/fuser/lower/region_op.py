@@ -166,7 +166,8 @@ def _foresee(plan: Plan, device: torch.device, settings: Settings) -> None:
     if settings.on_plan:
         settings.on_plan(plan)
     elif not INTERPRETED and device.type == "cuda" and (pool := inductor_ir.compile_pool()):
-        compile_ahead(pool, program_of(plan), plan.device)
+        inductor_ir.use_inductors_triton(device)
+        compile_ahead(pool, program_of(plan), plan.device, inductor_ir.pool_has_started)
 
 
 for _op in OPS:

@@ -1,0 +1,1 @@
+"""What `mode="max-autotune"` does for a region: it times a few candidates, and remembers the winner."""
