@@ -1,5 +1,6 @@
 """The steps of one case, as the parent sees them. Each is a task in the worker that compiled it."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,19 +10,25 @@ from shmoo.backend_bench.sides import SIDES
 from shmoo.pool.cores import MAX_COMPILE_PROCESSES, usable_cores
 
 TASKS = "shmoo.backend_bench.regions.tasks"
+# A step over a vocabulary holds up to 8 GB while Inductor tunes its kernels, and all workers share the card.
+STEPS_AT_ONCE = 6
 
 
 class _Case(Entry[CaseResult]):
-    def __init__(self, runner: Runner, name: str, device: str, force: bool, profile: bool) -> None:
+    def __init__(
+        self, runner: Runner, name: str, device: str, force: bool, profile: bool, room: threading.Semaphore
+    ) -> None:
         super().__init__(runner, name, CaseResult(name))
         self._arguments = {"name": name, "device": device, "force": force, "gpu_lock": runner.gpu_lock}
-        self._wants_profile = profile
+        self._wants_profile, self._room = profile, room
 
     def _task(self, task: str) -> Any:
         return self.call(task, f"{TASKS}:{task}", **self._arguments)
 
     def compile(self) -> bool:
-        self.result.decisions = self._task("build")
+        self._task("build")
+        with self._room:
+            self.result.decisions = self._task("warm_up")
         return True
 
     def measure(self) -> bool:
@@ -53,5 +60,6 @@ def run(
     with open_runner(device == "cuda", say, budget) as runner:
         count = min(len(names), usable_cores(), MAX_COMPILE_PROCESSES)
         runner.say(f"compiling {len(names)} cases in {count} processes")
-        cases = [_Case(runner, name, device, force, profile) for name in names]
+        room = threading.Semaphore(STEPS_AT_ONCE)
+        cases = [_Case(runner, name, device, force, profile, room) for name in names]
         yield from runner.run(cases, [runner.worker() for _ in range(count)])

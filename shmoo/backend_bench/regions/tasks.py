@@ -13,6 +13,8 @@ from shmoo.backend_bench.regions.stepping import Compiled, Function, compiled_ca
 from shmoo.backend_bench.sides import FUSED, LIGER, LIMIT, SIDES
 from shmoo.backend_bench.worker import compiling, sharing, timing
 
+_reports: dict[str, list[fuser.Report]] = {}
+
 
 @contextmanager
 def _working_on(name: str, device: str, force: bool, gpu_lock: str) -> Iterator[Compiled]:
@@ -24,20 +26,34 @@ def _working_on(name: str, device: str, force: bool, gpu_lock: str) -> Iterator[
         sharing.release(device)
 
 
-def build(**case: Any) -> list[dict[str, Any]]:
-    """Compiles both sides by running them, and returns the backend's decisions."""
-    # Otherwise all that the forward saved would fill the shared GPU while backward compiles.
-    with _working_on(**case) as compiled, torch_internals.compiling_backward_at_once():
-        with fuser.report() as report:
-            for side in SIDES:
-                tangents = compiled.tangents(side)
-                compiled.step(side, tangents)()
-                sharing.release(compiled.device)
+@contextmanager
+def _compiling(name: str) -> Iterator[None]:
+    """Backward compiles with the forward. Later, all that the forward saved would fill the GPU meanwhile."""
+    with fuser.report() as report, torch_internals.compiling_backward_at_once():
+        _reports.setdefault(name, []).append(report)
+        yield
+
+
+def build(**case: Any) -> None:
+    """Compiles both sides, and runs their forwards."""
+    with _working_on(**case) as compiled, _compiling(compiled.case.name):
+        for side in SIDES:
+            compiled.tangents(side)
+            sharing.release(compiled.device)
         checking.load_exact_kernels(compiled)
+
+
+def warm_up(**case: Any) -> list[dict[str, Any]]:
+    """Runs whole steps, which need more memory, and returns the backend's decisions."""
+    with _working_on(**case) as compiled, _compiling(compiled.case.name):
+        tangents = compiled.tangents()
+        for side in SIDES:
+            compiled.step(side, tangents)()
+            sharing.release(compiled.device)
         if LIGER in compiled.functions:
             with suppress(Exception):  # `beside_liger` meets it again, and says what it is
                 compiled.step(LIGER, tangents)()
-    return compiling.described(report)
+    return [decision for report in _reports.pop(case["name"]) for decision in compiling.described(report)]
 
 
 def measure(**case: Any) -> dict[str, Any]:

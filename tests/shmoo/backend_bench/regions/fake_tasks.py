@@ -9,6 +9,9 @@ FUSED_US = {"adaln/dit_xl": 12.5, "adaln/dit_b_512": 200.0}
 def build(name, device, force, gpu_lock):
     if name == "bias_gelu/gpt2":
         os._exit(3)
+
+
+def warm_up(force, **_):
     return [{"taken": force, "text": "taken norm: layer_norm"}]
 
 

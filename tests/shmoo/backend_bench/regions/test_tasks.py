@@ -25,7 +25,8 @@ def measure(monkeypatch):
     def run(name, fused=lambda function: function):
         monkeypatch.setattr(torch, "compile", lambda f, backend=None, **_: fused(f) if backend else f)
         case = {"name": name, "device": "cpu", "force": False, "gpu_lock": ""}
-        assert tasks.build(**case) == []
+        tasks.build(**case)
+        assert tasks.warm_up(**case) == []
         found = json.loads(json.dumps(tasks.measure(**case)))
         sides = {side: Side(**figures) for side, figures in found["sides"].items()}
         return CaseResult(name, same_mask=found["same_mask"], **sides)
