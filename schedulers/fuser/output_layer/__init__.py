@@ -1,0 +1,1 @@
+"""A matrix product and the loss after it, run in slabs of rows so that the logits never exist whole."""

@@ -1,0 +1,146 @@
+"""Compiles a slab's maths as two graphs, like any forward and backward.
+
+The first reduces the logits to a few numbers for each row. The second writes the logits' gradient over them.
+Both go through the backend's stages, so their kernels are ordinary regions.
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from hashlib import sha256
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from schedulers.fuser import aten
+from schedulers.fuser.aten import value_of
+from schedulers.fuser.lower.region_op import regions_in
+from schedulers.fuser.output_layer.maths import Input
+from schedulers.fuser.output_layer.members import reached
+from schedulers.fuser.reporting import origins
+from schedulers.torch_internals import compiling, nested_graphs
+
+# On an input that nothing reads after its graph.
+SPENT = "schedulers_spent"
+
+
+@dataclass(frozen=True)
+class Maths:
+    graph: Graph
+    inputs: Sequence[Input]
+    rows: int
+    """Those of the longest slab."""
+    is_static: bool
+    """Whether every slab has as many."""
+    depth: int
+
+    @property
+    def digest(self) -> str:
+        described = [self.graph.python_code("self").src, self.inputs, self.rows, self.is_static]
+        return sha256(repr(described).encode()).hexdigest()[:32]
+
+    def __deepcopy__(self, memo: object) -> "Maths":
+        return self
+
+
+def compile_parts(maths: Maths, writes_code: bool) -> tuple[list[str], list[int]]:
+    """The `code` and `values` of a `Layer`."""
+    with nested_graphs.own_fake_mode() as mode:
+        # No guard on this symbol is ever checked. Those that an odd hint above every slab leads to all hold.
+        rows = maths.rows if maths.is_static else nested_graphs.symbol(mode, maths.rows | 1)
+        with mode:
+            examples = [rows, *(_example(each, rows) for each in maths.inputs)]
+        whole = Graph()
+        whole.output(whole.graph_copy(maths.graph, {}))
+        nested_graphs.run_joint_passes(GraphModule({}, whole), examples)
+        known, values = whole.find_nodes(op="placeholder"), list[Any](whole.output_node().args[0])  # type: ignore[arg-type]
+        parts, code = _results_of_parts(whole, compiling.size_hint(rows) * maths.depth), []
+        logits = sum(bool(each.row_stride) for each in maths.inputs)
+        for results in parts:
+            is_last = results is parts[-1]
+            part = _part(
+                whole, known, results, mode, is_backward=is_last and bool(nested_graphs.tangents_of(whole))
+            )
+            spent = part.graph.find_nodes(op="placeholder")[1 : 1 + logits] if is_last else []
+            for node in spent:
+                node.meta[SPENT] = True
+            lowered = nested_graphs.lowered(
+                part, not nested_graphs.tangents_of(whole), partial(_write_over, spent)
+            )
+            code.append(nested_graphs.code_of(lowered) if writes_code else "")
+            known = [*known, *results]
+    return code, list(map(known.index, values))
+
+
+def _example(described: Input, rows: Any) -> torch.Tensor:
+    shape = [*[rows] * described.by_rows, *described.shape]
+    kind: Any = {"dtype": described.dtype, "device": described.device}
+    return (
+        torch.empty_strided(shape, (described.row_stride, 1), **kind)
+        if described.row_stride
+        else torch.empty(shape, **kind)
+    )
+
+
+def _results_of_parts(whole: Graph, most_narrow: int) -> list[list[Node]]:
+    """What is wide is worked out again in the second, as in any backward, unless it must be saved."""
+    wide = {node for node in whole.nodes if aten.elements_of(node) > most_narrow}
+    scaled, from_wide = (
+        reached(start, lambda node: node.users) for start in (nested_graphs.tangents_of(whole), wide)
+    )
+    handed = {
+        node
+        for node in from_wide - scaled
+        if node.op == "call_function"
+        and aten.elements_of(node)
+        and (node not in wide or nested_graphs.is_saved(node))
+    }
+    values = whole.output_node().all_input_nodes
+    last = [node for node in values if node not in handed]
+    read = reached(last, lambda node: () if node in handed else node.all_input_nodes)
+    return [results for results in (sorted(handed & {*read, *values}), last) if results]
+
+
+def _part(
+    whole: Graph, known: Sequence[Node], results: Sequence[Node], mode: Any, is_backward: bool
+) -> GraphModule:
+    graph, twins = Graph(), dict[Node, Node]()
+    for number, node in enumerate(known):
+        is_gradient = is_backward and node.name.startswith(nested_graphs.GRADIENT_INPUT)
+        kind = nested_graphs.GRADIENT_INPUT if is_gradient else nested_graphs.FORWARD_INPUT
+        twins[node], value = graph.placeholder(f"{kind}_{number}"), value_of(node)
+        with mode:
+            twins[node].meta["val"] = value if node.op == "placeholder" else value.new_empty(value.shape)
+    for node in sorted(
+        reached(results, lambda node: () if node in twins else node.all_input_nodes) - set(known)
+    ):
+        twins[node] = graph.node_copy(node, twins.__getitem__)
+    graph.output(tuple(map(twins.__getitem__, results)))
+    return GraphModule({}, graph)
+
+
+def _write_over(logits: Sequence[Node], graph: Graph) -> None:
+    """Has each gradient lie as the logits do. The stage `overwriting` has seen to a region's memory."""
+    output, free, regions = graph.output_node(), list(logits), dict(regions_in(graph))
+    for result in output.all_input_nodes:
+        kind = (aten.shape_of(result), value_of(result).dtype)
+        if not (
+            room := next((each for each in free if (aten.shape_of(each), value_of(each).dtype) == kind), None)
+        ):
+            continue
+        free.remove(room)
+        source = result
+        while aten.is_view(source):
+            source = source.all_input_nodes[0]
+        if source.target is operator.getitem and (region := regions.get(source.all_input_nodes[0])):
+            outputs = [
+                each._replace(multiplied=n == source.args[1]) for n, each in enumerate(region.call.outputs)
+            ]
+            region.call, region.pads = replace(region.call, outputs=tuple(outputs)), True
+        elif source.op != "placeholder":
+            with graph.inserting_before(output):
+                copy = graph.call_function(aten.aten.copy_.default, (room, result))
+            copy.meta = origins.inherited(result) | {"val": value_of(room)}
+            output.replace_input_with(result, copy)

@@ -1,0 +1,116 @@
+"""The edit that puts one op in the place of an output layer, its loss and their gradients."""
+
+import operator
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from heuristics.slabs import slab_bounds
+from schedulers.fuser import aten
+from schedulers.fuser.aten import value_of
+from schedulers.fuser.output_layer.around import Around
+from schedulers.fuser.output_layer.maths import Writer
+from schedulers.fuser.output_layer.members import Exit, Members, factors_of, reached, readers
+from schedulers.fuser.output_layer.parts import Maths
+from schedulers.fuser.output_layer.rows import shape_of, width_of
+from schedulers.fuser.output_layer.scaling import Scaling
+from schedulers.fuser.output_layer.slab_op import OUTPUT_LAYER, Layer, Wanted
+from schedulers.runtime.slabs import sum_dtype
+from schedulers.torch_internals import compiling, nested_graphs
+
+MATHS = "schedulers_slab_maths"
+_ATEN = aten.aten
+
+
+def replace_with_slabs(members: Members, scaling: Scaling, slab_rows: int) -> Node:
+    """Returns the op's node."""
+    product = members.products[0]
+    around, tensors = Around(product, min(members.exits)), dict[Node, int]()
+    gradients, boost = _unscaled(members, scaling, around)
+    writer = Writer(members, around, gradients)
+    writer.graph.output(tuple(writer.value_for(*each) for each in members.exits.items()))
+
+    def number(node: Node) -> int:
+        return tensors.setdefault(node, len(tensors))
+
+    products = [[number(n) for n in factors_of(each) or () if n] for each in members.products]
+    inputs = [(number(node), by_rows) for node, by_rows in writer.given]
+    wanted = []
+    for node, exit in members.exits.items():
+        transposed = exit.factor is not None and exit.factor is node.args[0]
+        factor = exit.factor and number(around.permuted(exit.factor, [1, 0] if transposed else [0, 1]))
+        wanted.append(_wanted(node, exit, members)._replace(factor=factor, transposed=transposed))
+    rows = shape_of(product)[0]
+    lengths = (
+        {b - a for a, b in pairwise(slab_bounds(rows, slab_rows))}
+        if isinstance(rows, int)
+        else {0, slab_rows}
+    )
+    maths = Maths(writer.graph, writer.inputs, max(lengths), len(lengths) == 1, members.depth)
+    op = around.call(
+        OUTPUT_LAYER, Layer(slab_rows, products, inputs, wanted, maths.digest).text, list(tensors)
+    )
+    op.meta[MATHS] = maths
+
+    wholes = [around.call(operator.getitem, op, place) for place in range(len(wanted))]
+    for node in reached(wholes, lambda node: node.all_input_nodes):
+        nested_graphs.move_to_forward(node)
+
+    for (node, exit), whole in zip(members.exits.items(), wholes, strict=True):
+        around.at = node
+        if scaling.seed and node in scaling.scaled:
+            scale = around.reshaped(around.widened(scaling.seed), [])
+            scale = around.call(_ATEN.div.Tensor, scale, boost) if boost else scale
+            whole = around.call(_ATEN.mul.Tensor, around.widened(whole), scale)
+        node.replace_all_uses_with(_finished(whole, node, exit, members, around))
+    for node in members.nodes:
+        for query in set(node.users) - set(readers(node)):
+            around.at = query
+            _answer(query, around.size(compiling.expression(value_of(query))))
+    product.graph.eliminate_dead_code()
+    return op
+
+
+def _unscaled(members: Members, scaling: Scaling, around: Around) -> tuple[dict[Node, Node], Node | None]:
+    """The gradients that slabs get in place of backward's, and any factor that these have been given."""
+    if scaling.seed is None:
+        return {}, None
+    twins = around.at_seed_one(scaling)
+    gradients = {node: twins[node] for node in sorted(members.inputs) if node in twins}
+    boost = None
+    if any(getattr(value_of(node), "dtype", None) == torch.float16 for node in members.nodes):
+        boost = around.boost_for(list(gradients.values()))
+        for node, twin in gradients.items():
+            boosted = around.call(_ATEN.mul.Tensor, around.widened(twin), boost)
+            gradients[node] = around.cast(boosted, value_of(twin).dtype)
+    return gradients, boost
+
+
+def _wanted(node: Node, exit: Exit, members: Members) -> Wanted:
+    kind, dtype = exit.kind, value_of(node).dtype
+    width = aten.elements_of(node) if kind == "total" else width_of(exit.source, members.places[exit.source])
+    dtype = dtype if kind in ("rows", "times") else sum_dtype(dtype)
+    name = str(dtype).removeprefix("torch.")
+    return Wanted("rows", 1, name) if kind == "reduced" else Wanted(kind, width, name)
+
+
+def _finished(whole: Node, node: Node, exit: Exit, members: Members, around: Around) -> Node:
+    """The value of `node`, from the op's result."""
+    place = members.places[exit.source]
+    if exit.kind == "rows":
+        whole = around.from_rows(whole, place, shape_of(node))
+    elif exit.kind == "reduced":
+        shape = [n if dim in place.dims else 1 for dim, n in enumerate(shape_of(exit.source))]
+        named = {name: value for name, value in node.kwargs.items() if name != "dtype"}
+        whole = around.call(node.target, around.from_rows(whole, place, shape), *node.args[1:], **named)
+    return around.cast(around.reshaped(whole, shape_of(node)), value_of(node).dtype)
+
+
+def _answer(query: Node, size: Any) -> None:
+    """The size of a tensor that will not exist comes from the graph's inputs."""
+    for user in list(query.users):
+        user.args, user.kwargs = torch.fx.map_arg(
+            (user.args, user.kwargs), lambda arg: size if arg is query else arg
+        )  # type: ignore[assignment]
