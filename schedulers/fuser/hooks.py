@@ -22,7 +22,7 @@ from schedulers.fuser.reporting.record import Record
 from schedulers.fuser.settings import Settings
 from schedulers.fuser.visit import Visit
 from schedulers.planning import preferences
-from schedulers.torch_internals import compiling, inductor_hooks
+from schedulers.torch_internals import compiling, inductor_hooks, nested_graphs
 
 PRE_GRAD = "pre_grad_custom_pass"
 
@@ -131,6 +131,7 @@ def _hook_in() -> None:
     inductor_hooks.amend_option(PRE_GRAD, _with_enabled)
     inductor_hooks.amend_option("pre_grad_pass_timing", _timing)
     inductor_hooks.amend_option("layout_optimization", lambda on: on and all(c.may_turn for c in _begun()))
+    nested_graphs.before_pattern_passes(_on_the_whole)
     compiling.after_pattern_passes(_with_autograd, joint=True)
     inductor_hooks.run_last_after_autograd(_after_autograd, key=_key)
     # Otherwise backward is compiled when it first runs, and a report would lack it until then.
@@ -210,6 +211,13 @@ def _before_autograd(graph: fx.Graph, settings: Settings, options: Mapping[str, 
         return
     if changes := pipeline.run(pipeline.BEFORE_AUTOGRAD, Visit(graph, settings)):
         record.add("before", Outcome([], changes))
+
+
+def _on_the_whole(graph: fx.Graph) -> None:
+    if (own := _compile_of(graph)) and not compiling.promise_in({}):
+        visit = Visit(graph, own.settings)
+        if (changes := pipeline.run(pipeline.ON_THE_WHOLE, visit)) or visit.findings:
+            own.record.add("joint", Outcome(list(visit.findings.values()), changes))
 
 
 def _with_autograd(joint: fx.Graph) -> None:

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 from schedulers.fuser import aten, reduction_kinds, roundings, taking
 from schedulers.fuser.buffers.overwriting import overwrite_inputs
 from schedulers.fuser.inductor_fixes import concatenations, dropout, padded_rows, sine_tables, splits
+from schedulers.fuser.output_layer import stage as output_layer
 from schedulers.fuser.pre_autograd import convolutions, norms, upsampling
 from schedulers.fuser.reporting import origins
 from schedulers.fuser.reporting.decisions import Change, Outcome
@@ -34,10 +35,13 @@ BEFORE_AUTOGRAD = (
     Stage("max_pool", norms.save_offsets),
     Stage("channels_last", convolutions.keep_channels_last),
 )
+# On the graph of ATen ops as autograd made it, with the backward if there is one.
+ON_THE_WHOLE = (Stage(output_layer.NAME, output_layer.put_in_slabs),)
 # On the graph of ATen ops that has both the forward and the backward.
 WITH_AUTOGRAD = (Stage("rounding", roundings.mark_across),)
 # On the forward, on the backward, or on a graph that needs no gradient.
 AFTER_AUTOGRAD = (
+    Stage(output_layer.NAME, output_layer.compile_slabs),
     Stage("dropout", dropout.keep_the_mask),
     Stage("rounding", roundings.mark_within, needs_a_reduction=True),
     Stage("splits", splits.split_into_slices, needs_a_reduction=True),

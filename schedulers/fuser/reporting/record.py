@@ -74,7 +74,7 @@ class Record:
         return [finding for part in self._parts.get(phase, ()) for finding in part.findings]
 
     def _show(self) -> None:
-        decisions = _merged(self._findings("forward"), self._findings("backward"))
+        decisions = _merged(self._findings("joint") + self._findings("forward"), self._findings("backward"))
         changes = [change for parts in self._parts.values() for part in parts for change in part.changes]
         for decision in decisions if log.isEnabledFor(logging.INFO) else ():
             if decision not in self._shown[0]:
