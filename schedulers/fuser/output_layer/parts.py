@@ -139,6 +139,7 @@ def _write_over(logits: Sequence[Node], graph: Graph) -> None:
                 each._replace(multiplied=n == source.args[1]) for n, each in enumerate(region.call.outputs)
             ]
             region.call, region.pads = replace(region.call, outputs=tuple(outputs)), True
+            result.meta["val"] = value_of(room)  # or Inductor would close the gaps between its rows
         elif source.op != "placeholder":
             with graph.inserting_before(output):
                 copy = graph.call_function(aten.aten.copy_.default, (room, result))
