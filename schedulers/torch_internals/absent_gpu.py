@@ -157,7 +157,7 @@ def _driver(card: Device) -> list[tuple[Any, str, Any]]:
 
 
 def _cudnn(card: Device) -> list[tuple[Any, str, Any]]:
-    """C++ asks the driver whether cuDNN takes bfloat16. If not, no convolution gives channels-last results."""
+    """C++ asks the driver whether cuDNN takes bfloat16. If not, convolutions give contiguous results."""
     select = torch._C._select_conv_backend
 
     def as_float16(value: Any) -> Any:
