@@ -4,9 +4,8 @@ Each ends in `prepare`, which runs the first stages and has Inductor run the oth
 """
 
 import hashlib
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -16,6 +15,7 @@ from torch import fx
 from schedulers import torch_internals
 from schedulers.digest import source_digest
 from schedulers.fuser import pipeline
+from schedulers.fuser.layers import Layers
 from schedulers.fuser.pre_autograd.dynamo_nodes import tensor_of
 from schedulers.fuser.reporting.decisions import Outcome, open_reports
 from schedulers.fuser.reporting.record import Record
@@ -47,7 +47,7 @@ class Backend:
     ) -> Callable[..., Any]:
         settings, inductors = self.settings.with_options(options or {})
         inductor = torch_internals.inductor(mode, inductors)
-        prepare(module, _checked(settings), inductors)
+        prepare(module, settings, inductors)
         return inductor(module, example_inputs, **rest)
 
     def reset(self) -> None:
@@ -62,12 +62,12 @@ class PreGradPass(inductor_hooks.GraphPass):
     """The backend, as a value for Inductor's option `pre_grad_custom_pass`. Its keywords are our options."""
 
     def __init__(self, **options: Any) -> None:
-        self.settings = _checked(Settings().with_keywords(options))
+        self.settings = Settings().with_keywords(options)
         _hook_in()
 
     def __call__(self, graph: fx.Graph) -> None:
         begun = _begun()
-        is_prepared = begun and begun[-1].settings is not self.settings  # by another way in
+        is_prepared = begun and begun[-1].given is not self.settings  # by another way in
         if compiling.current_compile() and torch_internals.is_whole_frame(graph) and not is_prepared:
             assert graph.owning_module is not None
             prepare(graph.owning_module, self.settings, {})
@@ -141,7 +141,9 @@ def _hook_in() -> None:
 class _Compile(NamedTuple):
     """Of one graph from Dynamo."""
 
+    given: Settings
     settings: Settings
+    """With the layers that are excluded in this graph."""
     record: Record
     calls: frozenset[str]
     """Dynamo's names for the graph's calls."""
@@ -174,27 +176,30 @@ def _compile_of(graph: fx.Graph) -> _Compile | None:
 def prepare(module: fx.GraphModule, settings: Settings, options: Mapping[str, Any]) -> None:
     """Does what comes before autograd. Inductor, which is to get the `options`, then does the rest."""
     _hook_in()
-    record = _begin(module, settings, options)
+    compiling.name_sources_by_function(module)
+    own = _begin(module, settings, options)
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
-            _before_autograd(part.graph, settings, options, record)
+            _before_autograd(part.graph, own.settings, options, own.record)
             part.recompile()
 
 
-def _begin(module: fx.GraphModule, settings: Settings, options: Mapping[str, Any]) -> Record:
+def _begin(module: fx.GraphModule, given: Settings, options: Mapping[str, Any]) -> _Compile:
     context, nodes = compiling.current_compile(), compiling.all_nodes(module)
     assert context, "only Dynamo calls a backend"
     begun = _compiles.setdefault(context, [])
     while begun and begun[-1].attempt != context.attempt:
         begun.pop().record.withdraw()
+    layers = Layers(module)
+    settings = replace(given, excluded_layers=layers.excluded(tuple(given.exclude), pipeline.NAMES))
     described = f"{_fingerprint(settings)} {compiling.promise_in(options)} {compiling.described(module)}"
-    record = Record(hashlib.sha256(described.encode()).hexdigest()[:32])
+    record = Record(hashlib.sha256(described.encode()).hexdigest()[:32], layers.prefix)
     # With dynamic shapes, Inductor does not turn a GPU's tensors channels-last. On a CPU it does,
     # and then fails on the views in our group norm.
     may_turn = not any(_is_dynamic_on_cpu(node, settings) for node in nodes)
     calls = frozenset(map(compiling.source_call, nodes))
-    begun.append(_Compile(settings, record, calls, context.attempt, may_turn))
-    return record
+    begun.append(_Compile(given, settings, record, calls, context.attempt, may_turn))
+    return begun[-1]
 
 
 def _is_dynamic_on_cpu(node: fx.Node, settings: Settings) -> bool:
@@ -206,7 +211,6 @@ def _is_dynamic_on_cpu(node: fx.Node, settings: Settings) -> bool:
 
 
 def _before_autograd(graph: fx.Graph, settings: Settings, options: Mapping[str, Any], record: Record) -> None:
-    compiling.name_sources_by_function(graph)
     if compiling.promise_in(options):
         return
     if changes := pipeline.run(pipeline.BEFORE_AUTOGRAD, Visit(graph, settings)):
@@ -238,11 +242,3 @@ def _fingerprint(settings: Settings) -> str:
     winners, *others = preferences.current()
     tuning = winners and hashlib.sha256(repr(winners.entries).encode()).hexdigest()
     return f"{source_digest()} {settings.key} {tuning} {others}"
-
-
-def _checked(settings: Settings) -> Settings:
-    for name in settings.exclude:
-        if name not in pipeline.NAMES:
-            stages = ", ".join(pipeline.NAMES)
-            warnings.warn(f"there is no stage {name!r} to exclude: the stages are {stages}", stacklevel=3)
-    return settings

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
-from schedulers.fuser import aten, reduction_kinds, roundings, taking
+from schedulers.fuser import aten, hiding, reduction_kinds, roundings, taking
 from schedulers.fuser.buffers.overwriting import overwrite_inputs
 from schedulers.fuser.inductor_fixes import concatenations, dropout, padded_rows, sine_tables, splits
 from schedulers.fuser.output_layer import stage as output_layer
@@ -54,13 +55,16 @@ AFTER_AUTOGRAD = (
     Stage("rounding", roundings.have_inductor_round),
 )
 NAMES = tuple(dict.fromkeys(stage.name for stage in (*BEFORE_AUTOGRAD, *WITH_AUTOGRAD, *AFTER_AUTOGRAD)))
+# Results can be wrong without these, so they act in excluded layers too.
+SAFEGUARDS = ("dropout", "rounding")
 
 
 def run(stages: Sequence[Stage], visit: Visit) -> list[Change]:
     settings, counts = visit.settings, Counter[tuple[str, str]]()
     for stage in stages:
         if stage.name not in settings.exclude and (visit.reductions or not stage.needs_a_reduction):
-            counts.update((stage.name, origins.layer_of(node)) for node in stage.run(visit))
+            with nullcontext() if stage.name in SAFEGUARDS else hiding.excluded_layers_hidden(visit):
+                counts.update((stage.name, origins.layer_of(node)) for node in stage.run(visit))
             if settings.after_stage:
                 settings.after_stage(stage.name, visit.graph)
     return [Change(*place, count) for place, count in counts.items()]
@@ -70,6 +74,7 @@ def after_autograd(graph: Graph, settings: Settings) -> Outcome:
     """Every reduction gets a finding, in the order of the graph."""
     listed = reduction_kinds.listed(graph)
     visit, promise = Visit(graph, settings, list(filter(aten.is_reduction, listed))), compiling.promise_in({})
+    visit.findings |= hiding.findings(listed, visit)
     changes = [] if promise else run(AFTER_AUTOGRAD, visit)
     undecided = "the stage regions is excluded"
     if promise:

@@ -25,7 +25,9 @@ class Settings:
     force: bool = False
     """Take all that the kernels can run, whether or not that should be faster."""
     exclude: Iterable[str] = ()
-    """The names of the stages to leave out."""
+    """What to leave out: stages by name, and layers by name or glob."""
+    excluded_layers: frozenset[str] = frozenset()
+    """The layers that `exclude` comes to in one graph, by that graph's own names."""
     card: Device | None = None
     """The card to plan for, in place of the tensors' own."""
     on_plan: Callable[[Plan], None] | None = None
@@ -57,7 +59,14 @@ class Settings:
     @property
     def key(self) -> str:
         """For the caches of compiled graphs."""
-        return repr([*(getattr(self, name) for name in OPTIONS), self.card, bool(self.on_plan)])
+        return repr(
+            [
+                *(getattr(self, name) for name in OPTIONS),
+                sorted(self.excluded_layers),
+                self.card,
+                bool(self.on_plan),
+            ]
+        )
 
     def card_for(self, device: torch.device) -> Device:
         """Where there is no GPU to ask, plans are for an H100."""

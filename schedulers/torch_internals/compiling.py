@@ -314,9 +314,9 @@ def rename_source(node: fx.Node, name: str) -> None:
     node.meta["source_fn_stack"] = [*_sources(node)[:-1], (node.name, name)]
 
 
-def name_sources_by_function(graph: fx.Graph) -> None:
+def name_sources_by_function(module: fx.GraphModule) -> None:
     """Before autograd. Inside one of torch's own modules, Dynamo gives every call the name of that class."""
-    for node in graph.nodes:
+    for node in all_nodes(module):
         if (sources := _sources(node)) and isinstance(sources[-1][1], type) and node.op != "call_module":
             node.meta["source_fn_stack"] = [*sources[:-1], (sources[-1][0], node.target)]
 

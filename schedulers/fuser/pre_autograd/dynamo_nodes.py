@@ -72,6 +72,14 @@ def _may_write_unseen(node: Node) -> bool:
     return any(map(compiling.is_effectful, overloads))
 
 
+def has_an_effect(node: Node) -> bool:
+    """Whether its op, whatever the arguments, writes into one of them or switches a mode."""
+    name = _spelling(node).partition(".")[0]
+    return (
+        name.endswith("_") or name in _GRAD_SWITCHES or enters_forward_mode(node) or _may_write_unseen(node)
+    )
+
+
 def enters_forward_mode(node: Node) -> bool:
     return _spelling(node).partition(".")[0].lstrip("_") in _FORWARD_MODE
 

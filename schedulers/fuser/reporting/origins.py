@@ -38,6 +38,10 @@ def layer_of(node: Node) -> str:
     return re.sub(r"\[|, ", ".", path).replace("._modules", "").strip(".") or op_name(node)
 
 
+def within(outer: str, layer: str) -> str:
+    return f"{outer}.{layer}" if outer else layer
+
+
 def same_op(first: Node, second: Node) -> bool:
     return _identity(first) == _identity(second)
 

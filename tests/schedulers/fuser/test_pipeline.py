@@ -72,7 +72,7 @@ def test_a_change_names_its_layer_and_survives_the_cache():
 
 def test_an_unknown_stage_gets_a_warning_and_a_lone_name_an_error():
     with pytest.warns(UserWarning, match="no stage 'regoins'.*the stages are convolution_bias, "):
-        fuser.PreGradPass(exclude=["regoins"])
+        decisions(lambda x: x.sum(1), randn(4, 6, grad=False), exclude=["regoins"])
     with pytest.raises(TypeError, match="a list of names"):
         fuser.PreGradPass(exclude="regions")
 

@@ -1,0 +1,92 @@
+"""The names that a graph's layers have in the whole model, and which of them the user has excluded."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from itertools import accumulate
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import fx, nn
+
+from schedulers.fuser.reporting import origins
+from schedulers.torch_internals import compiling, frames
+
+# For each value of `exclude`, the entries that have matched. A later graph need not have their layers.
+_matched: dict[Sequence[str], set[str]] = {}
+
+
+def matches(entry: str, layer: str) -> bool:
+    """An entry is a name or a glob, of the layer or of one that it lies in."""
+    names = accumulate(layer.split("."), lambda outer, part: f"{outer}.{part}")
+    return any(name == entry or fnmatchcase(name, entry) for name in names)
+
+
+class Layers:
+    """Of the graph that Dynamo is compiling. The graph itself names them from its own function's module."""
+
+    def __init__(self, graph: fx.GraphModule) -> None:
+        self._graph, self._owner, self._calls = graph, frames.owner(), frames.calling_modules()
+        nodes = [node for node in compiling.all_nodes(graph) if node.op.startswith("call")]
+        self._in_graph = set(map(origins.layer_of, nodes))
+        self._module = self._owner.module if self._owner else None
+        if self._module is None and self._calls and not any(map(compiling.module_path, nodes)):
+            self._module = self._calls[-1][0]  # a plain function, or what is left of a method after a break
+        model = self._calls[0][0] if self._calls else self._module
+        self._named = frames.named_layers(model) if model is not None else []
+        self.prefix = next((name for name, layer in self._named if layer is self._module), "")
+        """What the whole model's names have before the graph's own."""
+
+    def excluded(self, entries: Sequence[str], stages: Sequence[str]) -> frozenset[str]:
+        """By the graph's own names. An entry that names one of the `stages` means only that."""
+        matched, modules, found = _matched.setdefault(entries, set()), set[nn.Module](), set[str]()
+        for entry in (entry for entry in entries if entry not in stages):
+            in_model = self._modules_matching(entry)
+            in_graph = {name for name in self._in_graph if matches(entry, origins.within(self.prefix, name))}
+            if in_model or in_graph:
+                matched.add(entry)
+            elif entry not in matched:
+                self._warn(entry, stages)
+            modules |= in_model
+            found |= in_graph
+        inside = self._excluded_inside(modules) if modules else frozenset()
+        return frozenset(found | {name for name in self._in_graph if "" in inside or name in inside})
+
+    def _modules_matching(self, entry: str) -> set[nn.Module]:
+        """By their names in the whole model, or failing that, in the parts of it that were compiled."""
+        if found := {layer for name, layer in self._named if matches(entry, name)}:
+            return found
+        kinds = {type(module) for module, is_compiled in self._calls if is_compiled}
+        parts = (frames.named_layers(part) for _, part in self._named if type(part) in kinds)
+        return {layer for part in parts for name, layer in part if matches(entry, name)}
+
+    def _excluded_inside(self, excluded: set[nn.Module]) -> frozenset[str]:
+        """In the function's module. Others of its class share its compiled code if they agree in this."""
+        if self._module is None:
+            return frozenset()
+        kin = {self._module, *(layer for _, layer in self._named if type(layer) is type(self._module))}
+        inside = WeakKeyDictionary(
+            {
+                each: frozenset(n for n, layer in frames.named_layers(each) if layer in excluded)
+                for each in kin
+            }
+        )
+        own = inside[self._module]
+        if not self._owner:  # nothing tells their calls apart
+            return own.union(*inside.values())
+        if len(set(inside.values())) > 1:
+            frames.reuse_only_if(self._owner, lambda each: inside.get(each) == own, "schedulers.exclude")
+        return own
+
+    def _warn(self, entry: str, stages: Iterable[str]) -> None:
+        if frames.ends_in_a_break(self._graph) and hasattr(torch, entry):
+            return  # an op outside any layer goes by its own name, and may be in the next graph
+        layers = {name for name, _ in self._named} | {origins.within(self.prefix, n) for n in self._in_graph}
+        near = get_close_matches(entry, [*stages, *sorted(layers)], n=1)
+        hint = f"Did you mean {near[0]!r}? " if near else ""
+        warnings.warn(
+            f"there is no stage {entry!r} to exclude, and no such layer in what is being compiled. {hint}"
+            f"Layers are named as by `named_modules()`, and the stages are {', '.join(stages)}",
+            stacklevel=1,
+        )
