@@ -32,7 +32,7 @@ Suite = Annotated[
     Option(
         metavar="NAME",
         help=f"Built-in sizes, with commas between several: {', '.join(SUITES)}. "
-        "For bench and sweep also regions, or some of them, as in regions:adaln,bias_gelu.",
+        "For bench and sweep also regions, or some of them, as in regions:adaln,losses.",
     ),
 ]
 ShapesFile = Annotated[
@@ -46,7 +46,7 @@ Models = Annotated[
     Option(
         metavar="NAME",
         help="Time a training step of these, with commas between several: timm's names, "
-        f"{', '.join(BATCHES)}, a FILE.py of your own, or standard for twelve models.",
+        f"{', '.join(BATCHES)}, a FILE.py of your own, or the groups standard and language.",
     ),
 ]
 Layers = Annotated[bool, Option("--layers", help="Time the models' normalizations, each by itself, instead.")]
