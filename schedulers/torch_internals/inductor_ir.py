@@ -5,14 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from math import gcd
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor import compile_fx, ir, lowering
 from torch._inductor.async_compile import AsyncCompile
-from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
@@ -72,17 +70,6 @@ def in_memory(tensor: Any, order: Sequence[int] | None) -> Any:
     return tensor
 
 
-def empty(shape: Sequence[Any], strides: Sequence[Any], dtype: str, device: torch.device) -> Any:
-    return lowering.empty_strided(list(shape), list(strides), dtype=getattr(torch, dtype), device=device)
-
-
-def viewed_like(tensor: Any, other: Any) -> Any:
-    """The memory of `tensor`, with the shape and strides of `other`."""
-    storage, own = _ir.as_storage_and_layout(tensor)
-    layout = _ir.FixedLayout(own.device, own.dtype, other.get_size(), other.get_stride(), own.offset)
-    return _ir.TensorBox(_ir.ReinterpretView(data=storage, layout=layout))
-
-
 def written_side_by_side(parts: Sequence[Any], dim: int) -> Any:
     """A concatenation in which each part's own kernel writes its share."""
     return _ir.TensorBox(_ir.ConcatKernel.create(parts, dim))
@@ -93,35 +80,6 @@ def described(tensor: Any) -> tuple[tuple[int, ...], torch.dtype, tuple[int, ...
     layout = _ir.as_storage_and_layout(tensor)[1]
     alignment = gcd(size_hint(layout.offset) * layout.dtype.itemsize, MAX_ACCESS_BYTES)
     return tuple(map(size_hint, layout.size)), layout.dtype, tuple(map(size_hint, layout.stride)), alignment
-
-
-def call_for_effect(op: Any, *arguments: Any) -> None:
-    _ir.FallbackKernel.create(op, *arguments)
-
-
-def call_directly(op: Any, factory: Callable[[str, bool, str | None], Callable[..., None]]) -> None:
-    """Has Inductor's generated code skip the dispatcher, which would take longer than the launch.
-
-    As that code is loaded, `factory` gets the op's first argument, whether sizes and strides are static,
-    and the `tuning_mode`. What it returns gets the other arguments in each call.
-    """
-
-    def write(node: Any, writeline: Callable[[str], None]) -> None:
-        first, *rest = node.codegen_args()
-        layouts = [tensor.get_layout() for tensor in node.inputs]
-        numbers = [*node.constant_args, *(n for layout in layouts for n in (*layout.size, *layout.stride))]
-        static = not any(
-            isinstance(n, sympy.Expr | torch.SymInt) and not getattr(n, "is_number", False) for n in numbers
-        )
-        module = V.graph.wrapper_code
-        while hasattr(module, "parent_wrapper"):
-            module = module.parent_wrapper
-        name = f"{factory.__name__}_{node.get_name()}"
-        module.add_import_once(f"from {factory.__module__} import {factory.__name__}")
-        module.add_import_once(f"{name} = {factory.__name__}({first}, {static}, {tuning_mode()!r})")
-        writeline(f"{name}({', '.join(rest)})")
-
-    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=write)
 
 
 def tuning_mode() -> str | None:

@@ -41,6 +41,8 @@ class RowEnds(Residence):
 
     def _use(self, number: int) -> None:
         values = self.passes.fetched(self.passes.roots[number])
+        if self.passes.outputs(number):
+            self.code.barrier("several threads load each end, and an output may lie over its input")
         with self.code.scope(ENDS):
             self._batch.use(number, [self._batch.fetch(value) for value in values])
 

@@ -1,4 +1,7 @@
-"""Write a result over an input that nothing else reads, as Inductor's own kernels do, to save its memory."""
+"""Write a result over an input that nothing reads later, as Inductor's own kernels do, to save its memory.
+
+This names the inputs that may be used so. Inductor orders the kernels later, and that decides whether one is.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,25 +10,30 @@ from torch.fx import Node
 
 from schedulers.fuser import aten
 from schedulers.fuser.lower.region_op import in_call_order, regions_in
-from schedulers.fuser.lower.sharing import shared_buffers
+from schedulers.fuser.lower.sharing import hosts_of_outputs
+from schedulers.fuser.regions.growth import available_from
 from schedulers.fuser.visit import Visit
 from schedulers.torch_internals import compiling
+from schedulers.torch_internals.inductor_call import HANDED_OVER
 
 
 def overwrite_inputs(visit: Visit) -> Iterator[Node]:
-    for node, region in regions_in(visit.graph):
+    regions = regions_in(visit.graph)
+    # Another stream may still be reading, and another pool's memory must stay there.
+    if not regions or any(any(compiling.context_of(node)) for node in visit.graph.nodes):
+        return
+    owns_inputs = compiling.is_backward_graph(visit.graph)  # autograd hands over what it saved
+    for node, region in regions:
         _, read, updated, sizes = tuple[Any, ...](node.args)
-        inputs = in_call_order(region.call, read, updated)
-        if all(isinstance(size, int) for size in sizes):  # other sizes would be another problem
-            region.spent = [n for n, each in enumerate(inputs) if inputs.count(each) == 1 and _is_spent(each)]
-            if shared_buffers(region.plan, region.spent):
-                yield node
-
-
-def _is_spent(node: Node) -> bool:
-    """Whether it is a matrix product's result, which is always fresh memory, and has no other reader."""
-    if len(node.users) > 1 or any(compiling.context_of(u) != compiling.context_of(node) for u in node.users):
-        return False
-    if aten.op_of(node) in aten.VIEWS:
-        return _is_spent(node.all_input_nodes[0])
-    return aten.op_of(node) in (aten.aten.mm, aten.aten.bmm)
+        # The strides of an axis of length 1 do not show how a longer one would lie.
+        if any(isinstance(size, Node) and compiling.size_hint(aten.value_of(size)) < 2 for size in sizes):
+            continue
+        sources = dict(enumerate(map(available_from, in_call_order(region.call, read, updated))))
+        region.spent = [
+            number
+            for number, source in sources.items()
+            if source.op != "placeholder" or owns_inputs or HANDED_OVER in source.meta
+        ]
+        last_read = [n for n in region.spent if max(aten.final_users(sources[n])) is node]
+        if hosts_of_outputs(region.plan, last_read):
+            yield node

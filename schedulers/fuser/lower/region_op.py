@@ -1,7 +1,7 @@
 """The one op that runs every region, and how Inductor calls it.
 
 In the graph it is `region`, which returns its outputs. Inductor allocates those itself, in the layout that
-suits its other kernels, and then calls `launch`.
+suits its other kernels, and then calls the region's `Site`.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from heuristics.problem.axes import dense_strides
 from schedulers.codegen.device_library import INTERPRETED
 from schedulers.codegen.program import Program, generate
 from schedulers.fuser.lower.call import Call, Dims, axis_order, dim_order, turned
-from schedulers.fuser.lower.sharing import shared_buffers
+from schedulers.fuser.lower.sharing import hosts_of_outputs
 from schedulers.fuser.lower.site import Site, site
 from schedulers.fuser.settings import Settings
 from schedulers.planning.plans import Plan
@@ -28,16 +28,14 @@ from schedulers.planning.subject import Subject
 from schedulers.planning.tensors import TensorSpec
 from schedulers.runtime.compiler import compile_ahead
 from schedulers.runtime.prepared import KEPT_CALLS
-from schedulers.torch_internals import compiling, inductor_ir
+from schedulers.torch_internals import compiling, inductor_call, inductor_ir
 
 _library = torch.library.Library("schedulers", "FRAGMENT")
 _ARGUMENTS = "str call, Tensor[] inputs, Tensor(a!)[] written, SymInt[] sizes"
 # torch allows no op that may write to a list in a branch or a loop, so only a region that does write says so.
 _library.define(f"region({_ARGUMENTS.replace('(a!)', '')}) -> Tensor[]", tags=[torch.Tag.flexible_layout])
 _library.define(f"updating_region({_ARGUMENTS}) -> Tensor[]", tags=[torch.Tag.flexible_layout])
-_library.define(f"launch({_ARGUMENTS}) -> ()", tags=[torch.Tag.flexible_layout])
-REGION, LAUNCH = torch.ops.schedulers.region.default, torch.ops.schedulers.launch.default
-UPDATING_REGION = torch.ops.schedulers.updating_region.default
+REGION, UPDATING_REGION = torch.ops.schedulers.region.default, torch.ops.schedulers.updating_region.default
 OPS = (REGION, UPDATING_REGION)
 _TAKEN = "schedulers_region"
 
@@ -53,7 +51,7 @@ class Taken:
     pads: bool = False
     """Whether rows that a matrix product reads are padded."""
     spent: Sequence[int] = ()
-    """The inputs that nothing else needs, so that an output may take their memory."""
+    """The inputs whose memory an output may take, if nothing reads them later."""
 
 
 def describe(node: Node, taken: Taken) -> None:
@@ -113,10 +111,6 @@ def _region(text: str, inputs: list[Tensor], written: list[Tensor], sizes: list[
     return outputs
 
 
-_library.impl("launch", _launch, "CompositeExplicitAutograd")
-torch.library.register_fake(LAUNCH, lambda *arguments: None, lib=_library)
-
-
 def _lower(text: str, inputs: list[Any], updated: list[Any], sizes: list[Any]) -> list[Any]:
     """Inductor runs the convolutions of a contiguous model channels-last, so the strides that were traced are
     only a wish. Where the main input has been turned, all that lay like it are turned with it."""
@@ -142,22 +136,22 @@ def _lower(text: str, inputs: list[Any], updated: list[Any], sizes: list[Any]) -
     ]
     device = given[0].get_device()
     outputs = [
-        inductor_ir.empty(
+        inductor_call.result(
             shape, o.strides(shape, order_for(o.dims, o.order, o.free), taken.pads), o.dtype, device
         )
         for o, shape in zip(call.outputs, call.output_shapes(sizes), strict=True)
     ]
     specs = [TensorSpec(*inductor_ir.described(tensor)) for tensor in (*given, *outputs)]
+    hosts = {}
     try:
         plan = call.plan(list(map(compiling.size_hint, sizes)), specs, taken.plan.device)
     except ValueError:  # in these layouts, unlike those that were traced. The site will say so.
         pass
     else:
         _foresee(plan, device, taken.settings)
-        for output, source in shared_buffers(plan, taken.spent).items():
-            outputs[output] = inductor_ir.viewed_like(given[source], outputs[output])
+        hosts = {y: [given[x] for x in xs] for y, xs in hosts_of_outputs(plan, taken.spent).items()}
     read = [tensor for number, tensor in enumerate(given) if number not in call.updated]
-    inductor_ir.call_for_effect(LAUNCH, text, read, [*(given[n] for n in call.updated), *outputs], sizes)
+    inductor_call.call(site, text, read, [given[n] for n in call.updated], outputs, sizes, hosts)
     return outputs
 
 
@@ -174,4 +168,3 @@ for _op in OPS:
     _library.impl(_op, _region, "CompositeExplicitAutograd")
     torch.library.register_fake(_op, _allocate, lib=_library)
     inductor_ir.lower_with(_op, _lower)
-inductor_ir.call_directly(LAUNCH, site)

@@ -1,24 +1,25 @@
-"""Which of a kernel's outputs can take the memory of which input."""
+"""Which of a kernel's outputs can take the memory of which inputs."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection
 
-from heuristics import Problem
 from schedulers.planning.plans import Plan
-from schedulers.planning.tensors import full_shape
+from schedulers.planning.shape_rewrites import tensor_behind
 
 
-def shared_buffers(plan: Plan, spent: Iterable[int]) -> dict[int, int]:
-    """For an output's number, that of the input to write it over. Nothing else needs the `spent` inputs."""
-    if not _reads_each_element_once(plan.problem):
-        return {}
-    full = full_shape(plan.layouts)
-    places = {layout.name: (layout.dtype, layout.strides) for layout in plan.layouts if layout.shape == full}
-    free = {places[f"x{n}"]: n for n in spent if f"x{n}" in places}
-    outputs = range(len(plan.fusion.outputs))
-    return {n: free.pop(places[f"y{n}"]) for n in outputs if places.get(f"y{n}") in free}
+def hosts_of_outputs(plan: Plan, spent: Collection[int]) -> dict[int, list[int]]:
+    """For an output's number, those of the `spent` inputs that it could be written over, under any schedule.
 
-
-def _reads_each_element_once(problem: Problem) -> bool:
-    """Under any schedule. The ends of a peeled row are a tile so small that several threads load it."""
-    gathers = any(operand.table for operand in problem.operands)
-    return problem.passes == 1 and not gathers and not problem.can_peel
+    The thread that writes an element must be the last to read the element in its place. So the input lies as
+    the output does and is read in no other way, and the output is written in the last pass.
+    """
+    problem = plan.problem
+    reads = Counter(tensor_behind(operand.name)[0] for operand in problem.operands)
+    places = {layout.name: (layout.dtype, layout.shape, layout.strides) for layout in plan.layouts}
+    plain = {o.name: o for o in problem.full_size if not o.table and not o.in_place and reads[o.name] == 1}
+    found = {}
+    for number in range(len(plan.fusion.outputs)):
+        output = plain.get(name := f"y{number}")
+        if output and (problem.passes == 1 or not output.early):
+            found[number] = [n for n in spent if f"x{n}" in plain and places[f"x{n}"] == places[name]]
+    return {number: hosts for number, hosts in found.items() if hosts}

@@ -1,10 +1,11 @@
 """A result takes the memory of an input only where that is safe."""
 
 import pytest
+import torch
 from torch.nn import functional as F
 
 from schedulers.fuser.lower.site import Site
-from tests.schedulers.fuser.support import assert_all_taken, checked, randn, real
+from tests.schedulers.fuser.support import assert_all_taken, assert_same_step, checked, randn, real
 
 
 @pytest.fixture
@@ -37,14 +38,41 @@ def test_a_result_that_is_returned_or_read_pointwise_has_its_new_value(overwrite
     assert overwrites == [True]
 
 
+def test_a_softmax_is_written_over_its_scores_at_any_size(overwrites):
+    def attend(x):
+        return (x @ x.T).softmax(-1) @ x
+
+    compiled = torch.compile(attend, dynamic=True, **real())
+    for rows in (32, 77):
+        assert_same_step(compiled, attend, randn(rows, 8, grad=False))
+    assert overwrites == [True, True]
+
+
+def loss(x, weight, targets):
+    return F.cross_entropy(x @ weight, targets)
+
+
+def test_the_gradient_of_logits_is_written_over_them(overwrites):
+    x = randn(24, 8)
+    checked(loss, x, randn(8, 48), torch.arange(24, device=x.device), **real())
+    assert overwrites[-1]
+
+
 def read_later(x, weight):
     product = x @ weight
     y = product.sin()
-    return y.sum(0), y @ weight, product @ weight
+    return y.sum(0), (y @ weight) @ product
 
 
-def read_twice(x, weight):
-    return (x @ weight).softmax(-1)
+def returned_as_a_view(x, weight):
+    product = x @ weight
+    return product.softmax(-1), product.view(torch.int32)[1:]
+
+
+def read_after_an_early_result(x, weight):
+    product = x @ weight
+    early = product.sin()
+    return early @ weight, (product - early.sum(1, True)).half()
 
 
 def read_turned(x, weight):
@@ -53,12 +81,20 @@ def read_turned(x, weight):
     return y.sum(0), y
 
 
+def gathered_from(x, weight):
+    product = x @ weight
+    return product.softmax(-1), product.gather(1, torch.zeros_like(x[:, :1], dtype=torch.int64))
+
+
 def an_argument(x, weight):
     y = x.sin()
     return y.sum(0), y
 
 
-@pytest.mark.parametrize("function", [read_later, read_twice, read_turned, an_argument])
+@pytest.mark.parametrize(
+    "function",
+    [read_later, returned_as_a_view, read_after_an_early_result, read_turned, gathered_from, an_argument],
+)
 def test_an_input_that_is_still_needed_is_kept(function, overwrites):
     assert_all_taken(checked(function, randn(32, 32, grad=False), randn(32, 32, grad=False), **real()))
     assert overwrites
