@@ -9,7 +9,15 @@ from torch.fx import Graph, Node
 
 from schedulers.fuser import aten, hiding, reduction_kinds, roundings, taking
 from schedulers.fuser.buffers.overwriting import overwrite_inputs
-from schedulers.fuser.inductor_fixes import concatenations, dropout, padded_rows, sine_tables, splits
+from schedulers.fuser.inductor_fixes import (
+    concatenations,
+    crowded_scatters,
+    dropout,
+    equal_casts,
+    padded_rows,
+    sine_tables,
+    splits,
+)
 from schedulers.fuser.output_layer import stage as output_layer
 from schedulers.fuser.pre_autograd import convolutions, norms, upsampling
 from schedulers.fuser.reporting import origins
@@ -44,6 +52,8 @@ WITH_AUTOGRAD = (Stage("rounding", roundings.mark_across),)
 AFTER_AUTOGRAD = (
     Stage(output_layer.NAME, output_layer.compile_slabs),
     Stage("dropout", dropout.keep_the_mask),
+    Stage("crowded_scatters", crowded_scatters.spread_scatters),
+    Stage("equal_casts", equal_casts.merge_equal_casts, needs_a_reduction=True),
     Stage("rounding", roundings.mark_within, needs_a_reduction=True),
     Stage("splits", splits.split_into_slices, needs_a_reduction=True),
     Stage("regions", taking.take_regions, needs_a_reduction=True),

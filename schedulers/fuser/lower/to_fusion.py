@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from schedulers.fuser import aten
+from schedulers.fuser import aten, size_fractions
 from schedulers.fuser.aten import op_of, value_of
 from schedulers.fuser.lower.call import Call, Dims, Output, dim_order
 from schedulers.fuser.regions import placing
@@ -99,6 +99,8 @@ class Lowering:
             return constant(float(number) if as_it_is else _rounded(number, dtype))
         if isinstance(value_of(arg), int | torch.SymInt):
             return self._integer(compiling.expression(value_of(arg)))
+        if size_fractions.is_fraction(arg, node):
+            return size_fractions.spelled(arg, self._integer, "float64" if _has_float64(node) else "float32")
         return (
             self._values[arg]
             if arg in self._values

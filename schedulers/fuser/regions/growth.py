@@ -22,6 +22,7 @@ from schedulers.fuser.regions import placing
 from schedulers.fuser.regions.domain import Axis, Domain, Place, axes_of, leaves, same
 from schedulers.fuser.regions.placing import Places
 from schedulers.fuser.roundings import Mark
+from schedulers.fuser.size_fractions import is_fraction
 from schedulers.torch_internals import compiling
 
 # Each large input takes registers for its loads in flight, and each reduction for its running state.
@@ -114,7 +115,7 @@ def available_from(node: Node) -> Node:
 
 
 def is_cheap_to_repeat(node: Node) -> bool:
-    """Whether it may be worked out again, and that reads no more memory than reading it would."""
+    """Whether it may be worked out again, and that moves fewer bytes than writing and reading it would."""
     if Mark.ONCE.is_on(node):
         return False
     waiting, seen, read = list(node.all_input_nodes), set(), 0
@@ -132,7 +133,7 @@ def is_cheap_to_repeat(node: Node) -> bool:
             waiting += source.all_input_nodes
         else:
             read += aten.bytes_of(source)
-    return read <= size
+    return read < 2 * size
 
 
 def _feeds_a_reduction(node: Node) -> bool:
@@ -204,7 +205,9 @@ class _Growth:
             return False
         results = value_of(node)
         values = [*(results if isinstance(results, tuple | list) else [results])]
-        values += [value_of(arg) for arg in node.all_input_nodes if not aten.is_constant(arg)]
+        values += [
+            value_of(a) for a in node.all_input_nodes if not (aten.is_constant(a) or is_fraction(a, node))
+        ]
         return all(map(self._is_usable_value, values))
 
     def _is_usable_value(self, value: Any) -> bool:
