@@ -5,17 +5,25 @@ from typing import Any
 
 import torch
 
-from schedulers import fuser
+from schedulers import Plan, fuser
+from schedulers.fuser.hooks import Backend
+from schedulers.fuser.settings import Settings
 from shmoo.backend_bench.sides import FUSED
 
 # Layers keep a probability of dropping something, or the size of some noise, under many names.
 RANDOM_RATES = ("drop", "jitter")
 
 
-def compiled(model: Callable[..., Any], side: str, force: bool, **how: Any) -> Callable[..., Any]:
+def compiled(
+    model: Callable[..., Any],
+    side: str,
+    force: bool,
+    on_plan: Callable[[Plan], None] | None = None,
+    **how: Any,
+) -> Callable[..., Any]:
     """As a user of that side would compile it."""
     if side == FUSED:
-        how |= {"backend": fuser.backend, "options": {"schedulers.force": force}}
+        how |= {"backend": Backend(Settings(on_plan=on_plan)), "options": {"schedulers.force": force}}
     return torch.compile(model, **how)
 
 

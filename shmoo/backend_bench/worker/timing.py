@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from statistics import median
 
 import torch
 import triton
@@ -66,8 +67,13 @@ def kernel_us(call: Callable[[], object], lock: GpuLock) -> dict[str, float]:
             call()
         torch.cuda.synchronize()
     kernels = [e for e in profile.events() if e.device_type.name == "CUDA" and not e.is_user_annotation]
-    totals = own_times((event.time_range.start, event.time_range.end, event.name) for event in kernels)
-    return {name: total / PROFILED_CALLS for name, total in totals.items()}
+    spans = sorted((event.time_range.start, event.time_range.end, event.name) for event in kernels)
+    each, uneven = divmod(len(spans), PROFILED_CALLS)
+    if uneven or not each:
+        return {name: total / PROFILED_CALLS for name, total in own_times(spans).items()}
+    # The median, since another worker's first step may interrupt one of the calls.
+    calls = [own_times(spans[start : start + each]) for start in range(0, len(spans), each)]
+    return {name: median(call.get(name, 0.0) for call in calls) for name in own_times(spans)}
 
 
 def own_times(spans: Iterable[tuple[float, float, str]]) -> dict[str, float]:

@@ -12,7 +12,7 @@ from shmoo.backend_bench.sides import FUSED, STOCK
 from shmoo.backend_bench.zoo import results
 from shmoo.backend_bench.zoo.accuracy import MOST_ERROR_RATIO
 from shmoo.backend_bench.zoo.drawing import Draw
-from shmoo.backend_bench.zoo.results import Fitted, SliceResult
+from shmoo.backend_bench.zoo.results import Fitted, SliceResult, Timed
 
 TASKS = "shmoo.backend_bench.zoo"
 
@@ -109,6 +109,7 @@ class SliceEntry(Entry[SliceResult]):
 
     def profile(self) -> None:
         self.result.store("kernels_us", self._task("profiling", "gpu_tasks:kernels_us"))
+        self.result.timed = [Timed(**each) for each in self._task("timing each plan", "gpu_tasks:plans_us")]
 
     def close(self) -> None:
         if self._has_begun and self._last_task_failed:  # it may have left a capture open, or memory in use

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from heuristics.arithmetic import clamp
-from schedulers import fuser, torch_internals
+from schedulers import Plan, fuser, torch_internals
 from schedulers.torch_internals.varying_sizes import forget_varying_sizes
 from shmoo.backend_bench.sides import FUSED, SIDES, in_turns
 from shmoo.backend_bench.worker import compiling, sharing, timing
-from shmoo.backend_bench.zoo import stepping
+from shmoo.backend_bench.zoo import plan_times, stepping
 from shmoo.backend_bench.zoo.slice_module import BuiltSlice
 from shmoo.backend_bench.zoo.stepping import Step
 from shmoo.backend_bench.zoo.tasks import cut_of
@@ -41,6 +41,11 @@ class _Sides:
         self.steps: dict[str, list[Step]] = {}
         """Each side's, at each size."""
         self.timed: dict[str, Callable[[], object]] = {}
+        self.plans: dict[str, Plan] = {}
+        """Of our kernels, each once."""
+
+    def note(self, plan: Plan) -> None:
+        self.plans.setdefault(repr(plan.subject.to_data()), plan)
 
     def made(self, exact: bool) -> BuiltSlice:
         built = BuiltSlice(self.cut, self.device, exact)
@@ -84,7 +89,9 @@ def build(side: str) -> dict[str, Any]:
     sides = _current()
     _empty_caches(sides.folder / side)
     forget_varying_sizes()
-    forward = compiling.compiled(sides.built.module, side, sides.force)
+    forward = compiling.compiled(
+        sides.built.module, side, sides.force, sides.note if sides.device == "cuda" else None
+    )
     steps = [Step(sides.built, forward, size) for size in range(len(sides.built.inputs))]
     with fuser.report() as report, torch_internals.compiling_backward_at_once():
         start = sides.lock.clock()
@@ -156,6 +163,16 @@ def kernels_us() -> dict[str, dict[str, float]]:
     """For each side, each kernel's time in a step, the longest first."""
     sides = _current()
     return {side: timing.kernel_us(sides.steps[side][0], sides.lock) for side in SIDES}
+
+
+def plans_us() -> list[dict[str, Any]]:
+    """For each of our kernels by itself, the time that was predicted and the one that is measured."""
+    sides, found = _current(), []
+    for plan in sides.plans.values():
+        with sides.lock:
+            times = {"predicted_us": plan.predicted_us, "measured_us": plan_times.measured_us(plan)}
+        found.append({"name": plan.fusion.name, "shape": list(plan.subject.shape), **times})
+    return found
 
 
 def end() -> None:

@@ -141,5 +141,11 @@ def _totals(found: Sequence[SliceResult], unfinished: int) -> Iterable[str]:
             f"Geometric means: {speed}× stock's speed, and {outside}× outside matrix products, convolutions "
             f"and attention; {memory}× its memory; {compiling}× its time to compile."
         )
+    if total["timed_plans"]:
+        yield (
+            f"Predicted times: {total['well_predicted']} of {total['timed_plans']} kernels within "
+            f"{results.NEAR_PREDICTION:.0%} of the measured one; "
+            f"the worst is out by {total['worst_prediction']:.2f}×."
+        )
     if unfinished:
         yield f"Not finished: {unfinished}. With --output, the same command goes on from here."

@@ -16,6 +16,8 @@ OK, FAILED, INACCURATE, BOTH_FAIL, STOCK_FAILS, NOT_SLICED = STATUSES = (
 )
 # How the backend's reason opens when it met an error, and did not choose to leave a region.
 ERROR_REASON = "it cannot be scheduled"
+# A predicted time counts as good within this share of the measured one.
+NEAR_PREDICTION = 0.25
 RATIOS = ("speedup", "outside_speedup", "memory_ratio", "compile_ratio", "error_ratio")
 
 
@@ -58,6 +60,26 @@ class Fitted:
 
 
 @dataclass
+class Timed:
+    """One plan, run by itself on a GPU."""
+
+    name: str
+    shape: list[int]
+    predicted_us: float
+    measured_us: float
+
+    @property
+    def miss(self) -> float:
+        """How far the prediction is from the measurement, as a share of that."""
+        return abs(self.predicted_us / self.measured_us - 1)
+
+    @property
+    def factor(self) -> float:
+        """The longer of the two over the shorter."""
+        return max(self.predicted_us, self.measured_us) / min(self.predicted_us, self.measured_us)
+
+
+@dataclass
 class SliceResult(Result):
     """Its `failure` is ours, or says why there is no slice."""
 
@@ -75,6 +97,7 @@ class SliceResult(Result):
     notes: list[str] = field(default_factory=list)
     seconds: float = 0.0
     plans: list[Fitted] = field(default_factory=list)
+    timed: list[Timed] = field(default_factory=list)
     stock: Side = field(default_factory=Side)
     fused: Side = field(default_factory=Side)
 
@@ -116,6 +139,7 @@ class SliceResult(Result):
             parts = {
                 "draw": Draw(**record["draw"]),
                 "plans": [Fitted(**plan) for plan in record["plans"]],
+                "timed": [Timed(**plan) for plan in record["timed"]],
                 **{side: _made_of(Side, record[side]) for side in ("stock", "fused")},
             }
             result: SliceResult = _made_of(SliceResult, record | parts)
@@ -133,6 +157,7 @@ def _made_of(kind: Any, record: Any) -> Any:
 
 def summary(results: Sequence[SliceResult]) -> dict[str, Any]:
     plans = [plan for result in results for plan in result.plans]
+    timed = [plan for result in results for plan in result.timed]
     decisions = [decision for result in results for decision in result.decisions]
     return {
         "statuses": dict(Counter(result.status for result in results)),
@@ -143,5 +168,8 @@ def summary(results: Sequence[SliceResult]) -> dict[str, Any]:
         "fall_backs": sum(bool(plan.refusals) for plan in plans),
         "spilling": sum(plan.most("spill_bytes") > 0 for plan in plans),
         "most_shared_bytes": max((plan.most("shared_bytes") for plan in plans), default=0),
+        "timed_plans": len(timed),
+        "well_predicted": sum(plan.miss <= NEAR_PREDICTION for plan in timed),
+        "worst_prediction": max((plan.factor for plan in timed), default=None),
         **{f"geomean_{name}": geomean(getattr(result, name) for result in results) for name in RATIOS[:-1]},
     }

@@ -1,0 +1,42 @@
+"""Time a plan by itself, as a sweep would, to check the time that the cost model predicts for it."""
+
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+
+from schedulers import Plan
+from schedulers.measuring.timers import FEWEST_ROUNDS
+from schedulers.planning.tensors import Layout
+from shmoo.measure.case import allocate, scalars_of
+from shmoo.measure.footprint import input_sets
+from shmoo.measure.timing import timer_factory
+from shmoo.workload import Workload
+
+TIMER, L2 = "spaced", "rotate"
+
+
+def measured_us(plan: Plan) -> float:
+    workload = Workload.of_plan(plan)
+    calls: list[Any] = [
+        partial(
+            plan.run,
+            **{t.name: _filled(t) for t in plan.layouts if _is_used(t, plan)},
+            **scalars_of(workload),
+        )
+        for _ in range(input_sets(workload, plan.device.l2_bytes, L2))
+    ]
+    calls[0]()
+    return median(timer_factory(TIMER, L2)(calls).rounds(FEWEST_ROUNDS))
+
+
+def _is_used(layout: Layout, plan: Plan) -> bool:
+    return layout.name in plan.fusion.inputs or layout.name in plan.fusion.outputs
+
+
+def _filled(layout: Layout) -> torch.Tensor:
+    """Zero is a valid index into anything, and one has a logarithm and a reciprocal."""
+    tensor = allocate(layout, torch.device("cuda"))
+    tensor.as_strided([layout.span], [1]).fill_(int(tensor.is_floating_point()))
+    return tensor
