@@ -76,7 +76,8 @@ class Passes:
     def update(self, state: StageState, tile: Tile, seen: str, suffix: str, vector: int) -> None:
         expressions = self.expressions
         for node in state.reductions:
-            arguments = [expressions.in_tile(node.args[0], expressions.types.arguments[node][0])]
+            taken = zip(node.args, expressions.types.arguments[node], strict=False)
+            arguments = [expressions.in_tile(arg, dtype) for arg, dtype in taken]
             arguments += [expressions.in_tile(node.args[-1])] if node.detail.reducer.index else []
             state.update(node, arguments, tile.mask, seen, suffix, vector)
 

@@ -172,6 +172,14 @@ def is_reduction(node: Node) -> bool:
     return op_of(node) in REDUCERS and not any(isinstance(arg, Node) for arg in node.args[1:])
 
 
+def is_part_of_a_softmax(node: Node) -> bool:
+    """Whether it is a reduction that gives a row's largest logit, or its sum of exponentials."""
+    if not is_reduction(node):
+        return False
+    is_total = op_of(node) is aten.sum and op_of(node.all_input_nodes[0]) is aten.exp
+    return is_total or op_of(node) in (aten.amax, prims.prepare_softmax_online)
+
+
 def reduced_dims(node: Node) -> list[int]:
     rank = value_of(node.args[0]).dim()
     given = node.kwargs.get("dim", node.args[1] if len(node.args) > 1 else None)

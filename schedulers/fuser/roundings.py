@@ -66,7 +66,7 @@ def mark_within(visit: Visit) -> Iterator[Node]:
 
 def mark_across(visit: Visit) -> Iterator[Node]:
     """For the graph that has both the forward and the backward. What is not saved is worked out again."""
-    for node in visit.graph.nodes:
+    for node in visit.graph.nodes if compiling.is_backward_graph(visit.graph) else ():
         if compiling.is_checkpointed(node):  # backward then reduces it anew
             continue
         for value, meetings in _meetings(node, _is_exact).items():

@@ -76,5 +76,10 @@ def summand(total: Value) -> Value:
     return total.args[0].args[0]
 
 
+def reduced_by(reduction: Value) -> tuple[Value, ...]:
+    """The values that it takes of each element."""
+    return reduction.args[: reduction.detail.reducer.inputs]
+
+
 def _needs_a_block(value: Value) -> bool:
     return value.op in ("input", "load", "gather", "roll") or (value.op == "state" and not axis_set(value))

@@ -6,7 +6,7 @@ from math import inf
 
 from heuristics.problem.body import Body
 from heuristics.problem.operand import ANY_ITEMSIZE, INDEX, Operand
-from schedulers.ir.fusion import Fusion, summand
+from schedulers.ir.fusion import Fusion, reduced_by, summand
 from schedulers.ir.graph import operand_of, varying, walk
 from schedulers.ir.pointwise import POINTWISE
 from schedulers.ir.reducers import VARIANCES
@@ -35,7 +35,7 @@ class Liveness:
         for name, value in fusion.outputs.items():
             if name in self._operands:
                 self.stored[value.stage if self._operands[name].early else depth][name] = value
-        self.roots = [[node.args[0] for node in stage] for stage in fusion.stages] + [[]]
+        self.roots = [[arg for node in stage for arg in reduced_by(node)] for stage in fusion.stages] + [[]]
         """What each pass works out for every element."""
         for roots, stored, stage in zip(self.roots, self.stored, [*fusion.stages, []], strict=True):
             roots += [*(node.args[1] for node in stage if node.detail.reducer.index), *stored.values()]

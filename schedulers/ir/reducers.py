@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 # Assignments, each as its targets and its source. A target that is no part of the state is a temporary.
 Template = tuple[tuple[str, str], ...]
@@ -26,7 +26,13 @@ class Reducer:
     """How it takes integers and bools."""
     by_vector: Template = ()
     """As `update`, for a lane that takes `{vector}` neighbouring values at once."""
+    rescales: bool = False
+    """Whether each update corrects the sums so far, which `by_vector` does only once for all its values."""
     instructions: int = 2
+    inputs: int = 1
+    """The values that it takes of each element. `update` has them as `{value0}` and so on."""
+    layout: Any = None
+    """For a reducer that a rewrite has made to measure, what each part of the state means."""
 
     @property
     def uncounted(self) -> int:
@@ -106,6 +112,10 @@ MAX = Reducer(
     update=(("peak", "tl.where({mask}, maximum({peak}, {value}), {peak})"),),
     merge=(("peak", "maximum({peak_a}, {peak_b})"),),
     on_integers="as they are",
+    by_vector=(
+        ("terms", "vectors(tl.where({mask}, {value}, repeat({peak}, {vector})), {vector})"),
+        ("peak", "maximum({peak}, largest({terms}, 2))"),
+    ),
 )
 
 ARGMAX = Reducer(
@@ -157,6 +167,7 @@ EXPONENTIALS = Reducer(
         ),
         ("peak", "{highest}"),
     ),
+    rescales=True,
     instructions=7,
 )
 

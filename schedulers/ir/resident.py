@@ -9,6 +9,7 @@ import math
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.graph import rebuilt
 from schedulers.ir.reducers import EXPONENTIALS, WELFORD, WELFORD_WITH_INFINITIES
+from schedulers.ir.softmax_sums import SoftmaxSums
 from schedulers.ir.types import Types
 from schedulers.ir.value import SHARE, Value, where
 
@@ -50,6 +51,8 @@ FORMS = {WELFORD: _moments, WELFORD_WITH_INFINITIES: _moments_with_infinities, E
 
 def resident_form(fusion: Fusion, types: Types) -> Fusion:
     def state(value: Value) -> Value | None:
+        if value.op == "state" and isinstance(layout := value.args[0].detail.reducer.layout, SoftmaxSums):
+            return layout.in_two_passes(value.args[0].args)[int(value.detail)]
         if value.op != "state" or not (form := FORMS.get(value.args[0].detail.reducer)):
             return None
         dtype = types.held(value)  # a float, also where the reduction takes integers

@@ -6,7 +6,7 @@ that could be negative. The compiler also chooses anew in each pass. So the prod
 are marked, and the generator has them rounded.
 """
 
-from schedulers.ir.fusion import Fusion
+from schedulers.ir.fusion import Fusion, reduced_by
 from schedulers.ir.graph import walk
 from schedulers.ir.reducers import PRODUCT, SUM
 from schedulers.ir.types import Types
@@ -20,7 +20,9 @@ _PRODUCTS = ("mul", "div", "random")
 
 def with_rounded_products(fusion: Fusion, types: Types) -> Fusion:
     reductions = (node for stage in fusion.stages for node in stage)
-    read = [node.args[0] for node in reductions if node.detail.reducer not in (SUM, PRODUCT)]
+    read = [
+        arg for node in reductions if node.detail.reducer not in (SUM, PRODUCT) for arg in reduced_by(node)
+    ]
     behind = [
         v for v in walk(read, through_reductions=False) if v.op in _PRODUCTS and types.counts_as_float(v)
     ]

@@ -100,6 +100,8 @@ class Types:
 
     def _reduction(self, value: Value) -> tuple[str, tuple[str, ...]]:
         taken, rule = value.args[0], value.detail.reducer.on_integers
+        if value.detail.reducer.inputs > 1:
+            return self.held(taken), tuple(map(self.held, value.args))
         if self.counts_as_float(taken) or rule == "as floats":
             return self._float([taken]), (self._float([taken]),)
         if rule == "as int64":

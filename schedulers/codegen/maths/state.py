@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from schedulers.codegen.kernel_ir import Builder, Function, as_tuple
 from schedulers.codegen.maths.dtypes import literal
-from schedulers.ir.reducers import EXPONENTIALS, Template
+from schedulers.ir.reducers import Template
 from schedulers.ir.types import Types
 from schedulers.ir.value import Value
 
@@ -45,7 +45,9 @@ class StageState:
     @property
     def gains_by_vector(self) -> bool:
         reducers = [node.detail.reducer for node in self.reductions]
-        return EXPONENTIALS in reducers and all(reducer.by_vector for reducer in reducers)
+        return any(reducer.rescales for reducer in reducers) and all(
+            reducer.by_vector for reducer in reducers
+        )
 
     def dtype(self, name: str) -> str:
         return f"tl.{self._dtypes[name]}"
@@ -80,6 +82,7 @@ class StageState:
         reducer, parts = node.detail.reducer, self.parts[node]
         fields = {part: name + suffix for part, name in parts.items()}
         fields |= {"value": arguments[0], "number": f"{arguments[-1]}.to(tl.int{self._slot_bits})"}
+        fields |= {f"value{number}": source for number, source in enumerate(arguments)}
         fields |= {
             "mask": mask,
             "seen": seen,

@@ -1,0 +1,60 @@
+"""Adds nodes to a graph whose nodes all have fake results."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from schedulers.fuser import aten
+from schedulers.fuser.aten import value_of
+from schedulers.fuser.reporting import origins
+from schedulers.torch_internals import compiling, joint_graphs
+
+
+def erase_unused(nodes: Iterable[Node]) -> None:
+    """Those that nothing uses, and then all that only they used."""
+    waiting = set(nodes)
+    while waiting:
+        waiting.remove(node := max(waiting))
+        if not node.users and not node.is_impure():
+            waiting.update(node.all_input_nodes)
+            node.graph.erase_node(node)
+
+
+class Builder:
+    """Each new node comes before `like`, and counts as part of the same call in the user's model."""
+
+    def __init__(self, like: Node) -> None:
+        self._like = like
+
+    @cached_property
+    def _sizes(self) -> compiling.SizeNodes:
+        return compiling.SizeNodes(self._like.graph)
+
+    def call(self, target: Any, *arguments: Any, **named: Any) -> Node:
+        with self._like.graph.inserting_before(self._like):
+            node = self._like.graph.call_function(target, arguments, named)
+        node.meta = origins.inherited(self._like) | joint_graphs.sources_of(self._like)
+        node.meta["val"] = compiling.fake_result(node)
+        return node
+
+    def again(self, arguments: Any) -> Node:
+        """The same op as `like`, with all that is known of it, on other arguments."""
+        node = self.call(self._like.target, *arguments, **self._like.kwargs)
+        node.meta = {key: value for key, value in self._like.meta.items() if key != "tensor_meta"} | node.meta
+        return node
+
+    def shaped(self, target: Any, node: Node, shape: list[Any]) -> Node:
+        """For an op that takes a tensor and the shape of its result, which may have symbolic sizes."""
+        if aten.shape_of(node) == shape:
+            return node
+        builders = list(map(self._sizes.builder, shape))
+        with self._like.graph.inserting_before(self._like):
+            sizes = [build() for build in builders]
+        return self.call(target, node, sizes)
+
+    def converted(self, node: Node, dtype: torch.dtype) -> Node:
+        convert = aten.prims.convert_element_type.default
+        return node if value_of(node).dtype == dtype else self.call(convert, node, dtype)
