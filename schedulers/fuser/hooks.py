@@ -226,7 +226,7 @@ def _on_the_whole(graph: fx.Graph) -> None:
 
 def _with_autograd(joint: fx.Graph) -> None:
     own = _compile_of(joint)
-    if not own or not compiling.is_backward_graph(joint) or compiling.promise_in({}):
+    if not own or compiling.promise_in({}):
         return
     if changes := pipeline.run(pipeline.WITH_AUTOGRAD, Visit(joint, own.settings)):
         own.record.add("joint", Outcome([], changes))

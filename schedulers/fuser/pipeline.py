@@ -24,6 +24,7 @@ from schedulers.fuser.reporting import origins
 from schedulers.fuser.reporting.decisions import Change, Outcome
 from schedulers.fuser.settings import Settings
 from schedulers.fuser.visit import Visit
+from schedulers.fuser.with_autograd import logits, softmax_sums, stacks, temperatures
 from schedulers.torch_internals import compiling
 
 
@@ -46,8 +47,14 @@ BEFORE_AUTOGRAD = (
 )
 # On the graph of ATen ops as autograd made it, with the backward if there is one.
 ON_THE_WHOLE = (Stage(output_layer.NAME, output_layer.put_in_slabs),)
-# On the graph of ATen ops that has both the forward and the backward.
-WITH_AUTOGRAD = (Stage("rounding", roundings.mark_across),)
+# On the graph of ATen ops that has both the forward and the backward, if there is one.
+WITH_AUTOGRAD = (
+    Stage("losses", temperatures.keep_one_form),
+    Stage("losses", stacks.take_apart),
+    Stage("losses", softmax_sums.add_up_in_the_forward),
+    Stage("losses", logits.save_only_logits),
+    Stage("rounding", roundings.mark_across),
+)
 # On the forward, on the backward, or on a graph that needs no gradient.
 AFTER_AUTOGRAD = (
     Stage(output_layer.NAME, output_layer.compile_slabs),

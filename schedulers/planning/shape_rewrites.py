@@ -7,7 +7,7 @@ from heuristics.problem.axes import checked_dims, dense_strides
 from heuristics.problem.operand import INDEX
 from schedulers.ir.fusion import Fusion, axis_set, is_second_sum, summand
 from schedulers.ir.graph import operand_of, rebuilt, substituted, varying, walk
-from schedulers.ir.reducers import SUM
+from schedulers.ir.reducers import MAX, SUM
 from schedulers.ir.rewrites import simplified
 from schedulers.ir.types import Types, in_float64
 from schedulers.ir.value import Load, Value, constant, index, index_axes, where
@@ -87,6 +87,9 @@ class Resolver:
         operands = filter(None, map(operand_of, values))
         return varying(values, {name for name in operands if self.axes_of(name) & self._long_dims})
 
+    def varies(self, value: Value) -> bool:
+        return value in self.tiled(list(walk([value], through_reductions=False)))
+
     def _axis(self, axis: int) -> int:
         return _checked_axis(axis, len(self.shape))
 
@@ -133,6 +136,8 @@ class Resolver:
         return moved.get(source, source)
 
     def _cheaper_sum(self, value: Value, types: Types) -> Value | None:
+        if value.op == "state" and value.args[0].detail.reducer is MAX and self._count > 1:
+            return None if self.varies(summand(value)) else summand(value)
         if value.op in ("div", "mul") and _is_sum(value.args[0]) and value.args[1].op == "constant":
             is_mean = value.args[1].detail == (self._count if value.op == "div" else 1 / self._count)
             is_mean = is_mean and self._count > 1 and types.counts_as_float(value.args[0])
@@ -165,8 +170,12 @@ class Resolver:
             present, terms[0] + _repeated(terms[1], self._count - 1), _repeated(terms[1], self._count)
         )
 
-    def by_results(self, fusion: Fusion, sets: Sequence[Collection[int]], names: Collection[str]) -> Fusion:
-        """Where it can, has the second sums in `names` add up one value for each result."""
+    def by_results(
+        self, fusion: Fusion, sets: Sequence[Collection[int]], names: Collection[str], always: bool = False
+    ) -> Fusion:
+        """Where that is free, or `always`, has the second sums in `names` add up one value for each row."""
+        if not names:
+            return fusion
         tiled, depth = self.tiled(fusion.values), len(fusion.stages)
         last = [
             v for n, v in fusion.outputs.items() if n not in fusion.summed and v in tiled and v.stage == depth
@@ -178,7 +187,7 @@ class Resolver:
                 copies = prod(self.shape[axis] for axis in self.dims if axis in sets[number - 1])
                 return total if copies == 1 else _repeated(term, copies).sum(axis_set=number)
             # A running sum is cheaper than a last pass that nothing else needs.
-            free = term.sum() in fusion.values or (term.stage < depth and not last)
+            free = always or term.sum() in fusion.values or (term.stage < depth and not last)
             return term.sum().sum(axis_set=number) if free else total
 
         outputs = dict(fusion.outputs)

@@ -1,7 +1,7 @@
 """A fusion with its axes and its tensors' layouts: all that a schedule is picked for."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from heuristics import Operand, Problem
@@ -12,6 +12,7 @@ from schedulers.ir.fusion import Fusion, summand
 from schedulers.ir.graph import operand_of, walk
 from schedulers.ir.liveness import Liveness
 from schedulers.ir.migrating import depends_on_rules, migrated
+from schedulers.ir.one_pass import in_fewer_passes
 from schedulers.ir.types import Types
 from schedulers.ir.value import index_axes
 from schedulers.planning.shape_rewrites import Resolver, broadcast_shapes, tensor_behind
@@ -77,11 +78,20 @@ class Subject:
         return Resolver({layout.name: layout.shape for layout in self.layouts}, self.shape, self.dims)
 
     @cached_property
+    def in_stages(self) -> Fusion:
+        """With each sum in a stage after the softmax that it needs, as other compilers run it."""
+        return self.resolver.resolve(self.fusion, self.dtypes)
+
+    @cached_property
     def resolved(self) -> Fusion:
         """The same maths, as the generator takes it."""
-        fusion = self.resolver.resolve(self.fusion, self.dtypes)
+        fusion = self.in_stages
         collapsed = [t.name for t in self.layouts if t.name in fusion.summed and self._is_per_result(t)]
-        return self.resolver.by_results(fusion, self.axis_sets[1:], collapsed) if collapsed else fusion
+        by_results = partial(self.resolver.by_results, fusion, self.axis_sets[1:], collapsed)
+        shorter = in_fewer_passes(
+            by_results(always=True), Types(self.fusion, self.dtypes), self.resolver.varies
+        )
+        return shorter or by_results()
 
     @cached_property
     def problem(self) -> Problem:

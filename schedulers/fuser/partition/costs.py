@@ -40,8 +40,13 @@ class Estimate(NamedTuple):
     us: float
 
 
-def inductors_estimate(problem: Problem, device: Device, arithmetic_us: float, gathers: bool) -> Estimate:
-    """With `gathers`, it would look a value up anew for each element, one load at a time."""
+def inductors_estimate(
+    problem: Problem, device: Device, arithmetic_us: float, gathers: bool, more_passes: int = 0
+) -> Estimate:
+    """With `gathers`, it would look a value up anew for each element, one load at a time.
+
+    It takes `more_passes` than our kernel, where that has sums in a softmax's own pass.
+    """
     # An outer tile is a few dozen columns wide.
     blocks = problem.keep_size if problem.fastest_dim else problem.keep_size // WARP_SIZE
     is_split = blocks < FEWEST_BLOCKS_PER_SM * device.sm_count and problem.reduce_size > LONGEST_HELD_ROW
@@ -53,7 +58,7 @@ def inductors_estimate(problem: Problem, device: Device, arithmetic_us: float, g
         in_flight = problem.input_bytes
     stays_in_l2 = not is_split and in_flight <= device.costs.usable_l2 * device.l2_bytes
     launches = stages + problem.passes if is_split else 1 + applies_apart
-    reads = 1 if stays_in_l2 else problem.passes
+    reads = 1 if stays_in_l2 else problem.passes + more_passes
     # A sum over other axes is another kernel, and nearly always a split one. So is a shifted read of a row.
     other_sums = len({tuple(map(bool, operand.strides)) for operand in problem.summed})
     shifted = any(operand.table and operand in problem.tiled for operand in problem.operands)
@@ -92,7 +97,10 @@ def cost_of(plan: Plan, boundary: Boundary) -> Cost:
     gathers = any(aten.bytes_of(node) < plan.problem.input_bytes and _is_gathered(node) for node in parted)
     extra = 2 * sum(map(aten.bytes_of, parted))
     us = own.us + dram_us(extra, plan.device) + len(parted) * plan.device.costs.launch_us
-    return Cost(us, extra, inductors_estimate(plan.problem, plan.device, own.arithmetic, gathers))
+    more_passes = len(plan.subject.in_stages.stages) - len(plan.problem.accumulators)
+    return Cost(
+        us, extra, inductors_estimate(plan.problem, plan.device, own.arithmetic, gathers, more_passes)
+    )
 
 
 def rest_us(larger: Boundary, smaller: Boundary, device: Device) -> float:

@@ -7,7 +7,7 @@ needs a search, and the work for a region does not depend on the size of the gra
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from heapq import heappop, heappush
 from itertools import islice
@@ -19,7 +19,7 @@ from torch.fx import Node
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, value_of
 from schedulers.fuser.regions import placing
-from schedulers.fuser.regions.domain import Axis, Domain, Place, axes_of, leaves, same
+from schedulers.fuser.regions.domain import Axis, Domain, Place, axes_of, leaves, regrouped, same
 from schedulers.fuser.regions.placing import Places
 from schedulers.fuser.roundings import Mark
 from schedulers.fuser.size_fractions import is_fraction
@@ -27,7 +27,7 @@ from schedulers.torch_internals import compiling
 
 # Each large input takes registers for its loads in flight, and each reduction for its running state.
 MOST_LARGE_INPUTS = 6
-MOST_REDUCTIONS = 8
+MOST_REDUCTIONS = 12
 # The other users of an input that are looked at: enough to find that many reductions.
 MOST_SIBLINGS = 2 * MOST_REDUCTIONS
 # Each reduction that waits for another is one more pass over the data.
@@ -148,7 +148,7 @@ def _ends_a_reduction(node: Node) -> bool:
     """Whether it follows, element by element, from a reduction that is still in the graph."""
     waiting, seen = [node], set[Node]()
     while waiting and len(seen) < MOST_RECOMPUTED:
-        if aten.is_reduction(source := waiting.pop()):
+        if aten.is_reduction(source := waiting.pop()) and not aten.is_part_of_a_softmax(source):
             return True
         follows = op_of(source) is operator.getitem or aten.is_view(source) or aten.is_pointwise(source)
         if follows and source not in seen:
@@ -332,6 +332,10 @@ class _Growth:
                 large += sum(map(region.is_large, places))
             else:
                 members[producer] = Member(places[0], found)
+        if any(aten.is_reduction(each) for each in members if each is not node):
+            members = self._restaged(members)
+            if max(each.stage for each in members.values()) > MOST_STAGES:
+                return False
         # A node that has nothing to do with a reduction may be of no use, so it may not bring in much.
         is_useful = member.is_reduced or _feeds_a_reduction(node)
         most = MOST_LARGE_INPUTS if is_useful else min(MOST_LARGE_INPUTS - 1, self.large_inputs + 1)
@@ -342,7 +346,7 @@ class _Growth:
         self.members |= members
         self.read |= read
         region.ready, self.large_inputs = ready, large
-        self.reductions += aten.is_reduction(node)
+        self.reductions += sum(aten.is_reduction(n) and not each.of_results for n, each in members.items())
         for arg, places in inputs.items():
             self.inputs.setdefault(arg, []).extend(places)
         shared = [arg for arg, places in inputs.items() if self.domain.is_full(places[0])]
@@ -355,6 +359,38 @@ class _Growth:
                 heappush(self.candidates, user)
         return True
 
+    def _restaged(self, joining: dict[Node, Member]) -> dict[Node, Member]:
+        """For when some of the producers are reductions."""
+        new: dict[Node, Member] = {}
+        for node, member in sorted(joining.items()):
+            stages = [
+                each.stage for arg in member.arguments if (each := new.get(arg) or self.members.get(arg))
+            ]
+            waits = aten.is_reduction(node) and member.summed is None
+            new[node] = replace(member, stage=max(stages, default=0) + waits)
+        return new
+
+    def _as_second_softmax(self, node: Node, place: Place) -> Places | None:
+        """The statistics of another softmax over the same rows, such as a teacher's, come with its values."""
+        reduction = node.all_input_nodes[0] if op_of(node) is operator.getitem else node
+        is_wanted = (
+            self.members and self.limits.reach < Reach.NO_MORE_INPUTS and self.reductions < MOST_REDUCTIONS
+        )
+        if not (is_wanted and aten.is_part_of_a_softmax(reduction) and self.domain.is_per_result(place)):
+            return None
+        source, dims = reduction.all_input_nodes[0], aten.reduced_dims(reduction)
+        along = regrouped(self.domain.reduced, [aten.shape_of(source)[dim] for dim in dims])
+        if along is None or node is not reduction:
+            return None if along is None else {reduction: place}
+        kept = iter(
+            axes for dim, axes in enumerate(place) if len(place) < value_of(source).dim() or dim not in dims
+        )
+        return {
+            source: tuple(
+                along[dims.index(d)] if d in dims else next(kept) for d in range(value_of(source).dim())
+            )
+        }
+
     def _as_producer(
         self, node: Node, places: list[Place], joining: dict[Node, Member], ready: Node, large_inputs: int
     ) -> Places | None:
@@ -364,7 +400,10 @@ class _Growth:
         place, op = places[0], op_of(node)
         if compiling.is_uniform_random(node) and not self._draws_as_inductor_does(place):
             return None
-        arguments = placing.argument_places(node, place, self.domain)
+        if aten.is_reduction(node) or op is operator.getitem:
+            arguments = self._as_second_softmax(node, place)
+        else:
+            arguments = placing.argument_places(node, place, self.domain)
         if arguments is None or op in aten.VIEWS:
             return arguments
         if self.grown.is_large(place):

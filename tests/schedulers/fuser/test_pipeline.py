@@ -27,7 +27,8 @@ def every_stage(x, kernel, bias, rows, weight, angles):
     gated = torch.cat([first.erf() * 2, second.erf() * 3], 1) @ weight
     turned = (gated * angles.cos()).cumsum(0).softmax(-1)
     product = rows @ weight
-    return response, turned @ weight.T, rows.sigmoid().amax(1), product * 2, (product.detach() * 2).sum(0)
+    chosen = rows.sigmoid().amax(1) + rows.log_softmax(1).sum(1)
+    return response, turned @ weight.T, chosen, product * 2, (product.detach() * 2).sum(0)
 
 
 def inputs():
