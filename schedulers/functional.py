@@ -3,7 +3,7 @@
 # Importing this one module must register every op that an exported program may hold.
 import schedulers.ops.synced_operators
 import schedulers.runtime.tracing  # noqa: F401
-from schedulers.ops.losses import cross_entropy
+from schedulers.ops.losses import cross_entropy, linear_cross_entropy
 from schedulers.ops.norms import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 from schedulers.ops.reductions import (
     amax,
@@ -29,6 +29,7 @@ __all__ = [
     "group_norm",
     "instance_norm",
     "layer_norm",
+    "linear_cross_entropy",
     "log_softmax",
     "logsumexp",
     "mean",

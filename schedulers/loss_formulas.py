@@ -10,6 +10,7 @@ from schedulers.ir.reducers import EXPONENTIALS
 from schedulers.ir.value import Value, constant, index, reduce, scalar, tensor, where
 
 target, weight, smoothing = tensor("target"), tensor("weight"), scalar("smoothing")
+probabilities = tensor("probabilities")
 kept = target.ne(scalar("ignore_index", integer=True))
 place = where(kept, target, 0)
 
@@ -71,7 +72,17 @@ def cross_entropy(kind: CrossEntropy) -> Fusion:
 
 @cache
 def cross_entropy_backward(kind: CrossEntropy) -> Fusion:
-    softmax = _softmax(tensor("normalizer"), x.gather(kind.axis, place))
+    return Fusion("cross_entropy_backward", dx=_gradient(kind, x.gather(kind.axis, place)))
+
+
+@cache
+def cross_entropy_over_logits(kind: CrossEntropy) -> Fusion:
+    """The backward in place. It is given the target's logit, which it might have overwritten by then."""
+    return Fusion("cross_entropy_over_logits", x=_gradient(kind, tensor("logit")))
+
+
+def _gradient(kind: CrossEntropy, logit: Value) -> Value:
+    softmax = _softmax(tensor("normalizer"), logit)
     each = dy / tensor("count") if kind.reduction == "mean" else dy
     on_target = kind.by_target(each * (1 - smoothing) if kind.smoothed else each)
     dx = where(index(kind.axis).eq(target), softmax - 1, softmax) * on_target
@@ -79,4 +90,71 @@ def cross_entropy_backward(kind: CrossEntropy) -> Fusion:
         on_all = each * smoothing
         dx = dx + softmax * (on_all * tensor("mean_weight") if kind.weighted else on_all)
         dx = dx - kind.by_class(on_all * share)
-    return Fusion("cross_entropy_backward", dx=where(kept, dx, 0))
+    return where(kept, dx, 0)
+
+
+class Terms(NamedTuple):
+    """What some of a row's classes add to its loss. A class's *mass* is its weighted probability.
+
+    The loss is `gap + mass × log(total)`, where `total` adds up exp(x - peak), and `gap` mass × (peak - x).
+    """
+
+    axis: int
+    soft: bool
+    """Whether there are probabilities. If not, the target is an index, which is negative for another class."""
+    weighted: bool
+    smoothed: bool
+
+    def by_class(self, value: Value) -> Value:
+        return value * weight if self.weighted else value
+
+    @property
+    def spread_mass(self) -> Value | None:
+        """What is not on one class alone."""
+        if self.soft:
+            return self.by_class(
+                probabilities * (1 - smoothing) + scalar("each") if self.smoothed else probabilities
+            )
+        return self.by_class(scalar("each")) if self.smoothed else None
+
+    @property
+    def index_mass(self) -> Value:
+        mass = weight.gather(self.axis, target.maximum(0)) if self.weighted else constant(1.0)
+        return mass * (1 - smoothing) if self.smoothed else mass
+
+
+@cache
+def terms(kind: Terms) -> Fusion:
+    peak, total = reduce(EXPONENTIALS, x)
+    is_masked = peak.eq(-math.inf)  # all of these classes, which need not be all of the row's
+    peak, total = where(is_masked, 0, peak), where(is_masked, 0, total + (peak - peak))
+    gaps, masses = [], []
+    if not kind.soft:
+        gaps.append(where(target >= 0, kind.index_mass * (peak - x.gather(kind.axis, target.maximum(0))), 0))
+        masses.append(where(target >= 0, kind.index_mass, 0))
+    if (mass := kind.spread_mass) is not None:
+        gaps.append((mass * (peak - x)).sum())
+        masses.append(mass.sum() if kind.soft or kind.weighted else mass / share)
+    return Fusion(
+        "cross_entropy_terms",
+        total=total,
+        gap=sum(gaps[1:], gaps[0]),
+        mass=sum(masses[1:], masses[0]),
+        peak=peak,
+    )
+
+
+@cache
+def terms_backward(kind: Terms, of_target: bool) -> Fusion:
+    """The loss does not depend on the peak, which therefore counts as a constant."""
+    peak, dgap = tensor("peak"), tensor("dgap")
+    dx = tensor("dtotal") * (x - peak).exp()
+    if not kind.soft:
+        dx = dx - where(index(kind.axis).eq(target), dgap * kind.index_mass, 0)
+    if (mass := kind.spread_mass) is not None:
+        dx = dx - dgap * mass
+    gradients = {"dx": dx}
+    if of_target:
+        dtarget = kind.by_class(dgap * (peak - x) + tensor("dmass"))
+        gradients["dprobabilities"] = dtarget * (1 - smoothing) if kind.smoothed else dtarget
+    return Fusion("cross_entropy_terms_backward", **gradients)

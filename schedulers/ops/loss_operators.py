@@ -14,16 +14,16 @@ from schedulers.ops.reduction_operators import REDUCTIONS
 from schedulers.ops.tensor_checks import empty_in_order_of
 
 _OPTIONS = "str reduction, int ignore_index, bool smoothed, ScalarType dtype"
-_TARGET_TYPES = {"target": (torch.int64, torch.uint8)}
+TARGET_TYPES = {"target": (torch.int64, torch.uint8)}
 
 
-def _views(tensors: Named) -> dict[str, Tensor]:
+def class_views(tensors: Named) -> dict[str, Tensor]:
     """Each with the axes of a batch of logits: (N, C, ...)."""
     x = tensors["x"]
     rank = max(x.dim(), 2)
 
     def view(name: str, tensor: Tensor) -> Tensor:
-        if name in ("x", "dx"):
+        if name in ("x", "dx", "probabilities", "dprobabilities"):
             return tensor if x.dim() > 1 else tensor[None]
         if name == "weight":
             return tensor.view(1, -1, *[1] * (rank - 2))
@@ -38,7 +38,11 @@ def _kind(tensors: Named, options: Sequence[Any]) -> loss_formulas.CrossEntropy:
 
 
 def _expression(given: Named, call: Call) -> Tensor:
-    (reduction, ignore_index, smoothed, _), (smoothing,), views = call.options, call.numbers, _views(given)
+    (reduction, ignore_index, smoothed, _), (smoothing,), views = (
+        call.options,
+        call.numbers,
+        class_views(given),
+    )
     logs, target = views["x"].log_softmax(1), views["target"].long()
     kept = target != ignore_index
     weights, place = views.get("weight", logs.new_ones(())).expand_as(logs), target * kept
@@ -49,18 +53,23 @@ def _expression(given: Named, call: Call) -> Tensor:
     if reduction == "mean":
         losses = losses / counts.sum().where(kept, 1)  # with every row ignored, derivatives are still zero
     losses = losses.where(kept, 0)
-    return losses.reshape(_row_shape(given["x"])) if reduction == "none" else losses.sum()
+    return losses.reshape(row_shape(given["x"])) if reduction == "none" else losses.sum()
 
 
-def _row_shape(x: Tensor) -> tuple[int, ...]:
+def row_shape(x: Tensor) -> tuple[int, ...]:
     return (x.shape[0], *x.shape[2:]) if x.dim() > 1 else ()
 
 
-def _check_shapes(x: Tensor, target: Tensor, weight: Tensor | None) -> None:
+def has_probabilities(x: Tensor, target: Tensor) -> bool:
+    return target.is_floating_point() and target.shape == x.shape
+
+
+def check_shapes(x: Tensor, target: Tensor, weight: Tensor | None) -> None:
     if x.dim() == 0:
         raise IndexError("input must have shape (C,), (N, C) or (N, C, ...), not ()")
-    rows, classes = _row_shape(x), x.shape[min(1, x.dim() - 1)]
-    if tuple(target.shape) != rows and not (x.dim() == 1 and tuple(target.shape) == (1,)):
+    rows, classes = row_shape(x), x.shape[min(1, x.dim() - 1)]
+    is_one = x.dim() == 1 and tuple(target.shape) == (1,)
+    if tuple(target.shape) != rows and not is_one and not has_probabilities(x, target):
         batches_differ = x.dim() > 1 and (target.dim() == 0 or target.shape[0] != x.shape[0])
         raise (ValueError if batches_differ else RuntimeError)(
             f"an input of shape {tuple(x.shape)} needs a target of shape {rows}, not {tuple(target.shape)}"
@@ -75,7 +84,7 @@ def _check_shapes(x: Tensor, target: Tensor, weight: Tensor | None) -> None:
 
 class CrossEntropyBackward(Operator):
     differentiable_inputs = 2
-    dtypes = _TARGET_TYPES
+    dtypes = TARGET_TYPES
 
     def __init__(self) -> None:
         tensors = "Tensor x, Tensor dy, Tensor target, Tensor? weight, Tensor? mean_weight, "
@@ -87,17 +96,41 @@ class CrossEntropyBackward(Operator):
 
     def bind(self, tensors: Named, *options: Any) -> Binding:
         fusion = loss_formulas.cross_entropy_backward(_kind(tensors, options))
-        return Binding(fusion, (1,), _views(tensors), {"ignore_index": options[1]})
+        return Binding(fusion, (1,), class_views(tensors), {"ignore_index": options[1]})
 
     def expression(self, given: Named, call: Call) -> Sequence[Tensor]:
         return pullback(lambda tensors: [_expression(tensors, call)], given, ["x"], [given["dy"]])
+
+
+class CrossEntropyOverLogits(Operator):
+    """The backward, for logits that nothing else needs. Their gradient takes their place."""
+
+    differentiable_inputs = 0
+    dtypes = TARGET_TYPES
+
+    def __init__(self) -> None:
+        tensors = "Tensor(a!) x, Tensor dy, Tensor target, Tensor? weight, Tensor? mean_weight, "
+        tensors += "Tensor normalizer, Tensor logit"
+        super().__init__("cross_entropy_over_logits", tensors, _OPTIONS, "float smoothing", results=0)
+
+    def allocate(self, given: Named, *options: Any) -> dict[str, Tensor]:
+        return {}
+
+    def bind(self, tensors: Named, *options: Any) -> Binding:
+        fusion = loss_formulas.cross_entropy_over_logits(_kind(tensors, options))
+        return Binding(fusion, (1,), class_views(tensors), {"ignore_index": options[1]})
+
+
+def mean_of(weight: Tensor, dtype: torch.dtype, mapped: int = 0) -> Tensor:
+    """For the backward with label smoothing, inside which it would take a second pass."""
+    return REDUCTIONS["mean"]((weight,), Call(((0,), False, dtype, 0.0), mapped=mapped))[0]
 
 
 class CrossEntropy(Operator):
     """Its results are the loss, a number for each row that the backward needs, and a mean's divisor."""
 
     differentiable_inputs = differentiable_results = 1
-    dtypes = _TARGET_TYPES
+    dtypes = TARGET_TYPES
 
     def __init__(self) -> None:
         tensors = "Tensor x, Tensor target, Tensor? weight"
@@ -106,11 +139,11 @@ class CrossEntropy(Operator):
 
     def allocate(self, given: Named, *options: Any) -> dict[str, Tensor]:
         (reduction, _, _, dtype), x = options, given["x"]
-        _check_shapes(x, given["target"], given.get("weight"))
+        check_shapes(x, given["target"], given.get("weight"))
         wide = torch.promote_types(x.dtype, torch.float32)
         results = {
-            "loss": x.new_empty(_row_shape(x) if reduction == "none" else (), dtype=dtype),
-            "normalizer": x.new_empty(_row_shape(x), dtype=wide),
+            "loss": x.new_empty(row_shape(x) if reduction == "none" else (), dtype=dtype),
+            "normalizer": x.new_empty(row_shape(x), dtype=wide),
         }
         return results | {"count": x.new_empty((), dtype=wide)} if reduction == "mean" else results
 
@@ -118,7 +151,7 @@ class CrossEntropy(Operator):
         return math.nan if options[0] == "mean" else 0.0
 
     def bind(self, tensors: Named, *options: Any) -> Binding:
-        fusion, views = loss_formulas.cross_entropy(_kind(tensors, options)), _views(tensors)
+        fusion, views = loss_formulas.cross_entropy(_kind(tensors, options)), class_views(tensors)
         rows = (0, *range(2, views["x"].dim()))
         return Binding(fusion, (1,), views, {"ignore_index": options[1]}, (rows,) if fusion.summed else ())
 
@@ -130,12 +163,10 @@ class CrossEntropy(Operator):
 
     def gradients(self, ctx: Any, call: Call, *incoming: Any) -> Tensors:
         x, target, weight, normalizer, count = ctx.saved_tensors
-        mean_weight = None
-        if weight is not None and call.options[2]:  # inside the backward, this would take a second pass
-            averaging = Call(((0,), False, normalizer.dtype, 0.0), mapped=call.mapped)
-            (mean_weight,) = REDUCTIONS["mean"]((weight,), averaging)
+        is_smoothed = weight is not None and call.options[2]
+        mean_weight = mean_of(weight, normalizer.dtype, call.mapped) if is_smoothed else None
         backward = Call(call.options, call.numbers, call.backward_params, mapped=call.mapped)
         return self._backward((x, *incoming, target, weight, mean_weight, normalizer, count), backward)
 
 
-CROSS_ENTROPY = CrossEntropy()
+CROSS_ENTROPY, OVER_LOGITS = CrossEntropy(), CrossEntropyOverLogits()

@@ -10,6 +10,10 @@ from torch import Tensor
 from heuristics.arithmetic import cdiv
 from heuristics.device import LINE_BYTES, MAX_ACCESS_BYTES
 
+# In fp16, the largest gradient that goes into a slab is scaled to about this, whatever the loss's own scale.
+# A probability of one in a million then keeps its digits, and a slope of 2,000 is still finite.
+FP16_GRADIENT = 16.0
+
 
 class Product(NamedTuple):
     """The logits `rows @ matrix + bias`."""

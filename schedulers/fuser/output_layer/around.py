@@ -13,13 +13,10 @@ from schedulers.fuser.output_layer.members import reached
 from schedulers.fuser.output_layer.rows import Cut, Place, shape_of
 from schedulers.fuser.output_layer.scaling import Scaling
 from schedulers.fuser.reporting import origins
-from schedulers.runtime.slabs import sum_dtype
+from schedulers.runtime.slabs import FP16_GRADIENT, sum_dtype
 from schedulers.torch_internals import compiling
 
 _ATEN = aten.aten
-# In fp16, the largest gradient that goes into a slab is scaled to about this, whatever the loss's own scale.
-# A probability of one in a million then keeps its digits, and a slope of 2,000 is still finite.
-FP16_GRADIENT = 16.0
 
 
 def rows_first(rank: int, place: Place) -> list[int]:
