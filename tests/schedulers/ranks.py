@@ -17,6 +17,7 @@ from torch import distributed
 
 from schedulers import functional, nn
 from tests.conftest import DEVICE
+from tests.schedulers.sharded_losses import SHARDED_LOSSES
 from tests.schedulers.support import assert_close, pinning, randn, torch_op
 
 
@@ -164,6 +165,7 @@ TRACEABLE = {
     "sharded images": partial(sharded, lambda f, x, w: f("group_norm")(x, 2, w, w), 0, 0, (3, 4, 5)),
     "a sharded reduction": partial(sharded, lambda f, x, w: f("logsumexp")(x * w, 0), 1, 0),
 }
+TRACEABLE |= SHARDED_LOSSES
 CHECKS = SYNCED | TRACEABLE
 
 

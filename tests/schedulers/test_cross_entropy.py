@@ -137,7 +137,6 @@ def test_sizes_of_real_models(shape):
 @pytest.mark.parametrize(
     ("change", "error", "cause"),
     [
-        (lambda x, t: {"target": x.softmax(1)}, NotImplementedError, "not probabilities"),
         (lambda x, t: {"target": t.float()}, RuntimeError, "target has type torch.float32"),
         (lambda x, t: {"target": t[:2]}, ValueError, r"target of shape \(3,\)"),
         (lambda x, t: {"target": t[:, None]}, RuntimeError, r"target of shape \(3,\)"),
