@@ -14,4 +14,7 @@ residency    and what stays in registers
 facts        the questions that rules ask about a problem
 draft        a schedule in the making
 solver       repairs a proposal that breaks a legality rule
+invariance   one pick for batches of every size
+repertoire   few picks for sizes that keep changing
+refitting    a pick's grid, for another size
 """

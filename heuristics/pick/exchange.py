@@ -63,6 +63,11 @@ def _choose_entrances(draft: Draft) -> None:
         draft.choose("entrances", 1, "there is no loop over output tiles")
 
 
+def usual_entrances(draft: Draft) -> int:
+    """For a re-entrant schedule whose other fields are settled."""
+    return _entrances_for_few_partial_sums(draft, fewest_entrances(draft, draft.geometry))
+
+
 def _entrances_for_few_partial_sums(draft: Draft, entrances: int) -> int:
     """Takes one block at a time from every SM, so that all stay equally busy."""
     problem, geometry, sms = draft.problem, draft.geometry, draft.device.sm_count

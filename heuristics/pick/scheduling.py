@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from math import gcd
 from typing import Any, NamedTuple
 
 from heuristics.device import Device
 from heuristics.params import FIELD_TYPES, ReductionParams, check_field_type
 from heuristics.pick.draft import Breach, Draft
 from heuristics.pick.exchange import choose_finishing
+from heuristics.pick.invariance import BATCH_INVARIANT, sample_columns, stand_in, stand_in_pins
+from heuristics.pick.refitting import looping, refitted
 from heuristics.pick.regimes import Regime, classify, should_group, should_peel
 from heuristics.pick.solver import solve
 from heuristics.pick.staged import should_stage
@@ -21,7 +24,10 @@ class Decision(NamedTuple):
 
 
 def schedule(problem: Problem, device: Device, **pins: Any) -> ReductionParams:
-    """The untuned pick. Keywords pin fields; a pin that no legal schedule has raises ValueError."""
+    """The untuned pick. Keywords pin fields; a pin that no legal schedule has raises ValueError.
+
+    With `batch_invariant=True`, a row is added up in the same order however many rows there are.
+    """
     if problem.fastest_dim:
         return inner_reduction_heuristic(problem, device, **pins)
     return outer_reduction_heuristic(problem, device, **pins)
@@ -45,8 +51,32 @@ def outer_reduction_heuristic(problem: Problem, device: Device, **pins: Any) -> 
 
 def decide(problem: Problem, device: Device, pins: Mapping[str, Any]) -> Decision:
     """The pick, with its regime and the reason for each field."""
+    pins = dict(pins)
+    if type(invariant := pins.pop(BATCH_INVARIANT, False)) is not bool:
+        raise ValueError(f"{BATCH_INVARIANT} must be True or False, not {invariant!r}")
     for name, value in pins.items():
         check_field_type(name, value)
+    return (_decide_for_any_batch if invariant else _decide_for_this_size)(problem, device, pins)
+
+
+def _decide_for_any_batch(problem: Problem, device: Device, pins: Mapping[str, Any]) -> Decision:
+    usual, needed = stand_in(problem), stand_in_pins(problem)
+    for name, value in needed.items():
+        if pins.get(name, value) > value:
+            raise ValueError(f"with {name}={pins[name]}, a result's bits would depend on its batch")
+    if "entrances" in pins:
+        raise ValueError(f"entrances follow from the batch, so they cannot be pinned with {BATCH_INVARIANT}")
+    regime, params, reasons = _decide_for_this_size(usual, device, {**needed, **pins})
+    if params.grouped and not usual.grouped_view.fastest_dim:
+        needed["tile_width"] = gcd(params.tile_width, sample_columns(usual))
+        regime, params, reasons = _decide_for_this_size(usual, device, {**needed, **pins})
+    params = refitted(problem, device, looping(usual, params))
+    reasons |= {name: "what a batch of any size allows" for name in needed if name not in pins}
+    reasons |= dict.fromkeys(("reentrant", "entrances"), "only the grid follows the size of the batch")
+    return Decision(regime._replace(why=f"in a batch of {usual.extents[0]:,}, {regime.why}"), params, reasons)
+
+
+def _decide_for_this_size(problem: Problem, device: Device, pins: Mapping[str, Any]) -> Decision:
     view = {
         "grouped": should_group(problem, device),
         "peeled": should_peel(problem, pins),

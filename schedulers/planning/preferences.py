@@ -3,11 +3,14 @@
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from heuristics import Device, Problem, ReductionParams, schedule
+from heuristics.pick.invariance import BATCH_INVARIANT
+from heuristics.pick.refitting import refitted
 from schedulers.ir.fusion import Fusion
 from schedulers.planning.tuned import Winners
 
@@ -22,6 +25,7 @@ class Preferences(NamedTuple):
 
     winners: Winners | None = None
     free_sms: int | None = None
+    batch_invariant: bool = False
 
 
 _current = Preferences()
@@ -33,15 +37,29 @@ def current() -> Preferences:
 
 def pick(fusion: Fusion, problem: Problem, device: Device, pins: Mapping[str, Any]) -> ReductionParams:
     """A loaded winner, or else the heuristic's pick."""
-    winners, card = _current.winners, usable(device)
-    winner = winners.find(fusion, problem, card) if winners and not pins else None
-    return winner or schedule(problem, card, **pins)
+    pins, part = completed(pins), usable(device)
+    if pins.get(BATCH_INVARIANT) is True:  # a job of several ranks must get the bits that one process gets
+        params = schedule(problem, device, **pins)
+        with suppress(ValueError):
+            params = refitted(problem, part, params)
+        return params
+    return winner(fusion, problem, part, pins) or schedule(problem, part, **pins)
+
+
+def completed(pins: Mapping[str, Any]) -> dict[str, Any]:
+    """With the pin that `set_batch_invariant` adds to every pick."""
+    return {BATCH_INVARIANT: True, **pins} if _current.batch_invariant else dict(pins)
+
+
+def winner(
+    fusion: Fusion, problem: Problem, device: Device, pins: Mapping[str, Any]
+) -> ReductionParams | None:
+    return _current.winners.find(fusion, problem, device) if _current.winners and not pins else None
 
 
 def usable(device: Device) -> Device:
-    """Without the SMs that are left free."""
-    free_sms = _current.free_sms
-    if free_sms is None:
+    """Without the SMs that are left to a collective."""
+    if (free_sms := _current.free_sms) is None:
         free_sms = COLLECTIVE_SMS if _has_other_ranks() and device.sm_count >= FEWEST_SMS_TO_SHARE else 0
     return replace(device, sm_count=max(1, device.sm_count - free_sms)) if free_sms else device
 
@@ -72,3 +90,14 @@ def leave_sms_free(count: int | None) -> None:
     if count is not None and (type(count) is not int or count < 0):
         raise ValueError(f"the number of SMs to leave free must be a whole number from 0, not {count!r}")
     _current = _current._replace(free_sms=count)
+
+
+def set_batch_invariant(on: bool) -> None:
+    """From now on, pick kernels with which a row's bits do not depend on the other rows, or on their number.
+
+    It holds for the ops, and for the plans and models that are made or compiled afterwards.
+    """
+    global _current
+    if type(on) is not bool:
+        raise TypeError(f"set_batch_invariant takes True or False, not {on!r}")
+    _current = _current._replace(batch_invariant=on)

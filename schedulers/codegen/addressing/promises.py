@@ -23,7 +23,7 @@ def with_promises(offsets: Mapping[str, str], geometry: Geometry, strides: Strid
     inner, vector = problem.fastest_dim, geometry.params.vectorize_factor
     rows = geometry.keep_tile if inner else geometry.reduce_tile
     for operand in problem.tiled if rows > 1 and geometry.params.tile_width > 1 else ():
-        if (name := strides.name(operand)) not in offsets or operand.virtual:
+        if (name := strides.name(operand)) not in offsets or operand.virtual or operand.table:
             continue
         if lies_across(problem, operand):
             across = min(rows, _vector_across(operand, geometry, strides))

@@ -1,0 +1,68 @@
+"""Batch invariance: a result's bits depend neither on how many samples there are, nor on which one it is in.
+
+A *sample* is one index along the kept axes that lie outside every reduced one in memory, such as a row.
+Floats round differently in another order, and the order follows from nearly every field of the params. So
+the pick is made for a *stand-in*, which has the same samples in a fixed number, and serves every batch.
+"""
+
+from dataclasses import replace
+from math import gcd, prod
+from typing import Any
+
+from heuristics.arithmetic import clamp
+from heuristics.problem import Problem
+from heuristics.problem.operand import Operand
+
+BATCH_INVARIANT = "batch_invariant"
+"""Its name among the pins."""
+
+# Enough rows to fill any card, and so few that a pick for them still suits a quarter as many.
+STAND_IN_SAMPLES = 2048
+# Larger samples come in smaller batches, whose reductions must be split over blocks.
+MOST_STAND_IN_ELEMENTS = 1 << 26
+# Peeling follows a row's address. The others are legal, or pay, only for some numbers of samples.
+_TURNED_OFF = {"peeled": False, "staged": False, "row_fold": 1, "finishes_sums": False}
+
+
+def stand_in(problem: Problem) -> Problem:
+    """With one sample, a weight cannot be told from data. So what only the last pass reads counts as one."""
+    return _in_a_batch(problem, shares_late_inputs=True)
+
+
+def stand_in_pins(problem: Problem) -> dict[str, Any]:
+    """The vector must also be legal for one sample, where weights are as large as the data."""
+    return _TURNED_OFF | {"vectorize_factor": _in_a_batch(problem, False).max_vectorize_factor()}
+
+
+def sample_columns(problem: Problem) -> int:
+    """Of a grouped outer tile. If tiles divide them, they cut the groups of all samples alike."""
+    return problem.grouped_view.keep_size // prod(problem.extents[: problem.reduced.index(True)])
+
+
+def _in_a_batch(problem: Problem, shares_late_inputs: bool) -> Problem:
+    first = problem.reduced.index(True)
+    extents = problem.extents[first:]
+
+    def batched(operand: Operand) -> Operand:
+        outer, inner = operand.strides[:first], operand.strides[first:]
+        if operand.virtual or operand.summed or (operand.late and shares_late_inputs):
+            return replace(operand, strides=(0, *inner))
+        span = max(stride * extent for stride, extent in zip(inner, extents, strict=True))
+        # No memory lies behind a stand-in, so all that counts of this stride is what divides it.
+        return replace(operand, strides=(gcd(span, *outer), *inner))
+
+    # Values for each result are left out, so that it makes no difference whether statistics are saved.
+    operands = sorted(map(batched, (*problem.tiled, *problem.summed) or problem.operands[:1]), key=_rank)
+    return replace(
+        problem,
+        extents=(clamp(MOST_STAND_IN_ELEMENTS // prod(extents), 2, STAND_IN_SAMPLES), *extents),
+        reduced=(False, *problem.reduced[first:]),
+        operands=tuple(operands),
+        body=replace(problem.body, kept_itemsizes=None, regathered_bytes=0),
+    )
+
+
+def _rank(operand: Operand) -> tuple[int, ...]:
+    """The main input comes first. With one sample, the problem's own first operand may be any input."""
+    broadcast = operand.strides.count(0)
+    return not operand.is_read, operand.late, broadcast, operand.strides[-1], -operand.itemsize

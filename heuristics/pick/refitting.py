@@ -1,0 +1,24 @@
+"""A schedule that was picked for one size, on a problem of another. Only its grid changes."""
+
+from heuristics.device import MAX_GRID_Y, Device
+from heuristics.model.legality import check
+from heuristics.params import ReductionParams, varied
+from heuristics.pick.draft import Draft
+from heuristics.pick.exchange import usual_entrances
+from heuristics.problem import Problem
+
+
+def refitted(problem: Problem, device: Device, params: ReductionParams) -> ReductionParams:
+    """It adds up each result in the same order. Raises ValueError if it cannot run this problem."""
+    if params.reentrant:
+        params = varied(params, {"entrances": usual_entrances(Draft(problem, device, vars(params), {}))})
+    elif params.flip_grid and Draft(problem, device, vars(params), {}).geometry.groups > MAX_GRID_Y:
+        params = varied(params, {"flip_grid": False})
+    check(problem, device, params)
+    return params
+
+
+def looping(problem: Problem, params: ReductionParams) -> ReductionParams:
+    """With the loop over output tiles wherever more results than these might need it."""
+    only_resident = (params.cooperative and params.row_fold == 1) or problem.sums_across
+    return varied(params, {"reentrant": params.reentrant or only_resident})
