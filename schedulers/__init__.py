@@ -7,7 +7,7 @@ from heuristics.version import __version__
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.value import Value, index, rand, scalar, tensor, where
 from schedulers.planning.plans import Plan, plan, why_not
-from schedulers.planning.preferences import leave_sms_free, load_winners
+from schedulers.planning.preferences import leave_sms_free, load_winners, set_batch_invariant
 from schedulers.planning.source import generated_source
 from schedulers.planning.tensors import TensorSpec
 
@@ -37,6 +37,7 @@ __all__ = [
     "probe_device",
     "rand",
     "scalar",
+    "set_batch_invariant",
     "tensor",
     "where",
     "why_not",

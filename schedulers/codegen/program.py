@@ -1,5 +1,6 @@
 """The generator's product: source, and all that it takes to compile and launch it, as plain data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -93,7 +94,12 @@ class Program:
         return sum(buffer.padded_bytes for buffer in self.buffers)
 
 
-def generate(fusion: Fusion, problem: Problem, params: ReductionParams, device: Device) -> Program:
+Pick = Callable[[Problem, Device], ReductionParams]
+
+
+def generate(
+    fusion: Fusion, problem: Problem, params: ReductionParams, device: Device, pick_tail: Pick = schedule
+) -> Program:
     """`fusion` must be resolved, and `params` must have passed `heuristics.check`."""
     _check_match(fusion, problem)
     check_types(fusion, problem, device)
@@ -101,7 +107,7 @@ def generate(fusion: Fusion, problem: Problem, params: ReductionParams, device: 
     types = Types(fusion, dtypes)
     # The same under every schedule, though a form may need the share where the fusion does not.
     scalars = dict.fromkeys([SHARE, *fusion.scalars], types.real) | dict.fromkeys(fusion.integers, "int64")
-    return _Generator(fusion, Geometry(problem, params), types.real, scalars).program(device)
+    return _Generator(fusion, Geometry(problem, params), types.real, scalars).program(device, pick_tail)
 
 
 def check_types(fusion: Fusion, problem: Problem, device: Device) -> None:
@@ -137,12 +143,12 @@ class _Generator:
         self.pointers = {o.name: pointer(f"{o.name}_ptr", o.dtype, self._alignment(o)) for o in tensors}
         self.pointers |= {b.name: pointer(f"{b.name}_ptr", b.dtype, MAX_ACCESS_BYTES) for b in self.partials}
 
-    def program(self, device: Device) -> Program:
+    def program(self, device: Device, pick_tail: Pick) -> Program:
         choices, exchange, fusion = self.choices, self.choices.exchange, self.kernel.fusion
         functions, calls, after = list[Function](), list[str](), list[Program]()
         for tail, problem in self.tails:
             if choices.last_flag is None:
-                after.append(self._tail(tail, problem, schedule(problem, device)).program(device))
+                after.append(self._tail(tail, problem, pick_tail(problem, device)).program(device, pick_tail))
             else:
                 inside = self._tail(tail, problem, one_block_params(problem, choices.num_warps))
                 functions += inside._as_functions()

@@ -192,6 +192,8 @@ def _begin(module: fx.GraphModule, given: Settings, options: Mapping[str, Any]) 
         begun.pop().record.withdraw()
     layers = Layers(module)
     settings = replace(given, excluded_layers=layers.excluded(tuple(given.exclude), pipeline.NAMES))
+    if compiling.is_batch_invariant(options) or preferences.current().batch_invariant:
+        settings = replace(settings, batch_invariant=True)
     described = f"{_fingerprint(settings)} {compiling.promise_in(options)} {compiling.described(module)}"
     record = Record(hashlib.sha256(described.encode()).hexdigest()[:32], layers.prefix)
     # With dynamic shapes, Inductor does not turn a GPU's tensors channels-last. On a CPU it does,

@@ -71,6 +71,8 @@ AFTER_AUTOGRAD = (
     Stage("overwriting", overwrite_inputs, needs_a_reduction=True),
     Stage("rounding", roundings.have_inductor_round),
 )
+# These act only on large tensors, and may change a result's last bit. So batch invariance leaves them out.
+BY_SIZE = ("last_passes", "sine_tables", "concatenations")
 NAMES = tuple(dict.fromkeys(stage.name for stage in (*BEFORE_AUTOGRAD, *WITH_AUTOGRAD, *AFTER_AUTOGRAD)))
 # Results can be wrong without these, so they act in excluded layers too.
 SAFEGUARDS = ("dropout", "rounding")
@@ -79,6 +81,8 @@ SAFEGUARDS = ("dropout", "rounding")
 def run(stages: Sequence[Stage], visit: Visit) -> list[Change]:
     settings, counts = visit.settings, Counter[tuple[str, str]]()
     for stage in stages:
+        if settings.batch_invariant and stage.name in BY_SIZE:
+            continue
         if stage.name not in settings.exclude and (visit.reductions or not stage.needs_a_reduction):
             with nullcontext() if stage.name in SAFEGUARDS else hiding.excluded_layers_hidden(visit):
                 counts.update((stage.name, origins.layer_of(node)) for node in stage.run(visit))

@@ -13,7 +13,7 @@ from schedulers.planning.plans import Plan
 from schedulers.runtime.dispatch import INTERPRETED_DEVICE, card_of
 
 # The fields that users give.
-OPTIONS = ("cooperative", "force", "exclude")
+OPTIONS = ("cooperative", "force", "batch_invariant", "exclude")
 # What starts their names among torch.compile's `options`.
 PREFIX = "schedulers."
 
@@ -24,6 +24,8 @@ class Settings:
     """Whether a kernel's blocks may wait for each other."""
     force: bool = False
     """Take all that the kernels can run, whether or not that should be faster."""
+    batch_invariant: bool = False
+    """Whether a row's bits must not depend on the other rows, or on their number."""
     exclude: Iterable[str] = ()
     """What to leave out: stages by name, and layers by name or glob."""
     excluded_layers: frozenset[str] = frozenset()
@@ -36,7 +38,7 @@ class Settings:
     """Gets each stage's name and the graph as that stage left it."""
 
     def __post_init__(self) -> None:
-        for name in ("cooperative", "force"):
+        for name in ("cooperative", "force", "batch_invariant"):
             if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
         is_list = isinstance(self.exclude, list | tuple | set | frozenset)

@@ -11,7 +11,7 @@ import torch
 from heuristics import Device, ReductionParams, check, schedule
 from heuristics.device import MAX_ACCESS_BYTES
 from schedulers.codegen.device_library import INTERPRETED
-from schedulers.codegen.program import generate
+from schedulers.codegen.program import Program, generate
 from schedulers.planning import preferences
 from schedulers.planning.subject import Subject
 from schedulers.planning.tensors import Layout
@@ -40,11 +40,15 @@ class Scheduled:
         params: ReductionParams | None,
         pins: Mapping[str, Any] | None = None,
         on_fall_back: Callable[[str, ReductionParams], None] | None = None,
+        program: Program | None = None,
     ) -> None:
-        """`on_fall_back` gets the cause, and the schedule that takes the pick's place."""
+        """`on_fall_back` gets the cause, and the schedule that takes the pick's place.
+
+        `program` is that of `params`, if the caller has generated it.
+        """
         self._on_fall_back = on_fall_back
         self._subject, self._problem, self._device = subject, subject.problem, device
-        self._card, self._pins = card_of(device), pins or {}
+        self._card, self._pins = card_of(device), preferences.completed(pins or {})
         self._chosen = params is not None and pins is None
         if params is not None:
             # The interpreter launches phase by phase, so params for a card of any size will do.
@@ -54,7 +58,8 @@ class Scheduled:
             except ValueError:
                 if self._chosen:
                     raise
-                params = schedule(self._problem, card, **self._pins)  # they were picked for another card
+                # They were picked for another card.
+                params, program = schedule(self._problem, card, **self._pins), None
         params = params or preferences.pick(subject.fusion, self._problem, self._card, {})
         self._rest = (
             iter(()) if self._chosen else next_schedules(self._problem, self._card, params, self._pins)
@@ -62,7 +67,7 @@ class Scheduled:
         self._cause: str | None = None
         """Why the first schedule was given up."""
         try:
-            self._use(params)
+            self._use(params, program)
         except Unrunnable as refusal:
             self._fall_back(refusal)
 
@@ -82,8 +87,8 @@ class Scheduled:
             self._fall_back(refusal)
             self.run(tensors, numbers)
 
-    def _use(self, params: ReductionParams) -> None:
-        program = generate(self._subject.resolved, self._problem, params, self._card)
+    def _use(self, params: ReductionParams, program: Program | None = None) -> None:
+        program = program or generate(self._subject.resolved, self._problem, params, self._card)
         self.params = params
         self.launcher = Launcher(program, self._device)
 

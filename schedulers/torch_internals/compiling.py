@@ -34,7 +34,6 @@ from schedulers.torch_internals import max_pool
 LONGEST_PATTERN = 8
 # Inductor's options that promise more of a result's bits than our kernels do, each with its value when off.
 _PROMISES = {
-    "batch_invariant": False,
     "numerics": "default",
     "eager_numerics.division_rounding": False,
     "eager_numerics.disable_ftz": False,
@@ -256,6 +255,12 @@ def promise_in(options: Mapping[str, Any]) -> str | None:
         if given.get(name, setting) != off:
             return name
     return None
+
+
+def is_batch_invariant(options: Mapping[str, Any]) -> bool:
+    """Whether Inductor's option of that name is on, in `options` or else in its settings."""
+    given = {name.replace("-", "_"): value for name, value in options.items()}
+    return bool(given.get("batch_invariant", getattr(config, "batch_invariant", False)))
 
 
 def rounds_every_result() -> bool:

@@ -69,11 +69,12 @@ class Call:
     outputs: tuple[Output, ...]
     rank: int
     cooperative: bool
+    batch_invariant: bool = False
 
     @cached_property
     def text(self) -> str:
         rest = (self.dims, self.second_dims, self.inputs, self.outputs, self.rank, self.cooperative)
-        return json.dumps([saving.to_data(self.fusion), *rest], separators=(",", ":"))
+        return json.dumps([saving.to_data(self.fusion), *rest, self.batch_invariant], separators=(",", ":"))
 
     @cached_property
     def key(self) -> str:
@@ -83,10 +84,12 @@ class Call:
     @staticmethod
     @lru_cache(KEPT_CALLS)
     def read(text: str) -> "Call":
-        fusion, *rest = json.loads(text)
+        fusion, *rest, invariant = json.loads(text)
         dims, second_dims, inputs, outputs, rank, cooperative = _as_tuples(rest)
         outputs = tuple(Output(*output) for output in outputs)
-        return Call(saving.from_data(fusion), dims, second_dims, inputs, outputs, rank, cooperative)
+        return Call(
+            saving.from_data(fusion), dims, second_dims, inputs, outputs, rank, cooperative, invariant
+        )
 
     @cached_property
     def names(self) -> list[str]:
@@ -99,7 +102,8 @@ class Call:
 
     @property
     def pins(self) -> dict[str, Any]:
-        return {} if self.cooperative else {"cooperative": False}
+        pins = {} if self.cooperative else {"cooperative": False}
+        return pins | {"batch_invariant": True} if self.batch_invariant else pins
 
     def output_shapes(self, sizes: Sequence[Any]) -> list[list[Any]]:
         return [[prod(sizes[axis] for axis in axes) for axes in output.dims] for output in self.outputs]

@@ -6,7 +6,7 @@ from functools import partial
 from math import gcd
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, are_deterministic_algorithms_enabled
 
 from heuristics import ReductionParams
 from heuristics.device import MAX_ACCESS_BYTES
@@ -15,6 +15,7 @@ from schedulers.fuser.lower.call import Call
 from schedulers.fuser.lower.last_resort import by_inductor
 from schedulers.fuser.reporting.record import note_fall_back
 from schedulers.planning import preferences
+from schedulers.planning.few_kernels import FewKernels
 from schedulers.planning.plans import Plan
 from schedulers.planning.tensors import TensorSpec
 from schedulers.runtime.compiler import Unrunnable, await_compiles
@@ -39,7 +40,7 @@ class Site:
 
         `mode` is one of torch.compile's two that tune, or None.
         """
-        self._mode = mode
+        self._mode, self._few = mode, FewKernels()
         self._call, self._static, self._launches = Call.read(text), static, LaunchCache()
         # The op's two lists of tensors have the inputs that are updated in place among the outputs.
         names = self._call.names
@@ -68,8 +69,11 @@ class Site:
             return prepared
         try:
             plan = call.plan(sizes, self._specs(tensors), card_of(device))
+            # Which kernel a size shares, and so its last bits, depends on the sizes that came before it.
+            alone = self._static or are_deterministic_algorithms_enabled()
+            params, program = (plan.params, None) if alone else self._few.choose(plan)
             kernel: Kernel = Scheduled(
-                plan.subject, device, plan.params, call.pins, partial(self._note, sizes)
+                plan.subject, device, params, call.pins, partial(self._note, sizes), program
             )
             if self._mode and contest.is_open(call, self._static):
                 kernel = self._tuned(kernel, plan, tensors, sizes)

@@ -3,6 +3,7 @@
 import logging
 from bisect import bisect
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch.fx import Graph, Node
@@ -102,6 +103,7 @@ class Candidates:
     def _planned(self, region: Region, boundary: Boundary) -> Candidate:
         settings, lowering = self._settings, Lowering(region, boundary)
         call = lowering.call(origins.kernel_name(region.seed), settings.cooperative)
+        call = replace(call, batch_invariant=settings.batch_invariant)
         if not lowering.inputs:
             raise ValueError("it reads no tensor")
         inputs = [region_op.spec_of(value_of(node)) for node, _ in lowering.inputs]

@@ -73,7 +73,9 @@ class _Draft:
     def decide(self, name: str) -> None:
         seed, known = self._editor.nodes[name], self._partition.findings
         candidates = self._candidates.around(seed, aten.reduced_dims(seed), list(Reach))
-        taken, reason, left = policy.choose(candidates, self._settings.force, self._verify)
+        # What pays depends on the number of rows, and Inductor would add a row up in another order.
+        always = self._settings.force or self._settings.batch_invariant
+        taken, reason, left = policy.choose(candidates, always, self._verify)
         if taken:
             found = _findings(taken)
             self._take(taken)

@@ -69,7 +69,7 @@ def test_the_decisions_travel_with_cache_artifacts():
 
 @pytest.mark.parametrize(
     ("option", "value"),
-    [("batch_invariant", True), ("numerics", "strict"), ("eager_numerics.division_rounding", True)],
+    [("numerics", "strict"), ("eager_numerics.division_rounding", True)],
 )
 def test_all_is_left_under_a_promise_of_inductors(option, value):
     if option not in torch._inductor.list_options():
