@@ -8,6 +8,7 @@ import torch
 
 from schedulers import Plan
 from schedulers.measuring.timers import FEWEST_ROUNDS
+from schedulers.planning.signature import Signature
 from schedulers.planning.tensors import Layout
 from shmoo.measure.case import allocate, scalars_of
 from shmoo.measure.footprint import input_sets
@@ -18,21 +19,15 @@ TIMER, L2 = "spaced", "rotate"
 
 
 def measured_us(plan: Plan) -> float:
-    workload = Workload.of_plan(plan)
+    workload, signature = Workload.of_plan(plan), Signature.of(plan.subject)
+    scalars = {name: value for name, value in scalars_of(workload).items() if name in signature.scalars}
+    layouts = [layout for layout in plan.layouts if layout.name in (*signature.inputs, *signature.outputs)]
     calls: list[Any] = [
-        partial(
-            plan.run,
-            **{t.name: _filled(t) for t in plan.layouts if _is_used(t, plan)},
-            **scalars_of(workload),
-        )
+        partial(plan.run, **{layout.name: _filled(layout) for layout in layouts}, **scalars)
         for _ in range(input_sets(workload, plan.device.l2_bytes, L2))
     ]
     calls[0]()
     return median(timer_factory(TIMER, L2)(calls).rounds(FEWEST_ROUNDS))
-
-
-def _is_used(layout: Layout, plan: Plan) -> bool:
-    return layout.name in plan.fusion.inputs or layout.name in plan.fusion.outputs
 
 
 def _filled(layout: Layout) -> torch.Tensor:
