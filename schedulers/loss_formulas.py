@@ -101,7 +101,7 @@ class Terms(NamedTuple):
 
     axis: int
     soft: bool
-    """Whether there are probabilities. If not, the target is an index, which is negative for another class."""
+    """Whether there are probabilities. If not, the target is an index, negative for another class."""
     weighted: bool
     smoothed: bool
 

@@ -21,9 +21,7 @@ from schedulers.fuser.output_layer.maths import Input
 from schedulers.fuser.output_layer.members import reached
 from schedulers.fuser.reporting import origins
 from schedulers.torch_internals import compiling, nested_graphs
-
-# On an input that nothing reads after its graph.
-SPENT = "schedulers_spent"
+from schedulers.torch_internals.inductor_call import HANDED_OVER
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def compile_parts(maths: Maths, writes_code: bool) -> tuple[list[str], list[int]
             )
             spent = part.graph.find_nodes(op="placeholder")[1 : 1 + logits] if is_last else []
             for node in spent:
-                node.meta[SPENT] = True
+                node.meta[HANDED_OVER] = True
             lowered = nested_graphs.lowered(
                 part, not nested_graphs.tangents_of(whole), partial(_write_over, spent)
             )
