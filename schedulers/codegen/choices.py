@@ -10,6 +10,7 @@ from schedulers.codegen.addressing.columns import Columns
 from schedulers.codegen.addressing.folded import FoldedColumns, FoldedRows
 from schedulers.codegen.addressing.grid import Grid
 from schedulers.codegen.addressing.grouped import GroupedColumns
+from schedulers.codegen.addressing.listed import ROW_LIST, ListedRows
 from schedulers.codegen.addressing.peeled import PeeledRows
 from schedulers.codegen.addressing.tiles import Addressing
 from schedulers.codegen.addressing.whole_rows import WholeRows
@@ -77,7 +78,9 @@ def decode(fusion: Fusion, geometry: Geometry, largest_buffer: int) -> Choices:
 def _addressing(geometry: Geometry) -> tuple[Addressing, Columns]:
     params, code = geometry.params, Builder()
     rows, columns = Addressing, Columns
-    if params.row_fold > 1:
+    if any(operand.name == ROW_LIST for operand in geometry.problem.operands):
+        rows = ListedRows
+    elif params.row_fold > 1:
         rows, columns = FoldedRows, FoldedColumns
     elif params.grouped:
         columns = GroupedColumns

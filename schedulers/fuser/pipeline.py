@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
-from schedulers.fuser import aten, hiding, reduction_kinds, roundings, taking
+from schedulers.fuser import aten, hiding, many_tensors, reduction_kinds, roundings, taking
 from schedulers.fuser.buffers.overwriting import overwrite_inputs
 from schedulers.fuser.inductor_fixes import (
     concatenations,
@@ -59,6 +59,7 @@ WITH_AUTOGRAD = (
 AFTER_AUTOGRAD = (
     Stage(output_layer.NAME, output_layer.compile_slabs),
     Stage("dropout", dropout.keep_the_mask),
+    Stage("many_tensors", many_tensors.take_lists),
     Stage("crowded_scatters", crowded_scatters.spread_scatters),
     Stage("equal_casts", equal_casts.merge_equal_casts, needs_a_reduction=True),
     Stage("rounding", roundings.mark_within, needs_a_reduction=True),
