@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from heuristics import Device, Operand, Problem, ReductionParams, check
 from heuristics.problem.axes import layout_strides
-from heuristics.problem.named_ops import BACKWARD, CHANNEL_NORMS, PLAIN_OPS, describe
+from heuristics.problem.named_ops import BACKWARD, CHANNEL_NORMS, LOSSES, PLAIN_OPS, describe
 from heuristics.problem.operand import ANY_ITEMSIZE, ITEMSIZE
-from schedulers import Plan, formulas
+from schedulers import Plan
 from schedulers.codegen.program import Program, generate
+from schedulers.planning.named import named_subject
 from schedulers.planning.subject import Subject
-from schedulers.planning.tensors import Layout
 from shmoo.sizes.size import Size
 
 DIRECTIONS = ("forward", "backward")
@@ -72,6 +72,8 @@ class Workload(NamedTuple):
             return self.op
         if size.op in CHANNEL_NORMS:
             return f"{size.layout} {size.op}".replace("_last", "-last").replace("_", " ")
+        if size.op in LOSSES:
+            return "losses"
         return "plain reductions" if size.op in PLAIN_OPS else "layer norm, RMS norm and softmax"
 
     @property
@@ -107,19 +109,7 @@ def _subject(workload: Workload) -> Subject:
     if (size := workload.size) is None:
         return Subject.from_data(json.loads(workload.spec))
     x = Operand("x", workload.dtype, layout_strides(size.tensor_shape, str(size.layout)))
-    shape, dims, operands, _ = describe(workload.op, size.tensor_shape, x, size.dims, size.groups)
-    layouts = tuple(
-        Layout(
-            o.name,
-            o.dtype,
-            tuple(n if s else 1 for n, s in zip(shape, o.strides, strict=True)),
-            o.strides,
-            o.alignment,
-        )
-        for o in operands
-        if not o.virtual
-    )
-    return Subject(formulas.named(workload.op), dims, layouts)
+    return named_subject(workload.op, describe(workload.op, size.tensor_shape, x, size.dims, size.groups))
 
 
 @lru_cache(1024)

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from heuristics.problem.axes import checked_dims, dense_strides, memory_order
-from heuristics.problem.operand import FLOAT8_ITEMSIZE, INDEX, ITEMSIZE, Operand, accumulator_dtype
+from heuristics.problem.operand import FLOAT8_ITEMSIZE, INDEX, ITEMSIZE, Operand, Table, accumulator_dtype
 
 WELFORD_STATE = 3  # count, mean and the sum of squared deviations
 
@@ -22,6 +22,9 @@ SOFTMAXES = ("softmax", "log_softmax")
 NORMALIZATIONS = (*CHANNEL_NORMS, *ROW_NORMS, *SOFTMAXES)
 BACKWARD = "_backward"
 OPS = (*PLAIN_OPS, *(op + suffix for op in NORMALIZATIONS for suffix in ("", BACKWARD)))
+# These take only a matrix, with a row for each target.
+LOSSES = ("cross_entropy",)
+NAMES = (*OPS, *(op + suffix for op in LOSSES for suffix in ("", BACKWARD)))
 
 Dims = int | Sequence[int] | None
 
@@ -34,8 +37,8 @@ class Description(NamedTuple):
 
 
 def describe(op: str, shape: tuple[int, ...], x: Operand, dims: Dims, groups: int | None) -> Description:
-    if op not in OPS:
-        raise ValueError(f"no op named {op!r}: choose one of {', '.join(OPS)}")
+    if op not in NAMES:
+        raise ValueError(f"no op named {op!r}: choose one of {', '.join(NAMES)}")
     name, backward = op.removesuffix(BACKWARD), op.endswith(BACKWARD)
     if x.dtype not in ITEMSIZE and (op not in INTEGER_OPS or x.dtype in FLOAT8_ITEMSIZE):
         others = ", integers and bools" * (op in INTEGER_OPS)
@@ -49,6 +52,8 @@ def describe(op: str, shape: tuple[int, ...], x: Operand, dims: Dims, groups: in
     if name in CHANNEL_NORMS:
         return _channel_norm(name, shape, x, dims, groups, backward)
     reduced = checked_dims(-1 if dims is None else dims, len(shape))
+    if name in LOSSES:
+        return _cross_entropy(shape, x, reduced, backward)
     if name in ROW_NORMS:
         return _norm(name, shape, x, reduced, reduced, backward)
     if backward:
@@ -86,6 +91,28 @@ def _plain(op: str, shape: tuple[int, ...], x: Operand, dims: tuple[int, ...]) -
     dtype = x.dtype if x.dtype in ITEMSIZE and not indexed else INTEGER_OPS[op] or x.dtype
     outputs = [Operand(name, dtype, _per_result(shape, dims), output=True) for name in names]
     return Description(shape, dims, [x, *outputs, *[index_operand(shape, dims)] * indexed], (PLAIN_OPS[op],))
+
+
+def _cross_entropy(shape: tuple[int, ...], x: Operand, dims: tuple[int, ...], backward: bool) -> Description:
+    """The mean over class indices, with no weights and no smoothing."""
+    if len(shape) != 2 or dims != (1,) or min(shape) < 2:
+        raise ValueError(
+            f"cross_entropy takes the rows of a matrix of at least 2×2, not dims {dims} of {shape}"
+        )
+    wide, table = accumulator_dtype(x.dtype), Table(shape[1], x.strides[1])
+    logit = replace(x, name="_at1_x", strides=(x.strides[0], 0), table=table, late=not backward)
+    target = Operand("target", "int64", (1, 0), late=not backward)
+    normalizer = Operand("normalizer", wide, (1, 0), output=not backward)
+    if backward:
+        dy, count = Operand("dy", x.dtype, (0, 0)), Operand("count", wide, (0, 0))
+        classes = replace(index_operand(shape, dims), name=f"{INDEX}_1")
+        return Description(
+            shape, dims, [x, logit, dy, target, normalizer, count, _like(x, shape, "dx"), classes], ()
+        )
+    loss = Operand("loss", x.dtype, (0, 0), output=True, early=True, summed=True)
+    return Description(
+        shape, dims, [x, logit, target, loss, normalizer, replace(loss, name="count", dtype=wide)], (2,)
+    )
 
 
 def _channel_norm(

@@ -7,13 +7,13 @@ from typer import Argument, Option
 
 import heuristics
 from heuristics.device import BUILT_IN, MAX_ACCESS_BYTES
-from heuristics.problem.named_ops import CHANNEL_NORMS, OPS
+from heuristics.problem.named_ops import CHANNEL_NORMS, NAMES
 from schedulers.planning.source import named_program
 from shmoo.cli import options
 
 
 def explain(
-    op: Annotated[str, Argument(help=", ".join(OPS))] = "batch_norm",
+    op: Annotated[str, Argument(help=", ".join(NAMES))] = "batch_norm",
     shape: Annotated[str, Argument(help="Extents, with commas or x between them.")] = "256,72,28,28",
     dtype: Annotated[str, Option(help="float16, bfloat16, float32 or float64.")] = "float16",
     dims: Annotated[

@@ -23,6 +23,7 @@ Call = Callable[[], object]
 
 MOMENTUM = 0.1
 EPS = 1e-5
+IGNORED = -100
 # For a plan's scalars. No value changes a kernel's time.
 ANY_SCALAR, ANY_INTEGER = 0.5, 1
 # Integer inputs lie below this, and below the length of every table, so that they can be indices.
@@ -48,7 +49,8 @@ def scalars_of(workload: Workload) -> dict[str, float]:
     if workload.size is None:
         return dict.fromkeys(fusion.scalars, ANY_SCALAR) | dict.fromkeys(fusion.integers, ANY_INTEGER)
     degrees = formulas.per_degree(max(2, problem.reduce_size))
-    return {"eps": EPS, "momentum": MOMENTUM, "retained": 1 - MOMENTUM, "per_degree": degrees}
+    scalars = {"eps": EPS, "momentum": MOMENTUM, "retained": 1 - MOMENTUM, "per_degree": degrees}
+    return scalars | {"ignore_index": IGNORED}
 
 
 def _distinct(tensor: Tensor) -> Tensor:
@@ -117,11 +119,13 @@ class Case:
             main.mul_(min(1, LARGEST_SUM / self.workload.problem().reduce_size))
         if self.workload.direction == "backward":
             # dy follows x, or the terms that the reductions add to dx would vanish.
-            inputs["dy"].add_(main, alpha=0.25)
-            forward = formulas.named(self.workload.op.removesuffix(BACKWARD))
+            if inputs["dy"].shape == main.shape:
+                inputs["dy"].add_(main, alpha=0.25)
+            subject = self.workload._replace(op=self.workload.op.removesuffix(BACKWARD)).subject()
+            forward = subject.fusion
             given = {name: inputs.get(name, main.new_ones([1] * main.dim())) for name in forward.inputs}
             saved = {name: tensor for name, tensor in inputs.items() if name in forward.outputs}
-            reference.fill(saved, forward, (self.dims,), given | {"x": main}, self.scalars)
+            reference.fill(saved, forward, subject.axis_sets, given | {"x": main}, self.scalars)
 
     def program(self, params: ReductionParams) -> Program:
         """The one that the compile processes built."""

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-from heuristics.problem.named_ops import CHANNEL_NORMS, NORMALIZATIONS, PLAIN_OPS
+from heuristics.problem.named_ops import CHANNEL_NORMS, LOSSES, NORMALIZATIONS, PLAIN_OPS
 from shmoo.sizes.errors import shown
 
 # `shmoo shapes` writes the first four. `shmoo export` writes the op, and all four again as JSON in `spec`.
@@ -17,7 +17,7 @@ def _letters(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
 
 
-_OPS = {_letters(op): op for op in (*PLAIN_OPS, *NORMALIZATIONS)} | {"bn": "batch_norm"}
+_OPS = {_letters(op): op for op in (*PLAIN_OPS, *NORMALIZATIONS, *LOSSES)} | {"bn": "batch_norm"}
 _LAYOUTS = dict.fromkeys(("channelslast", "nhwc"), "channels_last")
 _LAYOUTS |= dict.fromkeys(("contiguous", "contiguousformat", "nchw"), "contiguous")
 _MISSING = ("", "null", "nan", "none", "na", "n/a", "-")
@@ -27,7 +27,7 @@ _WHOLE = re.compile(r"(-?[0-9]{1,18})(?:\.0*)?")
 
 def op_named(name: str) -> str | None:
     """Also as a module's class or a kernel spells it: BatchNorm2d, layer_norm_backward."""
-    return _OPS.get(re.sub(r"(act)?([123]d)?(forward|backward)?$", "", _letters(name), count=1))
+    return _OPS.get(re.sub(r"(act|loss)?([123]d)?(forward|backward)?$", "", _letters(name), count=1))
 
 
 def stated(texts: Mapping[str, str]) -> dict[str, str]:

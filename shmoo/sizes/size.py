@@ -6,7 +6,7 @@ from typing import Any
 
 from heuristics import Problem
 from heuristics.problem.axes import checked_dims
-from heuristics.problem.named_ops import CHANNEL_NORMS, NORMALIZATIONS, PLAIN_OPS, ROW_NORMS
+from heuristics.problem.named_ops import CHANNEL_NORMS, LOSSES, NORMALIZATIONS, PLAIN_OPS, ROW_NORMS
 
 # 128 GiB of fp16: no card holds an input this large beside its output.
 MAX_ELEMENTS = 2**36
@@ -33,9 +33,9 @@ class Size:
         for name, extent in zip("NCHW", self.shape, strict=True):
             if type(extent) is not int or extent < 1:
                 raise ValueError(f"{name} must be a positive whole number, not {extent!r}")
-        if self.op not in (*PLAIN_OPS, *NORMALIZATIONS):
+        if self.op not in (*PLAIN_OPS, *NORMALIZATIONS, *LOSSES):
             raise ValueError(
-                f"no op named {self.op!r}: choose one of {', '.join((*PLAIN_OPS, *NORMALIZATIONS))}"
+                f"no op named {self.op!r}: choose one of {', '.join((*PLAIN_OPS, *NORMALIZATIONS, *LOSSES))}"
             )
         if self.rows < 2 and self.op == "batch_norm":
             raise ValueError("batch norm in training needs more than one value per channel (N × H × W is 1)")

@@ -9,7 +9,7 @@ import torch
 from schedulers import functional, fuser
 from schedulers.ops.list_operators import NORM_OF_EACH
 from schedulers.runtime import many_tensors
-from tests.schedulers.fuser.support import fast, real
+from tests.schedulers.fuser.support import FORCE, fast
 from tests.schedulers.support import assert_close, randn
 
 
@@ -113,7 +113,7 @@ def test_products_that_are_used_and_other_norms_stay_with_inductor():
 def test_inductors_code_clips(clip):
     gradients = [randn(300), randn(7, 3, seed=1).T, randn(8, 8, seed=2)[:, ::2]]
     twins = [gradient.double() for gradient in gradients]
-    total = torch.compile(clip, fullgraph=True, **real())(*gradients)
+    total = torch.compile(clip, fullgraph=True, backend=fuser.backend, options=FORCE)(*gradients)
     for found, right in zip([total, *gradients], [torchs(*twins), *twins], strict=True):
         assert_close(found, right)
 

@@ -41,6 +41,8 @@ def calls(name: str, case: Case) -> list[Call]:
 
 def _limit(workload: Workload, tensors: Mapping[str, Tensor]) -> Call:
     main = next(iter(tensors.values()))
+    if workload.op == "cross_entropy_backward" and workload.size:
+        return partial(torch.neg, main, out=tensors["dx"])
     if workload.direction == "backward":
         return partial(torch.add, main, tensors["dy"], out=tensors["dx"])
     if workload.size and workload.op in NORMALIZATIONS:

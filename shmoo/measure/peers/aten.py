@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from heuristics.problem.named_ops import BACKWARD, PLAIN_OPS
-from shmoo.measure.case import EPS, MOMENTUM
+from heuristics.problem.named_ops import BACKWARD, LOSSES, PLAIN_OPS
+from shmoo.measure.case import EPS, IGNORED, MOMENTUM
 from shmoo.sizes.size import Size
 from shmoo.workload import Workload
 
@@ -23,6 +23,7 @@ Peer = Callable[[Tensors], Any]
 
 _FULL_SIZE = ("x", "y", "dy")
 _ALL = [True] * 3
+_MEAN = 1  # ATen's number for that reduction
 
 
 def as_torch_sees(workload: Workload, tensors: Tensors) -> dict[str, Tensor]:
@@ -30,6 +31,12 @@ def as_torch_sees(workload: Workload, tensors: Tensors) -> dict[str, Tensor]:
     size = workload.size
     assert size is not None
     fusion, dims = workload.subject().fusion, workload.subject().dims
+    if size.op in LOSSES:
+        x, target = tensors["x"], tensors["target"].flatten()
+        if workload.direction == "forward":
+            return {"x": x, "target": target}
+        dy, count = (tensors[name].to(x.dtype).view(()) for name in ("dy", "count"))
+        return {"y": x.log_softmax(1), "target": target, "dy": dy, "count": count}  # as torch saves them
     shaped = {}
     for name in fusion.inputs:
         if name in _FULL_SIZE:
@@ -92,12 +99,17 @@ def _forward(size: Size, t: Tensors) -> Tensor:
         return F.layer_norm(x, t["weight"].shape, t["weight"], t["bias"], EPS)
     if size.op == "rms_norm":
         return F.rms_norm(x, list(t["weight"].shape), t["weight"], EPS)
+    if size.op in LOSSES:
+        return F.cross_entropy(x, t["target"], ignore_index=IGNORED)
     y: Tensor = getattr(torch, size.op)(x, *(size.dims or ()))
     return y
 
 
 def _backward(size: Size, compiled: bool, t: Tensors) -> Any:
     dy = t["dy"]
+    if size.op in LOSSES:
+        dy = aten.nll_loss_backward(dy, t["y"], t["target"], None, _MEAN, IGNORED, t["count"])
+        return aten._log_softmax_backward_data(dy, t["y"], 1, dy.dtype)
     if "y" in t:
         return getattr(aten, f"_{size.op}_backward_data")(dy, t["y"], *(size.dims or ()), dy.dtype)
     x, rstd, weight = t["x"], t["rstd"], t["weight"]
