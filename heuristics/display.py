@@ -28,3 +28,8 @@ def html_table(
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def printable(text: str) -> str:
+    """With control characters as escapes."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
-from shmoo.sizes.labels import printable
+from heuristics.display import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -96,7 +96,7 @@ def disable() -> None:
 
 
 def enabled_settings() -> Settings | None:
-    return _enabled and _enabled.settings
+    return _enabled.settings if _enabled else None
 
 
 @dataclass

@@ -2,8 +2,8 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import cache, reduce
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,8 +12,6 @@ from typing import Any, cast
 import sympy
 import torch
 from torch import fx
-from torch._dynamo import config as dynamo_config
-from torch._functorch import config as functorch_config
 from torch._guards import CompileContext, detect_fake_mode
 from torch._inductor import config, inductor_prims, lowering
 from torch._inductor.codegen.triton import TritonOverrides
@@ -114,21 +112,23 @@ def rounded_copy(node: fx.Node) -> fx.Node:
     return copy
 
 
-def stand_ins(tree: Any) -> Any:
-    """With each tensor as a fake one: on a GPU if there is one, else on the CPU, where autograd can run."""
-    mode, twins = FakeTensorMode(allow_non_fake_inputs=True), dict[int, torch.Tensor]()
+class StandIns:
+    """Gives each tensor a fake twin: on a GPU if there is one, else on the CPU, where autograd can run."""
 
-    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) not in twins:
+    def __init__(self) -> None:
+        self._mode = detect_fake_mode() or FakeTensorMode(allow_non_fake_inputs=True)
+        self._twins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in self._twins:
             device = "cpu" if not torch.cuda.is_available() else tensor.device if tensor.is_cuda else "cuda"
-            with mode:
+            with self._mode:
                 length = tensor.untyped_storage().nbytes() // tensor.element_size()
                 blank = torch.empty(length, dtype=tensor.dtype, device=device)
                 twin = blank.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
-            twins[id(tensor)] = twin.requires_grad_(tensor.requires_grad)
-        return twins[id(tensor)]
-
-    return pytree.tree_map_only(torch.Tensor, stand_in, tree)
+                twin = torch.nn.Parameter(twin, False) if isinstance(tensor, torch.nn.Parameter) else twin
+            self._twins[id(tensor)] = tensor, twin.requires_grad_(tensor.requires_grad)
+        return self._twins[id(tensor)][1]
 
 
 class SizeNodes:
@@ -315,6 +315,11 @@ def source_name(node: fx.Node) -> str:
     return str(getattr(getattr(node.target, "overloadpacket", node.target), "__name__", ""))
 
 
+def stack_trace(node: fx.Node) -> str:
+    """Of the call in the user's model, as Python prints one."""
+    return node.stack_trace or _origin(node).stack_trace or ""
+
+
 def rename_source(node: fx.Node, name: str) -> None:
     node.meta["source_fn_stack"] = [*_sources(node)[:-1], (node.name, name)]
 
@@ -366,7 +371,7 @@ def all_nodes(module: fx.GraphModule) -> list[fx.Node]:
 def described(module: fx.GraphModule) -> str:
     """All that tells one of Dynamo's graphs from another: its code, its layers, its inputs and the modes."""
     nodes = all_nodes(module)
-    examples = [node.meta.get("example_value") for node in nodes if node.op == "placeholder"]
+    examples: list[Any] = [node.meta.get("example_value") for node in nodes if node.op == "placeholder"]
     tensors = [
         (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in examples if is_plain_fake(t)
     ]
@@ -388,14 +393,3 @@ def add_to_cache_artifacts(name: str, content: Any) -> None:
     It goes as a kind that torch knows, so that a program can load it before it imports this library.
     """
     CacheArtifactManager.record_artifact(AutotuneCacheArtifact.type(), name, content)
-
-
-@contextmanager
-def uncached() -> Iterator[None]:
-    """Graphs are traced and lowered anew, backward at once, however often this has compiled them before."""
-    patches: list[Any] = [dynamo_config, functorch_config]
-    with (
-        patches[0].patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20),
-        patches[1].patch(force_non_lazy_backward_lowering=True, enable_autograd_cache=False),
-    ):
-        yield

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from heuristics import ReductionParams
-from shmoo.sizes.labels import printable
+from heuristics.display import printable
 from shmoo.workload import Workload
 
 INTERPRETER = "interpreter"  # the card of rows that ran with no GPU

@@ -1,4 +1,4 @@
-"""Keep users' labels text: in a spreadsheet that opens an exported CSV, in a terminal and in a plot."""
+"""Keep users' labels text in a spreadsheet that opens an exported CSV."""
 
 import re
 
@@ -14,8 +14,3 @@ def text_cell(label: str) -> str:
 def cell_label(cell: str) -> str:
     """The inverse of `text_cell`."""
     return cell.removeprefix("'") if _FORMULA.match(cell) else cell
-
-
-def printable(text: str) -> str:
-    """With control characters as escapes."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

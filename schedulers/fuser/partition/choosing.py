@@ -118,11 +118,12 @@ class _Draft:
 
 
 def _findings(taken: Candidate) -> dict[Node, Finding]:
-    (region, boundary, replacement, _), note = taken, ""
+    (region, boundary, replacement, cost), note = taken, ""
     applied = [n for n in boundary.remaining if region.members[n].stage and not aten.is_view(n)]
     if any(region.domain.is_full(region.members[node].place) for node in applied):
         note = "the ops that follow apply the statistics, so the result is never stored"
-    return origins.findings_of(boundary.computed, replacement.plan.params, note, replacement.call.key)
+    params, key = replacement.plan.params, replacement.call.key
+    return origins.findings_of(boundary.computed, params, note, key, cost.us, cost.theirs.us)
 
 
 def _priority(seed: Node) -> tuple[bool, int]:

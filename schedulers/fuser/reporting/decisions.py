@@ -1,12 +1,14 @@
 """What the backend did with each reduction, and what else it changed."""
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from heuristics import ReductionParams
+from heuristics.display import printable
+from schedulers.fuser.reporting.pages import Page, shape_text
+from schedulers.fuser.reporting.summary import summary
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,18 @@ class Decision:
     """Why it was left, or why something that follows it was."""
     params: ReductionParams | None = None
     backward_params: ReductionParams | None = None
+    predicted_us: float = 0
+    """For our kernels, forward and backward, by a cost model. Calls that share a kernel count it once."""
+    predicted_inductor_us: float = 0
+    """For Inductor's kernels in their place."""
 
     def __str__(self) -> str:
-        what = f"{' + '.join((self.op, *self.fused))} {'×'.join(map(str, self.shape))}"
+        what = f"{' + '.join((self.op, *self.fused))} {shape_text(self.shape)}"
         layer = f"layer {self.layer}" if self.layer.isdigit() else self.layer  # "taken 0" reads as a count
         lines = [f"{'taken' if self.taken else 'left '} {layer}: {what}"]
         details = {"": self.reason, "forward: ": self.params, "backward: ": self.backward_params}
-        return "\n      ".join(lines + [f"{title}{detail}" for title, detail in details.items() if detail])
+        lines += [f"{title}{detail}" for title, detail in details.items() if detail]
+        return "\n      ".join(map(printable, lines))
 
 
 @dataclass(frozen=True)
@@ -43,20 +50,24 @@ class Change:
     """The places that it changed."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Report:
     """In the order of compiling."""
 
     decisions: list[Decision] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
 
-    def __str__(self) -> str:
-        taken, counts = sum(decision.taken for decision in self.decisions), Counter[str]()
-        for change in self.changes:
-            counts[change.stage] += change.count
-        stages = [f"stage {name}: {n} {'place' if n == 1 else 'places'}" for name, n in counts.items()]
-        summary = f"{taken} taken, {len(self.decisions) - taken} left"
-        return "\n".join([*map(str, self.decisions), *stages, summary])
+    def table(self, schedules: bool = False, rows: int | None = 10) -> Page:
+        """To print, or to show in Jupyter. Equal layers share a row, and each table has at most `rows`."""
+        if rows is not None and rows < 1:
+            raise ValueError(f"rows must be at least 1, or None for all, not {rows}")
+        return summary(self, schedules, rows)
+
+    def __repr__(self) -> str:
+        return repr(self.table())
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
 
 
 class Finding(NamedTuple):

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from heuristics import ReductionParams
@@ -35,7 +37,16 @@ def kernel_name(seed: Node) -> str:
 def layer_of(node: Node) -> str:
     """Such as "layer1.0.bn1". Outside any module, the op's name."""
     path = re.sub(r"^\w\['\w+'\]|\._modules|\.__dict__|getattr\(|[)\]']", "", compiling.module_path(node))
-    return re.sub(r"\[|, ", ".", path).replace("._modules", "").strip(".") or op_name(node)
+    path = re.sub(r"\[|, ", ".", path)
+    return re.sub(r"\._modules|\._orig_mod", "", path).strip(".") or op_name(node)
+
+
+def source_line(node: Node) -> str:
+    """Such as "model.py:12": the innermost line of the call that is not in torch itself, if there is one."""
+    frames = re.findall(r'File "(.*?)", line (\d+)', compiling.stack_trace(node))
+    libraries = (Path(torch.__file__).parent, Path(compiling.__file__).parent)
+    users = [frame for frame in frames if not any(map(Path(frame[0]).is_relative_to, libraries))]
+    return next((f"{Path(file).name}:{line}" for file, line in reversed(users or frames)), "")
 
 
 def within(outer: str, layer: str) -> str:
@@ -62,9 +73,9 @@ def finding(reductions: Sequence[Node], **decided: Any) -> Finding:
 
 
 def findings_of(
-    members: Sequence[Node], params: ReductionParams, note: str, region: str
+    members: Sequence[Node], params: ReductionParams, note: str, region: str, us: float, inductor_us: float
 ) -> dict[Node, Finding]:
-    """For the reductions of a region that is taken."""
+    """For the reductions of a region that is taken. Its predicted times go to the first call alone."""
     calls: dict[Any, list[Node]] = {}
     for node in filter(aten.is_reduction, members):
         calls.setdefault(_identity(node), []).append(node)
@@ -78,7 +89,8 @@ def findings_of(
         fused = dict.fromkeys(
             name for other, name in others.items() if other != call and name not in _PLUMBING
         )
-        taken = finding(nodes, fused=tuple(fused), reason=note, params=params)
+        times = {} if found else {"predicted_us": us, "predicted_inductor_us": inductor_us}
+        taken = finding(nodes, fused=tuple(fused), reason=note, params=params, **times)
         found |= dict.fromkeys(nodes, taken._replace(region=region))
     return found
 

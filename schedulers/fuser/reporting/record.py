@@ -103,8 +103,13 @@ def _merged(forward: Sequence[Finding], backward: Sequence[Finding]) -> list[Dec
     for decision, call, _ in backward:
         own = decisions[places[call]] if call in places else None
         if own and own.taken == decision.taken and own.backward_params in (None, decision.params):
-            reason = own.reason or decision.reason
-            decisions[places[call]] = replace(own, reason=reason, backward_params=decision.params)
+            decisions[places[call]] = replace(
+                own,
+                reason=own.reason or decision.reason,
+                backward_params=decision.params,
+                predicted_us=own.predicted_us + decision.predicted_us,
+                predicted_inductor_us=own.predicted_inductor_us + decision.predicted_inductor_us,
+            )
         else:
             decisions.append(
                 replace(decision, op=f"{decision.op}_backward", params=None, backward_params=decision.params)

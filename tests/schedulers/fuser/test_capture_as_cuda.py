@@ -1,0 +1,54 @@
+"""With no GPU, `capture` traces as the named card would."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import schedulers
+from heuristics import Device
+from tests.conftest import DEVICE, HAS_GPU
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Conv2d(64, 64, 3), nn.BatchNorm2d(64), nn.Conv2d(64, 64, 3)
+
+    def forward(self, x, *, activation):
+        return self.last(activation(self.norm(self.first(x))))
+
+
+def test_keywords_autocast_and_cudnns_layouts():
+    model = Block().to(memory_format=torch.channels_last)
+    x = torch.empty(64, 64, 58, 58, device="meta", memory_format=torch.channels_last)
+    weight = model.first.weight
+    with torch.autocast(DEVICE, torch.bfloat16):
+        plans = schedulers.capture(model, x, activation=F.relu, card="a100", exclude=["first", "last"])
+    assert [plan.fusion.name for plan in plans] == ["fused_batch_norm", "fused_batch_norm_backward"]
+    assert all(plan.device == Device.named("a100") for plan in plans)
+    large = [layout for plan in plans for layout in plan.layouts if layout.shape[0] > 1]
+    assert {(layout.dtype, layout.strides[1]) for layout in large} == {("bfloat16", 1)}
+    assert model.first.weight is weight
+    assert torch.cuda.is_available() == HAS_GPU
+
+
+def test_a_function_may_hold_tensors_and_draws_dropout_in_its_region():
+    weight, norm = torch.randn(4096), nn.LayerNorm(4096)
+
+    def function(x):
+        return norm(F.dropout(x * weight, 0.1))
+
+    with torch.no_grad():
+        (plan,) = schedulers.capture(
+            function, torch.empty(8192, 4096, device="meta"), card="h100", force=True
+        )
+    assert "random" in {value.op for value in plan.fusion.values}
+    assert (weight.device.type, norm.weight.device.type) == ("cpu", "cpu")
+
+
+@pytest.mark.skipif(HAS_GPU, reason="CUDA's autocast works there")
+@pytest.mark.filterwarnings("ignore:.*Disabling")
+def test_an_autocast_that_torch_turned_off_gets_a_warning():
+    with torch.autocast("cuda", torch.bfloat16), pytest.warns(UserWarning, match=r'autocast\("cpu"'):
+        schedulers.capture(torch.sum, torch.empty(4))
