@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from schedulers import functional, fuser, nn
     from schedulers.fuser.capturing import capture
     from schedulers.fuser.hooks import disable, enable
+    from schedulers.fuser.verifying.step import verify
     from schedulers.runtime.probe import probe_device
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "scalar",
     "set_batch_invariant",
     "tensor",
+    "verify",
     "where",
     "why_not",
 ]
@@ -52,6 +54,8 @@ def __getattr__(name: str) -> Any:
         return import_module("schedulers.fuser.capturing").capture
     if name in ("disable", "enable"):
         return getattr(import_module("schedulers.fuser.hooks"), name)
+    if name == "verify":
+        return import_module("schedulers.fuser.verifying.step").verify
     if name == "probe_device":
         return import_module("schedulers.runtime.probe").probe_device
     raise AttributeError(f"module 'schedulers' has no attribute {name!r}")

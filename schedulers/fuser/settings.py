@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from heuristics import Device
 from schedulers.codegen.device_library import INTERPRETED
@@ -34,6 +34,8 @@ class Settings:
     """The card to plan for, in place of the tensors' own."""
     on_plan: Callable[[Plan], None] | None = None
     """Gets the plan of each region. Then only plans are wanted, and any tensor stands for a GPU's."""
+    make_region: Callable[[Any, Any], Node] | None = None
+    """Gets the `Editor` and each `Replacement`, and takes the place of `Editor.make`."""
     after_stage: Callable[[str, Graph], None] | None = None
     """Gets each stage's name and the graph as that stage left it."""
 

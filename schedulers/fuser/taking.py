@@ -19,4 +19,5 @@ def take_last_passes(visit: Visit) -> list[Node]:
 
 def _make(partition: Partition, visit: Visit) -> list[Node]:
     editor = Editor(visit.graph, visit.settings)
-    return [editor.make(replacement) for replacement in partition.replacements]
+    make = visit.settings.make_region or Editor.make
+    return [make(editor, replacement) for replacement in partition.replacements]

@@ -52,6 +52,8 @@ class Taken:
     """Whether rows that a matrix product reads are padded."""
     spent: Sequence[int] = ()
     """The inputs whose memory an output may take, if nothing reads them later."""
+    caller: tuple[inductor_call.Factory, str] | None = None
+    """In the place of `site` and its text, as for `verify`."""
 
 
 def describe(node: Node, taken: Taken) -> None:
@@ -151,7 +153,8 @@ def _lower(text: str, inputs: list[Any], updated: list[Any], sizes: list[Any]) -
         _foresee(plan, device, taken.settings)
         hosts = {y: [given[x] for x in xs] for y, xs in hosts_of_outputs(plan, taken.spent).items()}
     read = [tensor for number, tensor in enumerate(given) if number not in call.updated]
-    inductor_call.call(site, text, read, [given[n] for n in call.updated], outputs, sizes, hosts)
+    factory, text = taken.caller or (site, text)
+    inductor_call.call(factory, text, read, [given[n] for n in call.updated], outputs, sizes, hosts)
     return outputs
 
 
