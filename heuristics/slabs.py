@@ -47,8 +47,9 @@ def wanted_rows(layer: OutputLayer, card: Device) -> int:
     # Products read the matrix once for each tile of rows anyway. Only the sum's read and write are new.
     repeated = 2 * SUM_ITEMSIZE if layer.gradient_itemsize else layer.itemsize
     repeated_us = repeated * 1e6 / card.dram_bandwidth
-    rows = max(repeated_us / REPEATED_TRAFFIC, SHORTEST_SLAB_US / (layer.depth * layer.width)) / row_us
-    return cdiv(int(rows), TILE_ROWS) * TILE_ROWS
+    logit_us = layer.depth * row_us + 2 * layer.products * layer.itemsize * 1e6 / card.dram_bandwidth
+    rows = max(repeated_us / REPEATED_TRAFFIC / row_us, SHORTEST_SLAB_US / (layer.width * logit_us))
+    return cdiv(max(1, int(rows)), TILE_ROWS) * TILE_ROWS
 
 
 def fewest_rows(layer: OutputLayer, card: Device) -> int:

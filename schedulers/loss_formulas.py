@@ -93,6 +93,10 @@ def _gradient(kind: CrossEntropy, logit: Value) -> Value:
     return where(kept, dx, 0)
 
 
+# For a gradient that was worked out before that of the loss was known.
+SCALED = Fusion("scaled", y=x * tensor("scale"))
+
+
 class Terms(NamedTuple):
     """What some of a row's classes add to its loss. A class's *mass* is its weighted probability.
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from heuristics import slabs
 from schedulers.ops import reductions
 from schedulers.ops.base import Call
-from schedulers.ops.loss_operators import CROSS_ENTROPY, OVER_LOGITS, TARGET_TYPES, mean_of
+from schedulers.ops.loss_operators import CROSS_ENTROPY, OVER_LOGITS, SCALED, TARGET_TYPES, mean_of
 from schedulers.ops.tensor_checks import check_dtype, result_dtype
 from schedulers.runtime.dispatch import card_of, check_runnable
 from schedulers.runtime.slabs import FP16_GRADIENT, Product, Result, run_in_slabs, sum_dtype
@@ -127,17 +127,11 @@ def _backward(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]
     found = [None] * 3
     if ctx.options[0] and any(wanted):
         seed, *unscaled = ctx.saved_tensors
-        found = [
-            _scaled(t, dy / seed, ctx.dtype) if w else None for t, w in zip(unscaled, wanted, strict=True)
-        ]
+        scale, call = dy / seed, Call((ctx.dtype,))
+        found = [SCALED((t, scale), call)[0] if w else None for t, w in zip(unscaled, wanted, strict=True)]
     elif any(wanted):
         found = _in_slabs(*ctx.saved_tensors, dy, wanted, *ctx.options)[1:]
     return *(t.to(ctx.dtype) if w else None for t, w in zip(found, wanted, strict=True)), *[None] * 7
-
-
-def _scaled(tensor: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """With no wide copy. A scale of no dimensions would be rounded to the tensor's type first."""
-    return torch.mul(tensor, scale.view(1), out=torch.empty_like(tensor, dtype=dtype))
 
 
 _in_slabs.register_fake(_allocate)

@@ -121,6 +121,21 @@ class CrossEntropyOverLogits(Operator):
         return Binding(fusion, (1,), class_views(tensors), {"ignore_index": options[1]})
 
 
+class Scaled(Operator):
+    """A matrix times one number, in another type. torch would round the number, or make a wide copy."""
+
+    differentiable_inputs = 0
+
+    def __init__(self) -> None:
+        super().__init__("scaled", "Tensor x, Tensor scale", "ScalarType dtype")
+
+    def allocate(self, given: Named, *options: Any) -> dict[str, Tensor]:
+        return {"y": given["x"].new_empty(given["x"].shape, dtype=options[0])}
+
+    def bind(self, tensors: Named, *options: Any) -> Binding:
+        return Binding(loss_formulas.SCALED, (1,), {name: torch.atleast_2d(t) for name, t in tensors.items()})
+
+
 def mean_of(weight: Tensor, dtype: torch.dtype, mapped: int = 0) -> Tensor:
     """For the backward with label smoothing, inside which it would take a second pass."""
     return REDUCTIONS["mean"]((weight,), Call(((0,), False, dtype, 0.0), mapped=mapped))[0]
@@ -169,4 +184,4 @@ class CrossEntropy(Operator):
         return self._backward((x, *incoming, target, weight, mean_weight, normalizer, count), backward)
 
 
-CROSS_ENTROPY, OVER_LOGITS = CrossEntropy(), CrossEntropyOverLogits()
+CROSS_ENTROPY, OVER_LOGITS, SCALED = CrossEntropy(), CrossEntropyOverLogits(), Scaled()

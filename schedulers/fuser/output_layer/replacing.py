@@ -17,6 +17,7 @@ from schedulers.fuser.output_layer.parts import Maths
 from schedulers.fuser.output_layer.rows import shape_of, width_of
 from schedulers.fuser.output_layer.scaling import Scaling
 from schedulers.fuser.output_layer.slab_op import OUTPUT_LAYER, Layer, Wanted
+from schedulers.ops.loss_operators import SCALED
 from schedulers.runtime.slabs import sum_dtype
 from schedulers.torch_internals import compiling, nested_graphs
 
@@ -63,7 +64,11 @@ def replace_with_slabs(members: Members, scaling: Scaling, slab_rows: int) -> No
         if scaling.seed and node in scaling.scaled:
             scale = around.reshaped(around.widened(scaling.seed), [])
             scale = around.call(_ATEN.div.Tensor, scale, boost) if boost else scale
-            whole = around.call(_ATEN.mul.Tensor, around.widened(whole), scale)
+            if exit.kind == "columns" and not _is_returned(node):
+                # Inductor would put this off until it adds the embedding's gradient, and keep the wide sum.
+                whole = around.call(SCALED.op, whole, scale, value_of(node).dtype, None, None)
+            else:
+                whole = around.call(_ATEN.mul.Tensor, around.widened(whole), scale)
         node.replace_all_uses_with(_finished(whole, node, exit, members, around))
     for node in members.nodes:
         for query in set(node.users) - set(readers(node)):
@@ -106,6 +111,14 @@ def _finished(whole: Node, node: Node, exit: Exit, members: Members, around: Aro
         named = {name: value for name, value in node.kwargs.items() if name != "dtype"}
         whole = around.call(node.target, around.from_rows(whole, place, shape), *node.args[1:], **named)
     return around.cast(around.reshaped(whole, shape_of(node)), value_of(node).dtype)
+
+
+def _is_returned(node: Node) -> bool:
+    """Whether the graph only casts it or takes a view of it, on the way out."""
+    is_passed_on = (aten.is_view(u) or aten.op_of(u) is aten.prims.convert_element_type for u in node.users)
+    return all(
+        u.op == "output" or (on and _is_returned(u)) for u, on in zip(node.users, is_passed_on, strict=True)
+    )
 
 
 def _answer(query: Node, size: Any) -> None:
