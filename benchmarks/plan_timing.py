@@ -15,6 +15,7 @@ from schedulers.runtime.compiler import await_compiles, compile_ahead
 from schedulers.runtime.launch import Launcher
 
 REPLAYS = 9
+SCALARS = {"eps": 1e-5}
 # A graph's calls take sets of tensors in turn, which together are this many times the L2, up to a limit.
 L2_MULTIPLE, FEWEST_CALLS, MOST_CALLS = 3, 4, 48
 
@@ -53,7 +54,7 @@ def tensors_for(planned: Plan) -> dict[str, torch.Tensor]:
 
 
 def run(program: Program, tensors: Mapping[str, torch.Tensor]) -> None:
-    Launcher(program, tensors["x"].device)(tensors, {"eps": 1e-5})
+    Launcher(program, next(iter(tensors.values())).device)(tensors, SCALARS)
 
 
 def times_us(planned: Plan, programs: Iterable[Program]) -> list[float]:
@@ -63,7 +64,10 @@ def times_us(planned: Plan, programs: Iterable[Program]) -> list[float]:
     sets = [first, *({name: t.clone() for name, t in first.items()} for _ in range(count - 1))]
     calls, graphs = sets * cdiv(FEWEST_CALLS, count), []
     for program in (None, *programs):
-        launcher, graph = program and Launcher(program, first["x"].device), torch.cuda.CUDAGraph()
+        launcher, graph = (
+            program and Launcher(program, next(iter(first.values())).device),
+            torch.cuda.CUDAGraph(),
+        )
         with torch.cuda.stream(torch.cuda.Stream()):
             for capturing in (False, True):
                 torch.cuda.synchronize()
@@ -72,7 +76,7 @@ def times_us(planned: Plan, programs: Iterable[Program]) -> list[float]:
                 for tensors in calls:
                     spacer()
                     if launcher:
-                        launcher(tensors, {"eps": 1e-5})
+                        launcher(tensors, SCALARS)
             graph.capture_end()
         graphs.append(graph)
     events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS * len(graphs) + 1)]

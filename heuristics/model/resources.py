@@ -19,6 +19,7 @@ DIVISION_REGISTERS = 4  # for an index that is split over several axes
 PEELING_REGISTERS = 8  # a row's own start and end, and the elements of its two ends
 MOST_TEMPORARIES = 2
 TRANSPOSING_TEMPORARIES = 2
+TRANSPOSED_ADDRESS_REGISTERS = 3  # each tile also has a pointer and a mask in the other order
 RESERVED_SHARED_BYTES = KIB  # the driver's share of each block
 SHARED_GRANULE = 128  # a block's shared memory is allocated in pieces of this size
 RUN_ALIGNMENT = 8  # a staged run is copied from a multiple of this many elements: 16 bytes or more
@@ -29,6 +30,8 @@ ASYNC_COPY_CAPABILITY = (8, 0)
 CLUSTER_REGISTERS = 32
 # Tiles of a late input that are in flight together: enough to overlap, and few registers.
 LATE_TILES = 2
+# With this many registers in one such tile, as a rotary embedding has, its own loads overlap enough.
+MANY_LATE_REGISTERS = 32
 # The same for an input that only the first pass reads, where the block holds something made of it.
 FEWEST_IN_FLIGHT = 2
 # A mailbox slot that is being polled takes four registers, and they share the thread with the held tiles.
@@ -49,6 +52,15 @@ def _kept_registers(problem: Problem, params: ReductionParams) -> int:
     return sum(_vector_registers(params, size) for size in problem.kept_itemsizes)
 
 
+def _late_registers(problem: Problem, params: ReductionParams) -> int:
+    return sum(_vector_registers(params, o.itemsize) for o in problem.tiled if o.late)
+
+
+def late_tiles(problem: Problem, params: ReductionParams) -> int:
+    """Tiles of the late inputs that are in flight together."""
+    return LATE_TILES if _late_registers(problem, params) < MANY_LATE_REGISTERS else 1
+
+
 def _fixed_registers(problem: Problem, params: ReductionParams) -> int:
     """An estimate of the registers in use beside the tiles."""
     state, base = problem.state_size, BASE_REGISTERS
@@ -62,7 +74,7 @@ def _fixed_registers(problem: Problem, params: ReductionParams) -> int:
         values = max(state + coefficients, problem.body.row_values)
     if not problem.sums_across:  # as many as there are running sums are taken to be those same sums
         values += max(0, len(problem.summed) - state)
-    late = LATE_TILES * sum(_vector_registers(params, o.itemsize) for o in problem.tiled if o.late)
+    late = late_tiles(problem, params) * _late_registers(problem, params)
     indexing = DIVISION_REGISTERS * (sum(problem.reduced) > 1 or problem.group_size > 1)
     # A long chain of arithmetic is interleaved over a vector's elements, each with temporaries of its own.
     values += min(MOST_TEMPORARIES, cdiv(problem.body.extra_instructions, LIGHT_INSTRUCTIONS))
@@ -98,7 +110,8 @@ def register_demand(problem: Problem, params: ReductionParams) -> tuple[int, int
         kept = _kept_registers(problem, params) + len(problem.kept_itemsizes)
         if kept < loaded:  # then only a few tiles of the inputs are in registers at a time
             fixed += FEWEST_IN_FLIGHT * (loaded - kept)
-        problem.register_demands[key] = (fixed, kept + sums)
+        addresses = TRANSPOSED_ADDRESS_REGISTERS * bool(problem.transposed)
+        problem.register_demands[key] = (fixed, kept + sums + addresses)
     return problem.register_demands[key]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from heuristics import Operand
-from heuristics.model.resources import LATE_TILES
+from heuristics.model.resources import late_tiles
 from schedulers.codegen.addressing.tiles import Steps, Tile
 from schedulers.codegen.maths.expressions import Typed
 from schedulers.codegen.passes import Passes
@@ -58,7 +58,8 @@ class Batch:
         """From the operand that `value` reads, unless another is given."""
         operand, length = operand or self.passes.operands([value])[0], self.steps.length
         ahead = length if at_once else self.passes.traffic.in_flight(length)
-        return Fetch(value, operand, min(length, LATE_TILES) if operand.late else ahead)
+        late = late_tiles(self.addressing.problem, self.addressing.geometry.params)
+        return Fetch(value, operand, min(length, late) if operand.late else ahead)
 
     def loop(self, number: int, fetches: list[Fetch], count: str, stages: int = 1) -> None:
         """Takes `count` steps through pass `number`, a batch at a time. `step` is the first of each."""
