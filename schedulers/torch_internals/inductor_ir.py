@@ -34,6 +34,15 @@ def current_node() -> Any:
     return V.graph.current_node
 
 
+def returned_results(node: fx.Node) -> dict[int, int]:
+    """The bytes of each of its results that only the caller of the compiled function gets, by number."""
+    returned = V.graph.user_visible_output_strides
+    found: Any = {
+        part.args[1]: part.meta["val"] for part in node.users if part in returned and len(part.users) == 1
+    }
+    return {number: size_hint(value.numel()) * value.element_size() for number, value in found.items()}
+
+
 def keep_layouts_of_channels_last_graph() -> None:
     """Near a convolution, Inductor saves every 4-D tensor for backward as channels-last NCHW.
 

@@ -4,7 +4,7 @@ In the graph it is `region`, which returns its outputs. Inductor allocates those
 suits its other kernels, and then calls the region's `Site`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd
@@ -137,19 +137,25 @@ def _lower(text: str, inputs: list[Any], updated: list[Any], sizes: list[Any]) -
         for tensor, strides, dims, spec in zip(given, actual, call.inputs, traced, strict=True)
     ]
     device = given[0].get_device()
-    outputs = [
-        inductor_call.result(
-            shape, o.strides(shape, order_for(o.dims, o.order, o.free), taken.pads), o.dtype, device
-        )
-        for o, shape in zip(call.outputs, call.output_shapes(sizes), strict=True)
-    ]
-    specs = [TensorSpec(*inductor_ir.described(tensor)) for tensor in (*given, *outputs)]
-    hosts = {}
-    try:
-        plan = call.plan(list(map(compiling.size_hint, sizes)), specs, taken.plan.device)
-    except ValueError:  # in these layouts, unlike those that were traced. The site will say so.
-        pass
-    else:
+
+    def laid_out(as_traced: Collection[int]) -> tuple[list[Any], Plan | None]:
+        outputs = []
+        for number, (o, shape) in enumerate(zip(call.outputs, call.output_shapes(sizes), strict=True)):
+            order = o.order if number in as_traced else order_for(o.dims, o.order, o.free)
+            outputs.append(inductor_call.result(shape, o.strides(shape, order, taken.pads), o.dtype, device))
+        specs = [TensorSpec(*inductor_ir.described(tensor)) for tensor in (*given, *outputs)]
+        try:
+            return outputs, call.plan(list(map(compiling.size_hint, sizes)), specs, taken.plan.device)
+        except ValueError:  # in these layouts, unlike those that were traced. The site will say so.
+            return outputs, None
+
+    (outputs, plan), hosts = laid_out(()), {}
+    # Inductor would copy these back into the order that the caller expects.
+    if plan and wished != found and (returned := inductor_ir.returned_results(node)):
+        other, copied = laid_out(returned), 2 * sum(returned.values()) / plan.device.dram_bandwidth
+        if other[1] and other[1].predicted_us < plan.predicted_us + 1e6 * copied:
+            outputs, plan = other
+    if plan:
         _foresee(plan, device, taken.settings)
         hosts = {y: [given[x] for x in xs] for y, xs in hosts_of_outputs(plan, taken.spent).items()}
     read = [tensor for number, tensor in enumerate(given) if number not in call.updated]

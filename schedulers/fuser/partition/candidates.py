@@ -114,4 +114,6 @@ class Candidates:
             for output, shape in zip(call.outputs, call.output_shapes(sizes), strict=True)
         ]
         plan = call.plan(sizes, inputs + outputs, settings.card_for(aten.first_result(region.seed).device))
-        return Candidate(region, boundary, Replacement.of(lowering, call, plan), cost_of(plan, boundary))
+        return Candidate(
+            region, boundary, Replacement.of(lowering, call, plan), cost_of(plan, region, boundary)
+        )

@@ -11,8 +11,9 @@ from heuristics.device import MAX_ACCESS_BYTES, WARP_SIZE
 from heuristics.model.cost import prediction
 from heuristics.model.geometry import Geometry
 from schedulers.fuser import aten
+from schedulers.fuser.partition import parting
 from schedulers.fuser.regions.boundary import Boundary
-from schedulers.fuser.regions.growth import available_from
+from schedulers.fuser.regions.growth import Region, available_from
 from schedulers.planning.plans import Plan
 
 # Inductor holds a row of up to this many elements in registers, and loops over a longer one in each pass.
@@ -92,15 +93,16 @@ class Cost(NamedTuple):
     theirs: Estimate
 
 
-def cost_of(plan: Plan, boundary: Boundary) -> Cost:
-    own, parted = prediction(Geometry(plan.problem, plan.params), plan.device), _parted(boundary)
-    gathers = any(aten.bytes_of(node) < plan.problem.input_bytes and _is_gathered(node) for node in parted)
-    extra = 2 * sum(map(aten.bytes_of, parted))
-    us = own.us + dram_us(extra, plan.device) + len(parted) * plan.device.costs.launch_us
+def cost_of(plan: Plan, region: Region, boundary: Boundary) -> Cost:
+    own, before = prediction(Geometry(plan.problem, plan.params), plan.device), parting.inputs(boundary)
+    gathers = any(aten.bytes_of(node) < plan.problem.input_bytes and _is_gathered(node) for node in before)
     more_passes = len(plan.subject.in_stages.stages) - len(plan.problem.accumulators)
-    return Cost(
-        us, extra, inductors_estimate(plan.problem, plan.device, own.arithmetic, gathers, more_passes)
-    )
+    theirs = inductors_estimate(plan.problem, plan.device, own.arithmetic, gathers, more_passes)
+    parted = [2 * aten.bytes_of(node) for node in (*before, *parting.outputs(region, boundary))]
+    if theirs.launches == 1 and parting.leaves_a_pass(region, boundary):
+        parted.append(plan.problem.input_bytes)
+    us = own.us + dram_us(sum(parted), plan.device) + len(parted) * plan.device.costs.launch_us
+    return Cost(us, sum(parted), theirs)
 
 
 def rest_us(larger: Boundary, smaller: Boundary, device: Device) -> float:
@@ -117,11 +119,6 @@ def _is_gathered(node: Node) -> bool:
     while (aten.is_view(node) or aten.is_pointwise(node)) and len(node.all_input_nodes) == 1:
         node = node.all_input_nodes[0]
     return aten.op_of(node) is aten.aten.index
-
-
-def _parted(boundary: Boundary) -> set[Node]:
-    """Inductor cannot fuse across the op, so these go through memory only because of it."""
-    return {available_from(node) for node, _ in boundary.inputs if not aten.is_stored(node)}
 
 
 def dram_us(traffic: float, device: Device) -> float:

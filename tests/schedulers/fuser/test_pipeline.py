@@ -121,8 +121,8 @@ def test_a_smaller_region_gets_its_turn_where_the_largest_cannot_run(monkeypatch
 def test_a_smaller_region_gets_its_turn_where_the_largest_does_not_pay(monkeypatch, slowdown, taken):
     cost_of = candidates.cost_of
 
-    def with_slow_second_sums(plan, boundary):
-        cost = cost_of(plan, boundary)
+    def with_slow_second_sums(plan, region, boundary):
+        cost = cost_of(plan, region, boundary)
         return (
             cost._replace(us=cost.us * slowdown) if plan.second_dims or not plan.problem.fastest_dim else cost
         )

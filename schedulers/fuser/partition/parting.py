@@ -1,0 +1,54 @@
+"""What goes through memory only because Inductor cannot fuse its ops with our kernel."""
+
+from torch.fx import Node
+
+from schedulers.fuser import aten
+from schedulers.fuser.regions.boundary import Boundary
+from schedulers.fuser.regions.growth import MOST_RECOMPUTED, Region, available_from
+
+
+def inputs(boundary: Boundary) -> set[Node]:
+    """Those that Inductor would work out inside its own reduction."""
+    return {available_from(node) for node, _ in boundary.inputs if not aten.is_stored(node)}
+
+
+def outputs(region: Region, boundary: Boundary) -> list[Node]:
+    """Those that Inductor would use inside its own reduction's last pass, and never write."""
+    return [
+        node
+        for node in boundary.outputs
+        if _is_normalized(region, node)
+        and all(_follows(region, user) for user in aten.final_users(node) if user not in boundary.computed)
+    ]
+
+
+def leaves_a_pass(region: Region, boundary: Boundary) -> bool:
+    """Whether a kernel of Inductor's must read the input again, to apply our statistics at once."""
+    applied = [node for node in boundary.remaining if _is_normalized(region, node) and not aten.is_view(node)]
+    users = [user for node in applied for user in aten.final_users(node) if user not in region.members]
+    return not any(_is_normalized(region, n) for n in boundary.outputs) and any(
+        _follows(region, u) for u in users
+    )
+
+
+def _is_normalized(region: Region, node: Node) -> bool:
+    member = region.members[node]
+    return member.stage > 0 and member.summed is None and region.domain.is_full(member.place)
+
+
+def _follows(region: Region, user: Node) -> bool:
+    """Whether Inductor could run it in the reduction's kernel, since it waits for nothing else."""
+    if aten.op_of(user) is aten.aten.cat:  # each part is written straight into its place
+        return True
+    if not aten.is_pointwise(user):
+        return False
+    waiting, seen = list(user.all_input_nodes), set[Node]()
+    while waiting and len(seen) < MOST_RECOMPUTED:
+        node = available_from(waiting.pop())
+        if node in seen or node in region.members or not region.ready < node or aten.is_constant(node):
+            continue
+        if aten.is_reduction(node) or not aten.is_inlining(node):
+            return False
+        seen.add(node)
+        waiting += node.all_input_nodes
+    return True
