@@ -34,7 +34,7 @@ class Workload(NamedTuple):
 
     @staticmethod
     def of_plan(plan: Plan) -> "Workload":
-        data = Subject(plan.fusion, plan.dims, plan.layouts, plan.second_dims).to_data()
+        data = plan.subject.to_data()
         shape = (plan.problem.keep_size, plan.problem.reduce_size, 1, 1)
         return Workload(
             plan.fusion.name, plan.layouts[0].dtype, *shape, json.dumps(data, separators=(",", ":"))

@@ -99,7 +99,7 @@ def _cross_entropy(shape: tuple[int, ...], x: Operand, dims: tuple[int, ...], ba
         raise ValueError(
             f"cross_entropy takes the rows of a matrix of at least 2×2, not dims {dims} of {shape}"
         )
-    wide, table = accumulator_dtype(x.dtype), Table(shape[1], x.strides[1])
+    wide, table = accumulator_dtype(x.dtype), Table((shape[1],), (x.strides[1],))
     logit = replace(x, name="_at1_x", strides=(x.strides[0], 0), table=table, late=not backward)
     target = Operand("target", "int64", (1, 0), late=not backward)
     normalizer = Operand("normalizer", wide, (1, 0), output=not backward)

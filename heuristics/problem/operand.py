@@ -15,10 +15,14 @@ INDEX = "_index"
 
 
 class Table(NamedTuple):
-    """The axis of a tensor along which an index, and not the element's own place, says where to read."""
+    """The axes of a tensor along which an index, and not the element's own place, says where to read."""
 
-    extent: int
-    stride: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    loads: int = 1
+    """For one element, such as the nine of a 3×3 window."""
+    share: float = 1
+    """What is read from DRAM, over what a plain operand with the same strides would read."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Operand:
     summed: bool = False
     """An output that is a sum over a second set of axes: those along which it is broadcast."""
     table: Table | None = None
-    """For an input that is gathered from. Its stride along that axis is given here, and is 0 in `strides`."""
+    """For an input that is gathered from. Its `strides` then say about how its address moves."""
 
     def __post_init__(self) -> None:
         if self.dtype not in ANY_ITEMSIZE:
@@ -68,6 +72,20 @@ class Operand:
     @property
     def is_read(self) -> bool:
         return (self.in_place or not self.output) and not self.virtual
+
+    @property
+    def loads(self) -> int:
+        return self.table.loads if self.table else 1
+
+    @property
+    def element_bytes(self) -> float:
+        """What goes to or from DRAM for each element."""
+        return self.itemsize * (self.table.share if self.table else 1)
+
+    @property
+    def base_name(self) -> str:
+        """Where a table's `strides` count its indices, a virtual operand of this name leaves those out."""
+        return f"{INDEX}_base{self.name}"
 
     @property
     def is_index(self) -> bool:

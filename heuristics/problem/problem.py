@@ -178,7 +178,7 @@ class Problem:
     @cached_property
     def loaded_itemsizes(self) -> tuple[int, ...]:
         """Bytes that each input, late ones aside, adds to an element of a tile."""
-        return tuple(o.itemsize for o in self._loaded) or (self.itemsize,)
+        return tuple(o.itemsize for o in self._loaded for _ in range(o.loads)) or (self.itemsize,)
 
     @cached_property
     def kept_itemsizes(self) -> tuple[int, ...]:
@@ -195,14 +195,14 @@ class Problem:
     @cached_property
     def input_bytes(self) -> int:
         """What a pass reads from DRAM, late inputs aside."""
-        each = sum(o.itemsize for o in self._loaded if o in self.full_size) or self.itemsize
-        return self.reduce_size * self.keep_size * each
+        each = sum(o.element_bytes for o in self._loaded if o in self.full_size) or self.itemsize
+        return round(self.reduce_size * self.keep_size * each)
 
     @cached_property
     def moved_bytes(self) -> int:
         """Every operand, each time that it is read or written."""
         return sum(
-            (o.is_read + o.output) * o.itemsize * prod(compress(self.extents, o.strides))
+            round((o.is_read + o.output) * o.element_bytes * prod(compress(self.extents, o.strides)))
             for o in self.operands
         )
 
@@ -215,7 +215,7 @@ class Problem:
             and self.group_size == 1
             and not self.summed
             and self.operands[0] in self.tiled
-            and all(o.strides == dense for o in self.tiled)
+            and all(o.strides == dense and not o.table for o in self.tiled)
         )
 
     @cached_property

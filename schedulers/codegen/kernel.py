@@ -114,7 +114,7 @@ class Kernel:
         if self._passes.states:
             self._columns.locate()
         # A gather that is loaded ahead needs its index before any pass.
-        self._expressions.work_out_per_result((v.args[0] for v in self._loads if v.op == "load"), 0)
+        self._expressions.work_out_per_result((index for v in self._loads for index in v.args), 0)
         for residence in self._residences:
             residence.load_early()
 

@@ -228,6 +228,7 @@ def _check_match(fusion: Fusion, problem: Problem) -> None:
     if obstacle := fusion.obstacle():
         raise ValueError(f"cannot schedule {fusion.name}: {obstacle}")
     wanted = {n: (n in fusion.outputs, n in fusion.summed) for n in (*fusion.inputs, *fusion.outputs)}
-    given = {o.name: (o.output, o.summed) for o in problem.operands}
+    bases = {o.base_name for o in problem.operands}
+    given = {o.name: (o.output, o.summed) for o in problem.operands if o.name not in bases}
     if wanted != given or fusion.accumulators != problem.accumulators:
         raise ValueError(f"the operands and accumulators of {problem} are not those of {fusion.name}")

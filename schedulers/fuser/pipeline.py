@@ -14,8 +14,10 @@ from schedulers.fuser.inductor_fixes import (
     crowded_scatters,
     dropout,
     equal_casts,
+    one_hot_scatters,
     padded_rows,
     sine_tables,
+    sizes,
     splits,
 )
 from schedulers.fuser.output_layer import stage as output_layer
@@ -60,9 +62,11 @@ AFTER_AUTOGRAD = (
     Stage(output_layer.NAME, output_layer.compile_slabs),
     Stage("dropout", dropout.keep_the_mask),
     Stage("many_tensors", many_tensors.take_lists),
+    Stage("one_hot_scatters", one_hot_scatters.spell_as_choices),
     Stage("crowded_scatters", crowded_scatters.spread_scatters),
     Stage("equal_casts", equal_casts.merge_equal_casts, needs_a_reduction=True),
     Stage("rounding", roundings.mark_within, needs_a_reduction=True),
+    Stage("sizes", sizes.take_from_inputs, needs_a_reduction=True),
     Stage("splits", splits.split_into_slices, needs_a_reduction=True),
     Stage("regions", taking.take_regions, needs_a_reduction=True),
     Stage("last_passes", taking.take_last_passes, needs_a_reduction=True),

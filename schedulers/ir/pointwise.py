@@ -50,6 +50,10 @@ def _comparison(name: str, symbol: str) -> Function:
     return Function(Kind.COMPARISON, f"{{}} {symbol} {{}}", _method(name), jumps=True)
 
 
+def _bounded(place: Any, length: Any) -> Any:
+    return place + place.new_zeros(1)[((place < 0) | (place >= length)).long()]  # which raises
+
+
 def _philox(seed: Any, counter: Any) -> Any:
     """The first word of Philox 4x32-10 (Salmon and others, 2011), as a float in [0, 1)."""
     word = 2**32 - 1
@@ -100,6 +104,10 @@ POINTWISE = {
     "mod": Function(Kind.INTEGER, "modulo({}, {})", operator.mod, 20),
     # For numbers from 0. The compiler sees through this one, and keeps a rolled row's loads wide.
     "wrap": Function(Kind.INTEGER, "{} % {}", operator.mod),
+    "quotient": Function(Kind.INTEGER, "{} // {}", operator.floordiv, 2),  # as `wrap`, for numbers from 0
+    # See `places.py` for these two.
+    "guarded": Function(Kind.CHOICE, "tl.where({}, {}, {})", lambda wanted, a, b: a.where(wanted, b), 0),
+    "bounded": Function(Kind.INTEGER, "tl.where(({0} >= 0) & ({0} < {1}), {0}, 0)", _bounded, 4),
     "and": Function(Kind.BITS, "{} & {}", operator.and_),
     "or": Function(Kind.BITS, "{} | {}", operator.or_),
     "xor": Function(Kind.BITS, "{} ^ {}", operator.xor),

@@ -19,8 +19,10 @@ Dims = int | Sequence[int]
 SecondDims = Dims | Sequence[Dims] | None
 
 
-def infer_subject(fusion: Fusion, tensors: Mapping[str, Any], dims: Dims, second_dims: SecondDims) -> Subject:
-    """`tensors` has every input, and any of the outputs."""
+def infer_subject(
+    fusion: Fusion, tensors: Mapping[str, Any], dims: Dims, second_dims: SecondDims, extents: Axes = ()
+) -> Subject:
+    """`tensors` has every input, and any of the outputs. They broadcast to `extents`, if that is given."""
     names = _checked_names(fusion, tensors)
     rank = max(len(layout_of(name, tensor).shape) for name, tensor in tensors.items() if name in names)
     given = {name: layout_of(name, tensor, rank) for name, tensor in tensors.items()}
@@ -29,16 +31,22 @@ def infer_subject(fusion: Fusion, tensors: Mapping[str, Any], dims: Dims, second
         raise ValueError(f"{fusion.name} reduces, so dims must name at least one axis")
     shapes = {name: given[name].shape for name in names}
     spread = broadcast_shapes(fusion, shapes)
-    main = given[max(names, key=lambda n: (prod(spread[n]), n not in fusion.late, -list(given).index(n)))]
-    inputs = tuple(dict.fromkeys([main, *(given[name] for name in names)]))
-    shape = _widened(
-        Subject(fusion, reduced, inputs).shape, (t.shape for t in given.values() if t not in inputs)
-    )
+    read = Subject(fusion, reduced, tuple(given[name] for name in names))
+    shown = _widened(read.shape, (t.shape for name, t in given.items() if name not in names))
+    shape = extents or shown
     resolver = Resolver(shapes, shape, reduced)
     dtypes = {name: layout.dtype for name, layout in given.items()}
     resolved = resolver.resolve(fusion, dtypes)
+    sizes = {name: prod(spread[name]) for name in names}
+    for operand in resolved.inputs:
+        if (name := tensor_behind(operand)[0]) in sizes:
+            sizes[name] = max(sizes[name], prod(shape[axis] for axis in resolver.axes_of(operand)))
+    ranks = {n: (sizes[n], prod(spread[n]), n not in fusion.late, -list(given).index(n)) for n in names}
+    main = given[max(names, key=ranks.__getitem__)]
+    inputs = tuple(dict.fromkeys([main, *read.layouts]))
     given_outputs = {name: t.shape for name, t in given.items() if name in fusion.outputs}
-    check_gathers(fusion, resolver, spread, given_outputs, sets)
+    if not extents:
+        check_gathers(fusion, resolver, spread, given_outputs, sets)
     tiled = resolver.tiled(resolved.values)
     types = Types(fusion, dtypes)
 
@@ -50,13 +58,23 @@ def infer_subject(fusion: Fusion, tensors: Mapping[str, Any], dims: Dims, second
         varies = not tiled.isdisjoint(map(summand, sums) if sums else [resolved.outputs[name]])
         own = widest if varies else _without(widest, reduced)
         if name in given:
+            is_counter = prod(given[name].shape) == 1 and _is_counter(fusion, name)
+            own = given[name].shape if is_counter else own
             outputs.append(_checked_output(given[name], own, widest, is_index(value)))
         else:
             order = memory_order(main.strides) if own == shape else range(rank)
             spec = TensorSpec(own, _usual_type(value, types, inputs), dense_strides(own, order))
             outputs.append(layout_of(name, spec))
     _check_updates(resolved, fusion.inputs, [t.name for t in outputs if t.shape != shape])
-    return Subject(fusion, reduced, tuple(dict.fromkeys([*inputs, *outputs])), sets)
+    layouts = tuple(dict.fromkeys([*inputs, *outputs]))
+    return Subject(fusion, reduced, layouts, sets, () if shape == shown else shape)
+
+
+def _is_counter(fusion: Fusion, name: str) -> bool:
+    """Whether it is updated from itself alone, and nothing else reads it. One thread can then do that."""
+    own = {each.op if each.op == "reduce" else operand_of(each) for each in walk([fusion.outputs[name]])}
+    others = walk(value for other, value in fusion.outputs.items() if other != name)
+    return own - {None} == {name} and name not in map(operand_of, others)
 
 
 def _checked_names(fusion: Fusion, tensors: Mapping[str, Any]) -> list[str]:
@@ -126,8 +144,8 @@ def _checked_output(given: Layout, shape: Axes, widest: Axes, holds_index: bool)
 def _check_updates(fusion: Fusion, inputs: Sequence[str], small: Sequence[str]) -> None:
     """A block must not overwrite what another might still be reading."""
     for read in fusion.inputs:
-        name, axis = tensor_behind(read)
-        if axis is not None and name in fusion.outputs:
+        name, axes = tensor_behind(read)
+        if axes and name in fusion.outputs:
             raise ValueError(f"{name} is gathered from or rolled, so it cannot be updated in place")
     shared = [value for name, value in fusion.outputs.items() if name not in small or name in fusion.summed]
     read_by_all = set(map(operand_of, walk([*shared, *(node for stage in fusion.stages for node in stage)])))

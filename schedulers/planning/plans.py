@@ -36,6 +36,7 @@ class Plan:
     layouts: tuple[Layout, ...] = field(repr=False)
     _pins: Mapping[str, Any] | None = field(repr=False)  # None if the caller gave the params
     second_dims: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
+    _extents: tuple[int, ...] = field(default=(), repr=False)
     _signature: Signature = field(init=False, repr=False)
     _saved: str = field(init=False, repr=False)
 
@@ -48,7 +49,7 @@ class Plan:
     @cached_property
     def subject(self) -> Subject:
         """The fusion with its axes and layouts. Not public."""
-        return Subject(self.fusion, self.dims, self.layouts, self.second_dims)
+        return Subject(self.fusion, self.dims, self.layouts, self.second_dims, self._extents)
 
     @cached_property
     def _program(self) -> Program:
@@ -136,7 +137,7 @@ def plan_for(
     if params is None:
         params = preferences.pick(fusion, problem, device, pins)
     check(problem, device, params)
-    known = (subject.dims, subject.layouts, pins if picked else None, subject.second_dims)
+    known = (subject.dims, subject.layouts, pins if picked else None, subject.second_dims, subject.extents)
     return Plan(fusion, problem, device, params, *known)
 
 

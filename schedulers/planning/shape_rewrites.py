@@ -7,28 +7,21 @@ from heuristics.problem.axes import checked_dims, dense_strides
 from heuristics.problem.operand import INDEX
 from schedulers.ir.fusion import Fusion, axis_set, is_second_sum, summand
 from schedulers.ir.graph import operand_of, rebuilt, substituted, varying, walk
+from schedulers.ir.places import unguarded
 from schedulers.ir.reducers import MAX, SUM
 from schedulers.ir.rewrites import simplified
 from schedulers.ir.types import Types, in_float64
 from schedulers.ir.value import Load, Value, constant, index, index_axes, where
+from schedulers.planning.tables import Access
 
 Shape = tuple[int, ...]
-_TABLE = "_at"
 # Up to this, fp32 tells all whole numbers apart.
 EXACT_IN_FP32 = 2**24
 
 
-def table_name(tensor: str, axis: int) -> str:
-    """The operand through which a tensor is gathered from."""
-    return f"{_TABLE}{axis}_{tensor}"
-
-
-def tensor_behind(operand: str) -> tuple[str, int | None]:
-    """The arguments of `table_name`; or for any other operand, its name and None."""
-    if not operand.startswith(_TABLE):
-        return operand, None
-    axis, _, tensor = operand.removeprefix(_TABLE).partition("_")
-    return tensor, int(axis)
+def tensor_behind(operand: str) -> tuple[str, Shape]:
+    """An operand's tensor, and the axes along which that is gathered from."""
+    return Access.of(operand)[:2]
 
 
 def broadcast_shapes(fusion: Fusion, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
@@ -69,7 +62,7 @@ class Resolver:
         if any(types.held(value) == "float32" and value.op not in ("cast", "input") for value in asked):
             outputs = in_float64(outputs, types)
         outputs = rebuilt(outputs, lambda value: self._cheaper_sum(value, types))
-        return Fusion(fusion.name, **simplified(outputs, types))
+        return Fusion(fusion.name, **self._with_walks(simplified(outputs, types)))
 
     def placed(self, fusion: Fusion) -> dict[str, Value]:
         """Its outputs, with axes counted from 0, and with loads for its gathers and rolls."""
@@ -79,8 +72,9 @@ class Resolver:
         """Those along which it varies."""
         if operand.startswith(INDEX):
             return {axis for axis in index_axes(operand) or self.dims if self.shape[axis] > 1}
-        tensor, gathered = tensor_behind(operand)
-        return {axis for axis, n in enumerate(self.shapes[tensor]) if n > 1 and axis != gathered}
+        tensor, gathered, walks = Access.of(operand)
+        own = {axis for axis, n in enumerate(self.shapes[tensor]) if n > 1 and axis not in gathered}
+        return own.union(*walks)
 
     def tiled(self, values: Sequence[Value]) -> set[Value]:
         """Those that vary along the reduction. `values` are in the order of `walk`."""
@@ -120,20 +114,49 @@ class Resolver:
                     steps = dense_strides(self.shape, axes)
                     terms = [_repeated(place if each == axis else index(each), steps[each]) for each in axes]
                     moved[value] = sum(terms[1:], terms[0])
-            elif value.op == "input" and (axis in self.axes_of(value.detail) or value is source):
-                known, length = place.op == "constant", self.shapes[value.detail][axis]
-                if known and not 0 <= place.detail < length:
-                    raise ValueError(
-                        f"index {place.detail} is out of bounds for axis {axis} of {value.detail}, "
-                        f"whose places are 0 to {length - 1}"
-                    )
-                load = Load(table_name(value.detail, axis), value.detail, checked and not known)
-                moved[value] = Value("load", (place,), load)
-            elif name and axis in self.axes_of(name):
-                raise ValueError(f"{tensor_behind(name)[0]} is gathered or rolled along two axes at once")
+            elif name and (axis in self.axes_of(name) or (value is source and value.op == "input")):
+                moved[value] = self._load(Value(value.op, args, value.detail), axis, place, checked)
             else:
                 moved[value] = Value(value.op, args, value.detail)
         return moved.get(source, source)
+
+    def _load(self, read: Value, axis: int, place: Value, checked: bool) -> Value:
+        """An input, or a load that has other indices already, at `place` along `axis`."""
+        tensor, axes, _ = Access.of(operand_of(read) or "")
+        known, length = place.op == "constant", self.shapes[tensor][axis]
+        if known and not 0 <= place.detail < length:
+            raise ValueError(
+                f"index {place.detail} is out of bounds for axis {axis} of {tensor}, "
+                f"whose places are 0 to {length - 1}"
+            )
+        checked = (checked and not known and place.op != "guarded") or bool(axes and read.detail.checked)
+        return Value(
+            "load", (*read.args, place), Load(Access(tensor, (*axes, axis)).operand, tensor, checked)
+        )
+
+    def _with_walks(self, outputs: Mapping[str, Value]) -> dict[str, Value]:
+        """With each load's operand named for the axes along which its indices vary."""
+
+        def axes_in(root: Value) -> set[int]:
+            found: dict[Value, set[int]] = {}
+            for value in walk([root]):
+                own = self.axes_of(name) if (name := operand_of(value)) else set()
+                found[value] = own.union(*(found[arg] for arg in value.args))
+                found[value] -= self._long_dims if value.op == "reduce" else set()
+            return found[root]
+
+        def named(value: Value) -> Value | None:
+            if value.op != "load":
+                return None
+            access, walks = Access.of(value.detail.operand), []
+            seen = self.axes_of(access.operand)
+            for place in value.args:
+                walks.append(tuple(sorted(axes_in(unguarded(place)[0]) - seen)))
+                seen.update(walks[-1])
+            operand = access._replace(walks=tuple(walks) if any(walks) else ()).operand
+            return Value("load", value.args, value.detail._replace(operand=operand))
+
+        return rebuilt(outputs, named)
 
     def _cheaper_sum(self, value: Value, types: Types) -> Value | None:
         if value.op == "state" and value.args[0].detail.reducer is MAX and self._count > 1:
@@ -156,7 +179,7 @@ class Resolver:
         target = next(arg for arg in hits[0].args if arg is not place)
         if types.counts_as_float(target) and self._count > EXACT_IN_FP32:
             return None  # several places could equal it
-        if any(value.op == "load" and value.args[0] in tiled for value in values):
+        if any(value.op in ("load", "bounded") and not tiled.isdisjoint(value.args) for value in values):
             return None  # it would be read at a place that no element reads, which might be out of range
         # An earlier reduction inside the term still sees the whole row.
         terms = [

@@ -6,7 +6,7 @@ from typing import Any
 
 from heuristics import Operand, Problem
 from heuristics.problem.named_ops import index_operand
-from heuristics.problem.operand import INDEX, Table
+from heuristics.problem.operand import INDEX
 from schedulers.ir import saving
 from schedulers.ir.fusion import Fusion, summand
 from schedulers.ir.graph import operand_of, walk
@@ -14,8 +14,9 @@ from schedulers.ir.liveness import Liveness
 from schedulers.ir.migrating import depends_on_rules, migrated
 from schedulers.ir.one_pass import in_fewer_passes
 from schedulers.ir.types import Types
-from schedulers.ir.value import index_axes
-from schedulers.planning.shape_rewrites import Resolver, broadcast_shapes, tensor_behind
+from schedulers.ir.value import Value, index_axes
+from schedulers.planning.shape_rewrites import Resolver, broadcast_shapes
+from schedulers.planning.tables import table_operands
 from schedulers.planning.tensors import Layout
 
 Axes = tuple[int, ...]
@@ -32,10 +33,13 @@ class Subject:
     layouts: tuple[Layout, ...]
     second_dims: tuple[Axes, ...] = ()
     """The axes of `sum(axis_set=1)`, and so on. A lone set may be left for its outputs' shape to tell."""
+    extents: Axes = ()
+    """The whole shape, if the tensors do not show it: along some axis, all are only gathered from."""
 
     def to_data(self) -> dict[str, Any]:
         data = {"fusion": saving.to_data(self.fusion), "dims": self.dims, "layouts": self.layouts}
         data |= {"second_dims": self.second_dims} if self.second_dims else {}
+        data |= {"extents": self.extents} if self.extents else {}
         # A database knows a plan by this data, so it changes only where the rules make a difference.
         return data | {"type_rules": TYPE_RULES} if depends_on_rules(self.fusion, self.dtypes) else data
 
@@ -43,7 +47,8 @@ class Subject:
     def from_data(data: Any) -> "Subject":
         layouts = (Layout(name, dtype, tuple(n), tuple(s), a) for name, dtype, n, s, a in data["layouts"])
         second_dims = tuple(map(tuple, data.get("second_dims", ())))
-        saved = Subject(saving.from_data(data["fusion"]), tuple(data["dims"]), tuple(layouts), second_dims)
+        fusion, extents = saving.from_data(data["fusion"]), tuple(data.get("extents", ()))
+        saved = Subject(fusion, tuple(data["dims"]), tuple(layouts), second_dims, extents)
         if "type_rules" not in data:
             return replace(saved, fusion=migrated(saved.fusion, saved.dtypes))
         if data["type_rules"] != TYPE_RULES:
@@ -59,7 +64,7 @@ class Subject:
         """What the tensors broadcast to."""
         shapes = {layout.name: layout.shape for layout in self.layouts}
         shapes |= broadcast_shapes(self.fusion, shapes)
-        shape = tuple(map(max, zip(*shapes.values(), strict=True)))
+        shape = self.extents or tuple(map(max, zip(*shapes.values(), strict=True)))
         for name, own in shapes.items():
             if any(extent not in (1, full) for extent, full in zip(own, shape, strict=True)):
                 raise ValueError(f"{name} has shape {own}, which does not broadcast to {shape}")
@@ -120,19 +125,19 @@ class Subject:
         fusion, early = self.resolved, self._early_outputs()
         written_early = (fusion.outputs[name] for name in early if name not in fusion.summed)
         late = fusion.late - {operand_of(value) for value in walk(written_early)}
-        operands = []
-        for name, dtype, own, strides, alignment in self.layouts:
+        operands, loads = [], dict[str, dict[str, list[Value]]]()
+        for load in (value for value in fusion.values if value.op == "load"):
+            loads.setdefault(load.detail.tensor, {}).setdefault(load.detail.operand, []).append(load)
+        for layout in self.layouts:
+            name, dtype, own, strides, alignment = layout
             spread = tuple(stride if extent > 1 else 0 for extent, stride in zip(own, strides, strict=True))
             if name in fusion.inputs or name in fusion.outputs:
                 roles: dict[str, Any] = {"late": name in late, "early": name in early}
                 roles["summed"] = name in fusion.summed
                 roles["in_place"] = name in fusion.outputs and name in fusion.inputs
                 operands.append(Operand(name, dtype, spread, alignment, name in fusion.outputs, **roles))
-            for read in fusion.inputs:
-                tensor, axis = tensor_behind(read)
-                if tensor == name and axis is not None:
-                    rest, table = (*spread[:axis], 0, *spread[axis + 1 :]), Table(own[axis], spread[axis])
-                    operands.append(Operand(read, dtype, rest, alignment, late=read in late, table=table))
+            for read, alike in loads.get(name, {}).items():
+                operands += table_operands(layout, alike, self.shape, read in late, name in fusion.inputs)
         for name in fusion.inputs:
             if name.startswith(INDEX):
                 operands.append(replace(index_operand(self.shape, index_axes(name) or self.dims), name=name))

@@ -97,7 +97,7 @@ class Case:
                 _distinct(other[name]).copy_(_distinct(tensor))
 
     def _draw(self, inputs: Mapping[str, Tensor], elements: int, positive: bool) -> None:
-        tables = [operand.table.extent for operand in self.workload.problem().operands if operand.table]
+        tables = [min(o.table.extents) for o in self.workload.problem().operands if o.table]
         for tensor in inputs.values():
             if tensor.dtype not in WIDE:
                 bound = 2 if tensor.dtype == torch.bool else min([INTEGER_BOUND, *tables])

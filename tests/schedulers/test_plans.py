@@ -119,7 +119,6 @@ def test_each_pointwise_op_is_torchs():
         (Fusion("f", y=x.gather(1, x.amax())), {}, "must be an integer"),
         (Fusion("f", y=x // 2), {}, "floordiv takes integers"),
         (Fusion("f", y=x.sum().gather(0, 1)), {}, "a reduction's results"),
-        (Fusion("f", y=x.roll(1, 0).roll(1, 1)), {}, "two axes at once"),
         (Fusion("f", x=x.roll(1, 1)), {}, "cannot be updated in place"),
         (Fusion("f", y=x + index(2)), {}, "names axis 2"),
         (Fusion("f", y=x.to("float8_e5m2")), {"device": Device.named("a100")}, "compute capability 8.9"),

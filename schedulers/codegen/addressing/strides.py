@@ -1,5 +1,6 @@
 """From an index along the kept or the reduced axes to an offset in each tensor."""
 
+from collections.abc import Sequence
 from math import gcd
 from typing import NamedTuple
 
@@ -21,12 +22,14 @@ class Strides:
 
     def __init__(self, problem: Problem, grid: Grid, vector: int) -> None:
         self._problem, self._grid, self._vector = problem, grid, vector
+        named = {operand.name: operand for operand in problem.operands}
+        self._own = {o.name: named.get(o.base_name, o).strides for o in problem.operands if not o.summed}
         # Operands with equal strides share their offsets.
-        self._layouts = list(dict.fromkeys(o.strides for o in problem.operands if not o.summed))
+        self._layouts = list(dict.fromkeys(self._own.values()))
 
     def name(self, operand: Operand) -> str:
         """Of the variable for its offsets."""
-        return f"offset{self._layouts.index(operand.strides)}"
+        return f"offset{self._layouts.index(self._own[operand.name])}"
 
     def along_vector(self, value: int, applies: bool = True) -> Size:
         """A size that the compiler may know to be a multiple of a vector's length."""
@@ -35,10 +38,10 @@ class Strides:
     def sizes(self) -> dict[str, Size]:
         sizes = {}
         for operand in self._problem.operands:
-            if operand.table:
-                sizes[f"{operand.name}_extent"] = Size(operand.table.extent)
-                if operand.table.stride != 1:
-                    sizes[f"{operand.name}_stride"] = self.along_vector(operand.table.stride)
+            for number, (extent, stride) in enumerate(_table_axes(operand)):
+                sizes[self.table_extent(operand, number)] = Size(extent)
+                if stride != 1:
+                    sizes[f"{operand.name}_stride{number or ''}"] = self.along_vector(stride)
         for layout, strides in enumerate(self._layouts):
             for reduced in (True, False):
                 for term in self.terms(strides, reduced):
@@ -51,12 +54,16 @@ class Strides:
     def largest(self) -> int:
         """A bound on every offset, and on its terms."""
         kinds = ((True, self._problem.reduce_size), (False, self._problem.keep_size))
-        reach = (
-            sum(size // t.inside * abs(t.jump) for kind, size in kinds for t in self.terms(strides, kind))
+        reach = {
+            strides: sum(n // t.inside * abs(t.jump) for kind, n in kinds for t in self.terms(strides, kind))
             for strides in self._layouts
+        }
+        tables = (
+            reach[self._own[o.name]] + sum(extent * max(1, stride) for extent, stride in _table_axes(o))
+            for o in self._problem.operands
+            if o.table
         )
-        tables = (number for operand in self._problem.operands for number in operand.table or ())
-        return max(0, *reach, *tables)
+        return max(0, *reach.values(), *tables)
 
     def terms(self, strides: tuple[int, ...], reduced: bool) -> list[Term]:
         """Innermost first. An axis that only continues the one inside it needs no term, and no division."""
@@ -73,13 +80,21 @@ class Strides:
         """The offset of each result in `keep`."""
         return self.offset(operand, keep, reduced=False) or f"{keep} * 0"
 
-    def in_table(self, operand: Operand, index: str) -> str:
-        return index if operand.table and operand.table.stride == 1 else f"{index} * {operand.name}_stride"
+    def table_extent(self, operand: Operand, number: int) -> str:
+        """The size that bounds one of a table's indices."""
+        return f"{operand.name}_extent{number or ''}"
+
+    def in_table(self, operand: Operand, indices: Sequence[str]) -> str:
+        """What a table's indices add to its offset."""
+        return " + ".join(
+            index if stride == 1 else f"{index} * {operand.name}_stride{number or ''}"
+            for number, (index, (_, stride)) in enumerate(zip(indices, _table_axes(operand), strict=True))
+        )
 
     def offset(self, operand: Operand, index: str, reduced: bool, in_vectors: bool = False) -> str:
         """The part that comes from the axes of one kind, if any. `index` may run along vectors."""
-        layout, parts = self._layouts.index(operand.strides), []
-        for term in reversed(self.terms(operand.strides, reduced)):
+        layout, parts = self._layouts.index(self._own[operand.name]), []
+        for term in reversed(self.terms(self._layouts[layout], reduced)):
             if term.inside == 1:
                 count = index
             elif self._grid.wide or not reduced:
@@ -99,6 +114,10 @@ class Strides:
         shift = (term.inside - 1).bit_length()
         magic = -(-(INT32_LIMIT << shift) // term.inside) - 2 * INT32_LIMIT
         return {f"magic{term.axis}": Size(magic), f"shift{term.axis}": Size(shift)}
+
+
+def _table_axes(operand: Operand) -> list[tuple[int, int]]:
+    return list(zip(operand.table.extents, operand.table.strides, strict=True)) if operand.table else []
 
 
 def _factor(layout: int, term: Term) -> str:

@@ -10,6 +10,7 @@ from schedulers.codegen.maths.state import StageState
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.graph import operand_of, walk
 from schedulers.ir.liveness import Liveness
+from schedulers.ir.places import ALWAYS, unguarded
 from schedulers.ir.pointwise import POINTWISE, Kind
 from schedulers.ir.rounding import ROUNDED
 from schedulers.ir.types import FLOATS, WHOLE, Types, widened
@@ -25,7 +26,7 @@ def is_checked(value: Value) -> bool:
     """Whether the kernel must test its index or its divisor."""
     if value.op in ("floordiv", "mod"):
         return value.args[1].op != "constant" or not value.args[1].detail
-    return value.op == "load" and value.detail.checked
+    return value.op == "bounded" or (value.op == "load" and value.detail.checked)
 
 
 class Expressions:
@@ -110,18 +111,24 @@ class Expressions:
 
     def gathered(self, load: Value, tile: Tile | None) -> str:
         """The source that reads a table. An index that is out of range is reported, and never followed."""
-        operand = self.operands[load.detail.operand]
-        place = (self.in_tile if tile else self.name)(load.args[0], "int64")
+        operand, strides = self.operands[load.detail.operand], self.addressing.strides
+        name, (indices, guards) = (
+            self.in_tile if tile else self.name,
+            zip(*map(unguarded, load.args), strict=True),
+        )
+        places = [name(index, "int32" if self.types.held(index) == "int32" else "int64") for index in indices]
         mask, offset = tile.mask if tile else self.in_range, self._offset(operand)
         if tile:
-            varies = operand in self.addressing.problem.tiled
-            offset = tile.offsets[operand] if varies else self.addressing.per_result(offset)
+            offset = tile.offsets.get(operand) or self.addressing.per_result(offset)
+        for guard in (guard for guard in dict.fromkeys(guards) if guard is not ALWAYS):
+            mask = f"({mask} & {name(guard)})"
         if is_checked(load):
-            name = f"{self.variables[load]}_inside"
-            self.code.let(**{name: f"({place} >= 0) & ({place} < {operand.name}_extent)"})
-            self.code.do(f"check_indices({self.code.names[name]} | ~{mask})")
-            mask = f"{mask} & {self.code.names[name]}"
-        offset += f" + {self.addressing.strides.in_table(operand, place)}"
+            inside = f"{self.variables[load]}_inside"
+            tests = (f"({p} >= 0) & ({p} < {strides.table_extent(operand, n)})" for n, p in enumerate(places))
+            self.code.let(**{inside: " & ".join(tests)})
+            self.code.do(f"check_indices({self.code.names[inside]} | ~{mask})")
+            mask = f"{mask} & {self.code.names[inside]}"
+        offset += f" + {strides.in_table(operand, places)}"
         return f"tl.load({operand.name}_ptr + {tile.spread(offset) if tile else f'({offset})'}, {mask})"
 
     def _per_result(self, value: Value) -> str:
@@ -154,7 +161,12 @@ class Expressions:
                 return f"tl.where({too_large}, {arguments[0]} * {arguments[1]}, {source})"
             return source
         if is_checked(value):
-            self.code.do(f"check_divisors(({arguments[1]} != 0) | ~{tile.mask if tile else self.in_range})")
+            test = (
+                "check_indices(({0} >= 0) & ({0} < {1})"
+                if value.op == "bounded"
+                else "check_divisors(({1} != 0)"
+            )
+            self.code.do(f"{test.format(*arguments)} | ~{tile.mask if tile else self.in_range})")
         function = POINTWISE[value.op]
         template = function.triton if taken[-1] in FLOATS else function.on_integers or function.triton
         source = template.format(*arguments)

@@ -48,6 +48,8 @@ class Results:
         source, keep = expressions.for_storing(value, self._dtypes[name]), expressions.keep
         if operand := expressions.operands.get(name):
             offset = expressions.addressing.strides.of_result(operand, keep)
+            if operand.in_place and not any(operand.strides):  # a counter, which must not count each result
+                mask = f"({mask}) & ({keep} == 0)"
         else:  # a dense buffer, which a later kernel adds up
             offset = f"{keep} // group_size" if self._columns.is_one_a_group(name) else keep
         expressions.code.do(f"tl.store({name}_ptr + ({offset}), {source}, {mask})")

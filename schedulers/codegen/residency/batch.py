@@ -139,7 +139,7 @@ class Batch:
     def _load(self, number: str, fetches: list[Fetch]) -> None:
         coarse = [fetch for fetch in fetches if self.addressing.is_coarse(fetch.operand)]
         if fine := [fetch for fetch in fetches if fetch not in coarse]:
-            indices = [fetch.value.args[0] for fetch in fine if fetch.operand.table]
+            indices = [index for fetch in fine if fetch.operand.table for index in fetch.value.args]
             virtual = self.passes.operands(self.passes.liveness.needed(indices))
             tile = self.locate(number, [*(fetch.operand for fetch in fine), *virtual])
             self.expressions.work_out_tiled(indices, tile, {})

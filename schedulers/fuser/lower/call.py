@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 from math import prod
 from numbers import Integral
@@ -28,6 +28,9 @@ SHORTEST_PADDED_ROW = 1024
 
 Dims = tuple[tuple[int, ...], ...]
 """For each dimension of a tensor, the numbers of the region's axes that it is made of, outermost first."""
+Tables = tuple[tuple[int, int], ...]
+"""The dimensions of a tensor that are read at computed indices, each with the axis by which the fusion
+gathers from it, whose extent is 1. In `Dims`, these dimensions have the axes that their index follows."""
 
 
 class Output(NamedTuple):
@@ -70,11 +73,13 @@ class Call:
     rank: int
     cooperative: bool
     batch_invariant: bool = False
+    tables: tuple[Tables, ...] = ()
+    """For each input, if any is read at computed indices."""
 
     @cached_property
     def text(self) -> str:
-        rest = (self.dims, self.second_dims, self.inputs, self.outputs, self.rank, self.cooperative)
-        return json.dumps([saving.to_data(self.fusion), *rest, self.batch_invariant], separators=(",", ":"))
+        rest = [getattr(self, field.name) for field in fields(self)[1:]]
+        return json.dumps([saving.to_data(self.fusion), *rest], separators=(",", ":"))
 
     @cached_property
     def key(self) -> str:
@@ -84,12 +89,10 @@ class Call:
     @staticmethod
     @lru_cache(KEPT_CALLS)
     def read(text: str) -> "Call":
-        fusion, *rest, invariant = json.loads(text)
-        dims, second_dims, inputs, outputs, rank, cooperative = _as_tuples(rest)
+        fusion, *rest = json.loads(text)
+        dims, second_dims, inputs, outputs, *others = _as_tuples(rest)
         outputs = tuple(Output(*output) for output in outputs)
-        return Call(
-            saving.from_data(fusion), dims, second_dims, inputs, outputs, rank, cooperative, invariant
-        )
+        return Call(saving.from_data(fusion), dims, second_dims, inputs, outputs, *others)
 
     @cached_property
     def names(self) -> list[str]:
@@ -126,12 +129,16 @@ class Call:
 
     def along_axes(self, sizes: Sequence[int], tensors: Sequence[TensorSpec]) -> dict[str, TensorSpec]:
         """Takes the inputs and the outputs, each in its own dimensions. Gives them with one for each axis."""
-        along = {}
+        along, tables = {}, dict(zip(self.names, self.tables, strict=False))
         for name, dims, spec in zip(
             self.names, [*self.inputs, *(o.dims for o in self.outputs)], tensors, strict=True
         ):
             shape, strides = [1] * self.rank, [0] * self.rank
-            for axes, stride in zip(dims, spec.strides or (), strict=True):
+            gathered = dict(tables.get(name, ()))
+            for dim, (axes, stride) in enumerate(zip(dims, spec.strides or (), strict=True)):
+                if dim in gathered:
+                    shape[gathered[dim]], strides[gathered[dim]] = spec.shape[dim], stride
+                    continue
                 for axis in reversed(axes):
                     shape[axis], strides[axis] = sizes[axis], stride
                     stride *= sizes[axis]
@@ -145,8 +152,10 @@ class Call:
         kinds = {name: _kind(spec) for name, spec in along.items()}
         alike = Counter(kinds.values())
         along = {name: along[name] for name in sorted(along, key=lambda name: -alike[kinds[name]])}
-        subject = infer_subject(self.fusion, along, self.dims, list(self.second_dims) or None)
-        if subject.shape != tuple(sizes[: self.rank]):
+        shape = tuple(sizes[: self.rank])
+        subject = infer_subject(self.fusion, along, self.dims, list(self.second_dims) or None, shape)
+        varied = set[int]().union(*map(subject.resolver.axes_of, subject.resolved.inputs))
+        if subject.extents and any(n > 1 and axis not in varied for axis, n in enumerate(shape)):
             raise ValueError("no tensor varies along one of its axes")
         return subject
 

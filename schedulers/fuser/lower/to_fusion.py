@@ -3,6 +3,7 @@
 import math
 import operator
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,46 +12,84 @@ from torch.fx.node import map_arg
 
 from schedulers.fuser import aten, size_fractions
 from schedulers.fuser.aten import op_of, value_of
-from schedulers.fuser.lower.call import Call, Dims, Output, dim_order
-from schedulers.fuser.regions import placing
+from schedulers.fuser.lower.call import Call, Dims, Output, Tables, dim_order
+from schedulers.fuser.lower.moving import Moving
+from schedulers.fuser.lower.pooling import Pooling
+from schedulers.fuser.lower.spots import Arithmetic, AxesChanged, Spot, along, axes_in
+from schedulers.fuser.regions import moves, placing
 from schedulers.fuser.regions.boundary import Boundary
-from schedulers.fuser.regions.domain import Axis, Extent, Place, axes_of, leaves, same
+from schedulers.fuser.regions.domain import Axis, Extent, Place, leaves, moved, same
 from schedulers.fuser.regions.growth import Region
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.graph import walk
+from schedulers.ir.places import guarded
 from schedulers.ir.value import Value, constant, index, rand, scalar, tensor, where
 from schedulers.torch_internals import compiling
+
+# Each is in flight at once, in registers of its own. A 3×3 window on a sum of two tensors takes 18.
+MOST_LOADS = 24
 
 
 class Lowering:
     """Floats stay in fp32 from op to op, as in Inductor's own kernels, except where `_rounds` says so."""
 
     def __init__(self, region: Region, boundary: Boundary) -> None:
-        self.region, self.boundary, self.axes = region, boundary, region.domain.axes
-        self.inputs: list[tuple[Node, Place]] = list(boundary.inputs)
-        self.sizes: list[Extent] = [axis.extent for axis in self.axes]
+        self.region, self.boundary, self._table_axes = region, boundary, 0
+        self._computed: dict[Node, set[int]] = {
+            node: set()
+            for node, place in boundary.inputs
+            if (at := moved(place)) and at.repeated and at.large
+        }
+        """Of what is read several times over, the dimensions with a computed index in any of those reads.
+        They all go through one operand, so that the cost model sees one tensor."""
+        self._begin()
+
+    def _begin(self) -> None:
+        self.axes = self.region.domain.axes
+        self.inputs: list[tuple[Node, Place]] = [
+            (node, place)
+            for node, place in self.boundary.inputs
+            if not moved(place) and not self._computed.get(node)
+        ]
+        self.sizes: list[Extent] = [*(axis.extent for axis in self.axes), *[1] * self._table_axes]
         """The extent of each axis, and then the whole numbers that the maths takes."""
         self._second_dims: list[tuple[int, ...]] = []
         self._values: dict[Node, Any] = {}
+        self._elsewhere: dict[tuple[Node, Spot], Any] = {}
+        self._tables: dict[int, Tables] = {}
+        self._arithmetic = Arithmetic(self.axes, self._integer)
 
     def call(self, name: str, cooperative: bool) -> Call:
+        while True:
+            try:
+                return self._call(name, cooperative)
+            except AxesChanged:
+                self._begin()
+
+    def _call(self, name: str, cooperative: bool) -> Call:
         members, updates = self.region.members, self.boundary.updates
         for node in self.boundary.computed:
-            value = self._lowered(node)
-            self._values[node] = value if isinstance(value, tuple) else self._typed(node, value)
+            if not moved(members[node].place):
+                value = self._lowered(node, None)
+                self._values[node] = value if isinstance(value, tuple) else self._typed(node, value)
         fresh = [node for node in self.boundary.outputs if node not in updates]
         read = [arg for arg, _ in self.inputs]
+        if any(read.count(copy.all_input_nodes[0]) > 1 for copy in updates.values()):
+            raise ValueError("it would update a tensor that it also reads elsewhere")
         values = {f"y{number}": self._values[node] for number, node in enumerate(fresh)}
         values |= {f"x{read.index(copy.all_input_nodes[0])}": self._values[n] for n, copy in updates.items()}
         fusion = Fusion(name, **values)
+        if sum(value.op == "gather" and value.args[0].op == "input" for value in fusion.values) > MOST_LOADS:
+            raise ValueError("its moves take too many loads")
         return Call(
             fusion=fusion,
             dims=self._numbers(self.region.domain.reduced),
             second_dims=tuple(self._second_dims),
             inputs=tuple(self._dims(place) for _, place in self.inputs),
             outputs=tuple(self._output(node, members[node].place) for node in fresh),
-            rank=len(self.axes),
+            rank=len(self.axes) + self._table_axes,
             cooperative=cooperative,
+            tables=tuple(self._tables.get(number, ()) for number in range(len(read))) if self._tables else (),
         )
 
     def _numbers(self, axes: tuple[Axis, ...]) -> tuple[int, ...]:
@@ -68,12 +107,43 @@ class Lowering:
         dtype = str(result.dtype).removeprefix("torch.")
         return Output(self._dims(place), dtype, tuple(order), free, multiplied)
 
-    def _read(self, node: Node, place: Place) -> Value:
+    def _read(self, node: Node, place: Place, tables: Tables = ()) -> Value:
         for number, (other, at) in enumerate(self.inputs):
-            if other is node and same(place, at):
+            if other is node and same(place, at) and self._tables.get(number, ()) == tables:
                 return tensor(f"x{number}")
+        self._tables |= {len(self.inputs): tables} if tables else {}
         self.inputs.append((node, place))
         return tensor(f"x{len(self.inputs) - 1}")
+
+    def _load(self, node: Node, spot: Spot) -> Value:
+        """Along each dimension whose index only counts, and never past its end, this is a plain read."""
+        computed = [dim for dim, index in enumerate(spot.indices) if not spot.is_plain(dim)]
+        known = self._computed.get(node, set(computed))
+        if len(computed) > self._table_axes or not known.issuperset(computed):
+            known.update(computed)
+            self._table_axes = max(self._table_axes, len(known))
+            raise AxesChanged
+        computed = sorted(known)
+        place = [axes_in(index) for index in spot.indices]
+        taken = {axis for dim, axes in enumerate(place) if dim not in computed for axis in axes}
+        for dim in computed:
+            place[dim] = tuple(axis for axis in place[dim] if axis not in taken)
+            taken.update(place[dim])
+        tables = tuple((dim, axis) for axis, dim in enumerate(computed, len(self.axes)))
+        value = self._read(node, tuple(place), tables)
+        for dim, axis in tables:
+            value = value.gather(axis, guarded(self._arithmetic.number(spot.indices[dim]), spot.wanted))
+        return value
+
+    def _at(self, node: Node, spot: Spot) -> Any:
+        """The value of a node that lies behind a move."""
+        if aten.is_constant(node):
+            return self._argument(node, node, None)
+        if (node, spot) not in self._elsewhere:
+            value = self._lowered(node, spot) if node in self.region.members else self._load(node, spot)
+            is_typed = isinstance(value, tuple) or node not in self.region.members
+            self._elsewhere[node, spot] = value if is_typed else self._typed(node, value)
+        return self._elsewhere[node, spot]
 
     def _integer(self, number: Extent) -> Value:
         if isinstance(number, int):
@@ -82,7 +152,8 @@ class Lowering:
             self.sizes.append(number)
         return scalar(f"n{self.sizes.index(number)}", integer=True)
 
-    def _argument(self, node: Node, arg: Any) -> Any:
+    def _argument(self, node: Node, arg: Any, spot: Spot | None = None) -> Any:
+        """A `spot` is that of the node, if it lies behind a move."""
         if isinstance(arg, bool):
             return constant(int(arg)).to("bool")
         if isinstance(arg, int | float):
@@ -90,40 +161,35 @@ class Lowering:
         if not isinstance(arg, Node):
             return arg
         if aten.is_constant(arg):
-            number: Any = arg.args[-1]
-            dtype = value_of(arg).dtype
-            if not dtype.is_floating_point:
-                return self._argument(node, number if dtype == torch.bool else int(number)).to(dtype)
-            # Maths in fp32 rounds a constant to that by itself.
-            as_it_is = dtype == torch.float32 and not _has_float64(node)
-            return constant(float(number) if as_it_is else _rounded(number, dtype))
+            return _element(arg.args[-1], value_of(arg).dtype, _has_float64(node))
         if isinstance(value_of(arg), int | torch.SymInt):
             return self._integer(compiling.expression(value_of(arg)))
         if size_fractions.is_fraction(arg, node):
             return size_fractions.spelled(arg, self._integer, "float64" if _has_float64(node) else "float32")
-        return (
-            self._values[arg]
-            if arg in self._values
-            else self._read(arg, self.region.members[node].arguments[arg])
-        )
+        if spot:
+            return self._at(arg, spot.broadcast_from(aten.shape_of(arg)))
+        if arg in self._values:
+            return self._values[arg]
+        return self._load(arg, Spot.of(self.region.members[node].arguments[arg]))
 
-    def _lowered(self, node: Node) -> Value | tuple[Value, ...]:
+    def _lowered(self, node: Node, spot: Spot | None) -> Value | tuple[Value, ...]:
+        """At a `spot`, or else in the node's own place."""
         op, member = op_of(node), self.region.members[node]
         args: Any = node.args
         if op is operator.getitem:
-            part: Value = self._values[args[0]][args[1]]
+            part: Value = (self._at(args[0], spot) if spot else self._values[args[0]])[args[1]]
             return part
         if op is aten.prims.iota:
-            places = self._place_number(member.place)
+            places = self._place_number(spot or Spot.of(member.place))
             start, step = (self._argument(node, node.kwargs[name]) for name in ("start", "step"))
             return places if (start.detail, step.detail) == (0, 1) else places * step + start
         if compiling.is_uniform_random(node):
-            return rand(self._read(args[1], ()), self._place_number(member.place))
+            return rand(self._read(args[1], ()), self._place_number(spot or Spot.of(member.place)))
         if aten.is_reduction(node):
-            results = self._reduced(node)
+            results = self._reduced(node, spot)
             return results if isinstance(value_of(node), tuple | list) else results[0]
         if aten.is_pointwise(node):
-            given = [self._argument(node, arg) for arg in args]
+            given = [self._argument(node, arg, spot) for arg in args]
             if op in aten.COMPARISONS or op in aten.CHOICES:
                 dtype = torch.result_type(*map(_type_example, args))
                 given = [_narrowed(v, _type_of(arg), dtype) for v, arg in zip(given, args, strict=True)]
@@ -136,10 +202,16 @@ class Lowering:
                 factors = {k: int(v) if isinstance(v, float) else v for k, v in factors.items()}
             named = {k: self._argument(node, v) for k, v in factors.items()}
             return aten.POINTWISE[op](*given, **named)
-        return self._moved(node)
+        is_move = op in moves.MOVES and all(map(moved, member.arguments.values()))
+        if not (spot or is_move):
+            return self._in_its_row(node)
+        spot = spot or Spot.of(member.place)
+        if op in moves.POOLS:
+            return Pooling(node, self._arithmetic, self._at).value(spot)
+        return Moving(self._arithmetic, self._at, _element).value(node, spot)
 
-    def _moved(self, node: Node) -> Value:
-        """A view, a gather, or half of a row."""
+    def _in_its_row(self, node: Node) -> Value:
+        """A view, a gather, or half of a row. Unlike a move, these may follow a reduction."""
         member, args = self.region.members[node], node.args
         if (dim := placing.joined_dim(node)) is not None:
             pieces: Any = map_arg(args[0], lambda piece: self._argument(node, piece))
@@ -160,12 +232,25 @@ class Lowering:
         inside = index(self._numbers(member.place[half.dim])[0]).eq(half.which)
         return where(inside, self._argument(node, args[1]), first)
 
-    def _place_number(self, place: Place) -> Value:
-        axes = self._numbers(axes_of(place))
-        return index(*axes) if axes else constant(0).to("int64")
+    def _place_number(self, spot: Spot) -> Value:
+        return self._arithmetic.number(tuple(chain(*spot.indices)), wide=True)
 
-    def _reduced(self, node: Node) -> tuple[Value, ...]:
-        member, x = self.region.members[node], self._argument(node, node.args[0])
+    def _whole_row(self, reduction: Node, result: Spot) -> Spot:
+        """The spot in the input of a reduction that lies behind a pad of the kept axes."""
+        shape, dims = aten.shape_of(reduction.all_input_nodes[0]), aten.reduced_dims(reduction)
+        row = iter(self._arithmetic.reshaped(along(self.region.domain.reduced), [shape[dim] for dim in dims]))
+        kept = iter(
+            each
+            for dim, each in enumerate(result.indices)
+            if len(result.indices) < len(shape) or dim not in dims
+        )
+        return Spot(tuple(next(row if dim in dims else kept) for dim in range(len(shape))), result.wanted)
+
+    def _reduced(self, node: Node, spot: Spot | None) -> tuple[Value, ...]:
+        member, x = (
+            self.region.members[node],
+            self._argument(node, node.args[0], spot and self._whole_row(node, spot)),
+        )
         if dtype := node.kwargs.get("dtype"):
             x = _converted(x, value_of(node.args[0]).dtype, dtype, rounds=True)  # type: ignore[arg-type]
         axes = leaves(member.summed or self.region.domain.reduced)
@@ -231,6 +316,14 @@ class Lowering:
         return (
             compiling.rounds_every_result() or compiling.is_users_cast(node) or node in self.boundary.rounded
         )
+
+
+def _element(number: Any, dtype: torch.dtype, beside_float64: bool = True) -> Value:
+    """A number as a tensor of this type holds it."""
+    if not dtype.is_floating_point:
+        return constant(int(bool(number) if dtype == torch.bool else number)).to(dtype)
+    as_it_is = dtype == torch.float32 and not beside_float64  # maths in fp32 rounds it to that by itself
+    return constant(float(number) if as_it_is else _rounded(number, dtype))
 
 
 def _cast(value: Value, dtype: torch.dtype) -> Value:

@@ -83,7 +83,7 @@ class Candidates:
         """Without any value that would be rounded in two ways."""
         position, barred = bisect(self._writes, seed), frozenset[Node]()
         after = self._writes[position - 1] if position else self._start
-        in_place = reach is Reach.EVERYTHING and compiling.is_outermost(self._graph)
+        in_place = reach <= Reach.NO_MOVES and compiling.is_outermost(self._graph)
         while True:
             region = grow(seed, dims, Limits(after, self._writes[position], barred, reach))
             boundary = boundary_of(region, in_place, self._trains)

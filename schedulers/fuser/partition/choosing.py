@@ -94,11 +94,12 @@ class _Draft:
         seed = self._editor.nodes[name]
         if not seed.users:  # a later one took it in
             return
-        for candidate in self._candidates.around(seed, dims, [Reach.NO_SECOND_SUMS]):
+        for candidate in self._candidates.around(seed, dims, [Reach.EVERYTHING, Reach.NO_MOVES]):
             if isinstance(candidate, Candidate):
                 pays = self._settings.force or policy.is_worth_a_pass(candidate)
                 if pays and not self._verify(candidate):
                     self._take(candidate)
+                    return
 
     def _verify(self, candidate: Candidate) -> Refusal | None:
         """Whether its kernel can be written, and its sizes worked out from the graph's inputs."""

@@ -62,7 +62,8 @@ def inductors_estimate(
     reads = 1 if stays_in_l2 else problem.passes + more_passes
     # A sum over other axes is another kernel, and nearly always a split one. So is a shifted read of a row.
     other_sums = len({tuple(map(bool, operand.strides)) for operand in problem.summed})
-    shifted = any(operand.table and operand in problem.tiled for operand in problem.operands)
+    names = {operand.name for operand in problem.operands}
+    shifted = any(o.table and o.base_name not in names for o in problem.tiled)  # it fuses any other move
     launches += 2 * other_sums + bool(problem.result_sums) + shifted
     reads += other_sums + shifted
     traffic = problem.moved_bytes + (reads - 1) * problem.input_bytes

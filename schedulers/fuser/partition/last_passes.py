@@ -12,6 +12,8 @@ from torch.fx import Graph, Node
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of
 from schedulers.fuser.lower import region_op
+from schedulers.fuser.regions import moves
+from schedulers.fuser.regions.growth import available_from
 from schedulers.torch_internals import compiling
 
 
@@ -22,12 +24,25 @@ def last_passes(graph: Graph) -> dict[Node, list[int]]:
         sources = [arg for arg in node.all_input_nodes if arg in derived]
         if op_of(node) is operator.getitem and node.args[0].target in region_op.OPS:
             derived.add(node)
+        elif sources and (op_of(node) in moves.POOLS or op_of(node) is operator.getitem):
+            derived.add(node)
+            if dims := _inherited_dims(sources[0], found):
+                found[node] = dims
         elif sources and (op_of(node) in aten.VIEWS or aten.is_pointwise(node)):
             derived.add(node)
             constant = [_broadcast_dims(node, arg) or found.get(arg) for arg in sources]
             if aten.is_pointwise(node) and (dims := min(filter(None, constant), key=len, default=None)):
                 found[node] = dims
-    return {node: dims for node, dims in found.items() if aten.is_stored(node)}
+    return {
+        node: dims
+        for node, dims in found.items()
+        if aten.is_stored(node) and op_of(node) not in moves.MAX_POOLS
+    }
+
+
+def _inherited_dims(source: Node, found: dict[Node, list[int]]) -> list[int] | None:
+    """Those of a pooling's input. Behind a view, such as a group norm's, they are taken to be the image's."""
+    return found.get(source) or ([-2, -1] if available_from(source) in found else None)
 
 
 def _broadcast_dims(node: Node, argument: Node) -> list[int]:

@@ -4,13 +4,19 @@ from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, value_of
+from schedulers.fuser.regions import moves
 from schedulers.fuser.regions.domain import Place, same
-from schedulers.fuser.regions.growth import Region, available_from, is_cheap_to_repeat
+from schedulers.fuser.regions.growth import Member, Region, available_from, is_cheap_to_repeat
 from schedulers.fuser.roundings import Mark
+from schedulers.torch_internals import compiling
+
+# The most nodes between a batch norm's count of its batches and its reduction: casts, views and a bias.
+COUNTER_DISTANCE = 12
 
 
 class Use(NamedTuple):
@@ -69,7 +75,39 @@ def boundary_of(region: Region, in_place: bool, trains: bool) -> Boundary:
     if in_place:
         updates = {node: copy for node in boundary.outputs if (copy := _update_by(region, boundary, node))}
         boundary.updates = updates if len(updates) < len(outputs) else {}
+    if boundary.updates and (copy := _counter_near(region.seed)):
+        _count_too(region, boundary, copy)
     return boundary
+
+
+def _counter_near(seed: Node) -> Node | None:
+    """The `copy_` of a `count += 1` just before the seed, such as a batch norm's of its batches."""
+    node = seed
+    for _ in range(COUNTER_DISTANCE):
+        node = node.prev
+        if op_of(node) is not aten.aten.add or not isinstance(node.args[1], int) or len(node.users) != 1:
+            continue
+        count, copy = node.all_input_nodes[0], next(iter(node.users))
+        is_private = count.op == "placeholder" and set(count.users) == {node, copy} and not copy.users
+        if is_private and op_of(copy) is aten.aten.copy_ and copy.args[:2] == (count, node):
+            value, contexts = value_of(count), {compiling.context_of(each) for each in (seed, node, copy)}
+            is_beside = value.device == aten.first_result(seed).device and len(contexts) == 1
+            if (
+                is_beside
+                and compiling.is_plain_fake(value)
+                and (value.dim(), value.dtype) == (0, torch.int64)
+            ):
+                return copy
+    return None
+
+
+def _count_too(region: Region, boundary: Boundary, copy: Node) -> None:
+    """By itself it would be a launch."""
+    count, total = copy.all_input_nodes
+    region.members[total], region.inputs[count] = Member((), {count: ()}), [()]
+    boundary.computed.insert(0, total)
+    boundary.inputs.append((count, ()))
+    boundary.outputs[total], boundary.updates[total] = Use(copy, needs_memory=True), copy
 
 
 def _rounded(region: Region, computed: list[Node], outputs: Set[Node], core: set[Node]) -> set[Node]:
@@ -106,12 +144,14 @@ def _is_cheap(region: Region, node: Node) -> bool:
 
 def _is_written(region: Region, node: Node, use: Use, core: set[Node], is_repeated: bool) -> bool:
     member, domain = region.members[node], region.domain
-    if aten.is_view(node):
+    if aten.is_view(node) or op_of(node) in moves.MAX_POOLS:
         return False
     if member.summed is not None or (member.stage and domain.is_per_result(member.place)):
         return True
     if not domain.is_full(member.place) or not region.ready < use.first:
         return False
+    if any(op_of(arg) in moves.POOLS for arg in (node, *member.arguments)):
+        return True  # a window is too dear to work out twice
     if not member.stage:
         read = _needed(region, [node]) - region.members.keys()
         if any(region.is_large(region.inputs[arg][0]) for arg in read - core):

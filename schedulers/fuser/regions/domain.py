@@ -5,6 +5,7 @@ in the end every dimension of every tensor is some whole axes.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -35,6 +36,25 @@ class Axis:
 
 Place = tuple[tuple[Axis, ...], ...]
 """For each dimension of a tensor, its axes, outermost first. A dimension of size 1 has none."""
+
+
+class Elsewhere(Axis):
+    """Stands for all the axes of a tensor that lies behind a move, and is needed at computed indices."""
+
+    def __init__(self, large: bool, repeated: bool) -> None:
+        """About every element of the domain needs one of a `large` tensor, or several if it is `repeated`."""
+        super().__init__(0, reduced=False)
+        self.large, self.repeated = large, repeated
+
+
+@cache
+def elsewhere(large: bool, repeated: bool) -> Place:
+    return ((Elsewhere(large, repeated),),)
+
+
+def moved(place: Place) -> Elsewhere | None:
+    axis = place[0][0] if place and place[0] else None
+    return axis if isinstance(axis, Elsewhere) else None
 
 
 def leaves(axes: Iterable[Axis]) -> tuple[Axis, ...]:
@@ -88,7 +108,7 @@ class Domain:
         return prod(axis.extent for axis in self.reduced)
 
     def is_full(self, place: Place) -> bool:
-        return len(axes_of(place)) == len(self.axes)
+        return len(axes_of(place)) == len(self.axes) and not moved(place)
 
     def is_per_result(self, place: Place) -> bool:
         """Whether it has exactly the axes that are kept."""

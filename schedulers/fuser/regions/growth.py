@@ -6,7 +6,7 @@ needs a search, and the work for a region does not depend on the size of the gra
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from heapq import heappop, heappush
@@ -18,8 +18,18 @@ from torch.fx import Node
 
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, value_of
-from schedulers.fuser.regions import placing
-from schedulers.fuser.regions.domain import Axis, Domain, Place, axes_of, leaves, regrouped, same
+from schedulers.fuser.regions import moves, placing
+from schedulers.fuser.regions.domain import (
+    Axis,
+    Domain,
+    Place,
+    axes_of,
+    elsewhere,
+    leaves,
+    moved,
+    regrouped,
+    same,
+)
 from schedulers.fuser.regions.placing import Places
 from schedulers.fuser.roundings import Mark
 from schedulers.fuser.size_fractions import is_fraction
@@ -38,6 +48,10 @@ MOST_MEMBERS = 300
 LONGEST_SUMMED_ROW = 1 << 15
 # How far to look for the tensors from which a node could be worked out again.
 MOST_RECOMPUTED = 48
+# Behind a move, a tensor with this many times fewer elements than its user is a weight or an index.
+SMALL_RATIO = 16
+# These cost so little that they may be worked out for each place in a window.
+REPEATABLE = aten.LIGHT | aten.CHOICES | {aten.aten.relu, aten.aten.clone}
 
 
 @dataclass(frozen=True)
@@ -70,6 +84,8 @@ class Region:
 
     def is_large(self, place: Place) -> bool:
         """Whether it is the whole domain, or half of each row."""
+        if behind := moved(place):
+            return behind.large
         missing = set(self.domain.axes).difference(axes_of(place))
         return not missing or [(axis.extent, axis.reduced) for axis in missing] == [(2, True)]
 
@@ -82,10 +98,11 @@ class Reach(IntEnum):
     """How much a region may take in, from the most to the least. Each has the limits of those before it."""
 
     EVERYTHING = 0
-    NO_SECOND_SUMS = 1
-    NO_MORE_INPUTS = 2
+    NO_MOVES = 1
+    NO_SECOND_SUMS = 2
+    NO_MORE_INPUTS = 3
     """No op joins if the kernel would have to read another large tensor for it."""
-    THE_REDUCTION_ALONE = 3
+    THE_REDUCTION_ALONE = 4
 
 
 class Limits(NamedTuple):
@@ -99,12 +116,54 @@ class Limits(NamedTuple):
 
 def grow(seed: Node, dims: Sequence[int], limits: Limits) -> Region:
     """The seed reduces `dims`, or is a last pass along them."""
+    region = _grown(seed, seed, dims, limits, set())
+    if limits.reach is Reach.EVERYTHING and (found := _padded(region)):
+        longer = _grown(seed, found.pad, found.dims, limits, found.carried)
+        return longer if seed in longer.members else region
+    return region
+
+
+def _grown(seed: Node, root: Node, dims: Sequence[int], limits: Limits, carried: Set[Node]) -> Region:
     banned: set[Node] = set()
     while True:
         try:
-            return _Growth(seed, dims, limits, banned).region()
+            return _Growth(seed, root, dims, limits, banned, carried).region()
         except _UsedTooSoon as conflict:
             banned.update(conflict.args)
+
+
+class _Padded(NamedTuple):
+    pad: Node
+    dims: list[int]
+    """Those of the pad that are reduced."""
+    carried: set[Node]
+
+
+def _padded(region: Region) -> _Padded | None:
+    """If all that the region gives is padded with a few more rows, as the gradient of shifted logits is.
+
+    The region had better run over the longer rows then, and write them whole.
+    """
+    members, domain = region.members, region.domain
+    reduced = {node: member for node, member in members.items() if member.is_reduced}
+    uses = [(node, user) for node in reduced for user in node.users if user not in members]
+    if len(uses) != 1 or not domain.is_full(members[uses[0][0]].place):
+        return None
+    (source, pad), kinds = (
+        uses[0],
+        [{axis.reduced for axis in leaves(dim)} for dim in members[uses[0][0]].place],
+    )
+    grown = moves.padded_dims(pad, source)
+    if grown is None or any(True in kinds[dim] for dim in grown) or {False, True} in kinds:
+        return None
+    by_rows = all(
+        member.summed is None and op_of(node) not in moves.MOVES and (node is source or node.users)
+        for node, member in reduced.items()
+    )
+    if not by_rows or not aten.elements_of(source) <= aten.elements_of(pad) <= 2 * aten.elements_of(source):
+        return None
+    carried = {node for node, member in members.items() if member.stage or aten.is_view(node)}
+    return _Padded(pad, [dim for dim, kind in enumerate(kinds) if True in kind], carried)
 
 
 def available_from(node: Node) -> Node:
@@ -157,31 +216,50 @@ def _ends_a_reduction(node: Node) -> bool:
     return False
 
 
+def _elsewhere(node: Node, large: bool, repeated: bool) -> Places:
+    """The places of the arguments of a move, or of an op behind one."""
+    is_move, size = op_of(node) in moves.MOVES, aten.elements_of(node)
+    sources = node.all_input_nodes if op_of(node) is operator.getitem else aten.tensor_arguments(node)
+    repeated = repeated or moves.repeats_its_sources(node)
+    return {
+        arg: elsewhere(large and SMALL_RATIO * aten.elements_of(arg) >= size, repeated)
+        for arg in (moves.sources_of(node) if is_move else sources)
+    }
+
+
 class _Growth:
-    def __init__(self, seed: Node, dims: Sequence[int], limits: Limits, banned: set[Node]) -> None:
-        self.limits = limits
+    def __init__(
+        self,
+        seed: Node,
+        root: Node,
+        dims: Sequence[int],
+        limits: Limits,
+        banned: set[Node],
+        carried: Set[Node],
+    ) -> None:
+        """It grows from `root`: the seed, or a pad. All that is `carried` then joins behind that."""
+        self.root, self.limits, self.carried = root, limits, carried
         self.refused = set(banned)
-        source = seed.all_input_nodes[0] if aten.is_reduction(seed) else seed
+        source = root.all_input_nodes[0] if aten.is_reduction(root) else root
         self.device, shape = value_of(source).device, aten.shape_of(source)
         self.domain = Domain(shape, [dim % len(shape) for dim in dims])
         self.grown = Region(seed, self.domain, ready=limits.after)
         self.members, self.inputs = self.grown.members, self.grown.inputs
         self.candidates: list[Node] = []
-        self.seen = {seed}
+        self.seen = {root}
         self.read: set[Node] = set()
         """The tensors whose memory the inputs are, which therefore cannot be members."""
         self.large_inputs = self.reductions = 0
 
     def region(self) -> Region:
-        seed, source = self.grown.seed, self.domain.place
+        seed, source = self.root, self.domain.place
         if aten.is_reduction(seed):
             arguments = dict.fromkeys(aten.tensor_arguments(seed), source)
             self._join(seed, Member(placing.reduction_places(seed, source)[1], arguments, stage=1))
         elif self._is_usable(seed):
-            self._join(
-                seed, Member(source, placing.argument_places(seed, source, self.domain) or {}, stage=1)
-            )
-            self.reductions = MOST_REDUCTIONS  # any that are still in the graph have been left
+            self._join(seed, Member(source, self._argument_places(seed, source) or {}, stage=1))
+            if not self.carried:  # any that are still in the graph have been left
+                self.reductions = MOST_REDUCTIONS
         while self.candidates:
             node = heappop(self.candidates)
             if node in self.members:
@@ -221,11 +299,16 @@ class _Growth:
     # Consumers, in the order of the graph
 
     def _as_consumer(self, node: Node) -> Member | None:
-        arguments = [arg for arg in node.all_input_nodes if arg in self.members]
+        arguments = [
+            a for a in node.all_input_nodes if a in self.members and not moved(self.members[a].place)
+        ]
         known = {arg: self.members[arg].place for arg in arguments}
-        known = known or {arg: self.inputs[arg][0] for arg in node.all_input_nodes if arg in self.inputs}
+        read = ((arg, place) for arg in node.all_input_nodes for place in self.inputs.get(arg, ())[::-1])
+        known = known or {arg: place for arg, place in read if not moved(place)}
         stage = max((self.members[arg].stage for arg in arguments), default=0)
         sums = [self.members[arg] for arg in arguments if self.members[arg].summed is not None]
+        if not known:
+            return None
         if aten.is_reduction(node):
             return None if sums else self._as_reduction(node, next(iter(known.values())), stage)
         if op_of(node) is aten.aten.gather and not sums and node.args[0] in known:
@@ -305,25 +388,29 @@ class _Growth:
 
     def _join(self, node: Node, member: Member) -> bool:
         """Takes in a node and the producers that it needs, or changes nothing."""
-        region, is_seed = self.grown, node is self.grown.seed
+        region, is_seed = self.grown, node is self.root
         members, inputs, ready = {node: member}, dict[Node, list[Place]](), region.ready
         wanted: dict[Node, list[Place]] = {}
-        large, arguments, read = self.large_inputs, member.arguments, set[Node]()
+        large, arguments, read = self.large_inputs, list(member.arguments.items()), set[Node]()
         while True:
-            for arg, place in arguments.items():
-                if arg in self.members and not region.holds(arg, place):
-                    return False
+            for arg, place in arguments:
+                if held := self.members.get(arg):
+                    # Behind a move, a member is worked out again. One that lay only there can get a place.
+                    if (moved(place) and not held.is_reduced) or region.holds(arg, place):
+                        continue
+                    if held.is_reduced or not moved(held.place):
+                        return False
                 known = (*self.inputs.get(arg, ()), *wanted.get(arg, ()))
-                if arg not in self.members and not any(same(place, other) for other in known):
+                if not any(same(place, other) for other in known):
                     wanted.setdefault(arg, []).append(place)
             if not wanted:
                 break
             producer = max(wanted)
-            places = wanted.pop(producer)
+            places = sorted(wanted.pop(producer), key=lambda place: bool(moved(place)))
             pending = large + sum(region.is_large(each[0]) for each in wanted.values())
             is_read = producer in read or producer in self.read
             found = None if is_read else self._as_producer(producer, places, members, ready, pending)
-            arguments = {} if found is None else found
+            arguments = [pair for each in found or () for pair in each.items()]
             if found is None:
                 read.add(base := available_from(producer))
                 if base in self.members:
@@ -331,7 +418,7 @@ class _Growth:
                 inputs[producer], ready = places, max(ready, base)
                 large += sum(map(region.is_large, places))
             else:
-                members[producer] = Member(places[0], found)
+                members[producer] = Member(places[0], found[0])
         if any(aten.is_reduction(each) for each in members if each is not node):
             members = self._restaged(members)
             if max(each.stage for each in members.values()) > MOST_STAGES:
@@ -350,8 +437,9 @@ class _Growth:
         for arg, places in inputs.items():
             self.inputs.setdefault(arg, []).extend(places)
         shared = [arg for arg, places in inputs.items() if self.domain.is_full(places[0])]
+        placed = [member for member in members if not moved(members[member].place)]
         siblings = [user for source in shared for user in islice(source.users, MOST_SIBLINGS)]
-        for user in (*(user for member in members for user in member.users), *siblings):
+        for user in (*(user for member in placed for user in member.users), *siblings):
             if user in self.refused and user not in self.members:
                 self._refuse(user)
             elif user not in self.seen and user not in self.members:
@@ -393,17 +481,62 @@ class _Growth:
 
     def _as_producer(
         self, node: Node, places: list[Place], joining: dict[Node, Member], ready: Node, large_inputs: int
-    ) -> Places | None:
-        """The places of its arguments, if the region should work it out rather than read it."""
-        if len(places) > 1 or node in self.inputs or node in self.refused or not self._is_usable(node):
+    ) -> list[Places] | None:
+        """For each of `places`, those of its arguments, if the region should work it out and not read it."""
+        own = [place for place in places if not moved(place)]
+        if len(own) > 1 or node in self.inputs or node in self.refused or not self._is_usable(node):
             return None
-        place, op = places[0], op_of(node)
+        others = [user for user in aten.final_users(node) if user not in joining and user not in self.members]
+        found = [self._in_its_place(node, place, others, ready, large_inputs) for place in own]
+        found += [self._behind_a_move(node, place, bool(others and not own)) for place in places[len(own) :]]
+        return None if None in found else [each for each in found if each is not None]
+
+    def _argument_places(self, node: Node, place: Place) -> Places | None:
+        found = placing.argument_places(node, place, self.domain)
+        if found is not None or self.limits.reach >= Reach.NO_MOVES or not moves.is_move(node):
+            return found
+        large = self.grown.is_large(place)
+        if aten.is_stored(node) and (aten.is_view(node) or not large):  # it is there to be read
+            return None
+        if (
+            op_of(node) is aten.aten.cat
+            and aten.is_stored(node)
+            and not all(map(aten.is_stored, moves.sources_of(node)))
+        ):
+            return None  # Inductor writes those parts straight into it
+        return _elsewhere(node, large, repeated=False)
+
+    def _behind_a_move(self, node: Node, place: Place, is_shared: bool) -> Places | None:
+        """If it `is_shared`, Inductor will work it out as well."""
+        op, behind = op_of(node), moved(place)
+        assert behind is not None
+        is_slice = op is aten.aten.slice and moves.is_move(node)  # two shifts may cancel
+        if not (node in self.carried or is_slice or op_of(available_from(node)) is aten.prims.iota):
+            if aten.is_stored(node) or op in moves.POOLS:
+                return None
+            is_dear = op not in REPEATABLE and (aten.is_pointwise(node) or moves.repeats_its_sources(node))
+            if behind.large and (
+                (behind.repeated and is_dear) or (is_shared and not is_cheap_to_repeat(node))
+            ):
+                return None
+        if op is aten.prims.iota:
+            return placing.argument_places(node, place, self.domain)
+        can_move = node in self.carried or aten.is_pointwise(node) or op in aten.VIEWS or moves.is_move(node)
+        return (
+            _elsewhere(node, behind.large or aten.is_reduction(node), behind.repeated) if can_move else None
+        )
+
+    def _in_its_place(
+        self, node: Node, place: Place, others: list[Node], ready: Node, large_inputs: int
+    ) -> Places | None:
+        """`others` are its users outside the region."""
+        op = op_of(node)
         if compiling.is_uniform_random(node) and not self._draws_as_inductor_does(place):
             return None
-        if aten.is_reduction(node) or op is operator.getitem:
+        if aten.is_reduction(node) or (op is operator.getitem and aten.is_reduction(node.all_input_nodes[0])):
             arguments = self._as_second_softmax(node, place)
         else:
-            arguments = placing.argument_places(node, place, self.domain)
+            arguments = self._argument_places(node, place)
         if arguments is None or op in aten.VIEWS:
             return arguments
         if self.grown.is_large(place):
@@ -415,7 +548,6 @@ class _Growth:
             # Inductor's kernel would also have to store what this is made from. For a batch norm's variance,
             # Triton 3.6 then fails to compile that kernel.
             return None
-        others = [user for user in aten.final_users(node) if user not in joining and user not in self.members]
         sooner = [user for user in others if not ready < user]
         if sooner and not (all(map(aten.is_inlining, sooner)) and is_cheap_to_repeat(node)):
             return None

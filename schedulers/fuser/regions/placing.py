@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, shape_of
+from schedulers.fuser.regions import moves
 from schedulers.fuser.regions.domain import Axis, Domain, Place, axes_of, leaves, quotient, regrouped, same
 from schedulers.torch_internals import compiling
 
@@ -24,10 +25,12 @@ def argument_places(node: Node, place: Place, domain: Domain) -> Places | None:
         source = regrouped(axes_of(place), shape_of(first))
         return None if source is None else dict.fromkeys(arguments, source)
     if op is aten.aten.permute:
-        order = _permutation(node)
+        order = permutation(node)
         return dict.fromkeys(arguments, tuple(place[order.index(dim)] for dim in range(len(place))))
     if op is aten.prims.iota:
         return {} if all(isinstance(node.kwargs.get(name), int) for name in ("start", "step")) else None
+    if op is operator.getitem and op_of(first) in moves.MAX_POOLS:
+        return {first: place}
     if compiling.is_uniform_random(node):
         return {}
     if half := aten.half_taken(node):
@@ -53,7 +56,7 @@ def result_place(node: Node, known: Mapping[Node, Place], domain: Domain) -> Pla
     if op in aten.RESHAPES:
         return regrouped(axes_of(place), shape_of(node))
     if op is aten.aten.permute:
-        return tuple(place[dim] for dim in _permutation(node))
+        return tuple(place[dim] for dim in permutation(node))
     if half := aten.half_taken(node):
         if op is aten.aten.slice:
             return _halved(place, half.dim)
@@ -93,7 +96,7 @@ def joined_dim(node: Node) -> int | None:
     return dim % aten.value_of(node).dim() if alike else None
 
 
-def _permutation(node: Node) -> list[int]:
+def permutation(node: Node) -> list[int]:
     order: Any = node.args[1]
     return [dim % len(order) for dim in order]
 

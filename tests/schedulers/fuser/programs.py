@@ -60,6 +60,16 @@ MEETINGS = """({0}.detach() - {0}.detach().amin({dim}, True)).sqrt().isnan();
     ({0}[:1] * 0).scatter_reduce(0, torch.zeros_like({0}).long(), {0}, "amax", include_self=False)"""
 # These end a region, so that their argument is used on both sides of its edge.
 EDGES = "F.pad({0}, (1, 1)); {0}.flip(0); {0}.roll(1, -1); {0}.cumsum(0); {0}.repeat_interleave(2, -1)"
+# A region works these out before its reduction. `{1}` is an index into the last dimension, of length 3.
+MOVES = """torch.cat([{0}, {0}[:1] * 2], 0); torch.cat([{0}[..., 1:], {0}.abs(), -{0}], -1); ({0} * 2)[1:];
+    F.pad({0}, (2, -1), value=0.25); F.pad({0} + 1, (0, 0, 1, 1)); ({0} + 1)[..., -2::2]; ({0} - 1)[:, -1];
+    ({0} * 2)[..., :-1, :].log_softmax(-1); {0}.roll((1, -2), (0, -1)); {0}[..., {1} - {0}.shape[-1]];
+    {0}.index_select(-1, {1}); F.embedding({1}, {0}.flatten(0, -2).T); {0}[{1} * 0, ..., {1}];
+    {0}.gather(-1, {1}.expand(*{0}.shape[:-1], 3)); {0}.slice_scatter({0}[1::2] * 2, 0, 1, None, 2);
+    {0}.gather(-1, {1}[:1].expand(*{0}.shape[:-1], 1)); F.avg_pool2d({0}, 3, 1, 1, count_include_pad=False);
+    F.avg_pool2d({0}.relu(), 2, ceil_mode=True); F.avg_pool2d({0}, (3, 2), (2, 3), 1, True);
+    F.avg_pool2d({0}, (1, 3), 2, divisor_override=2); F.max_pool2d({0}, 2, 1, 1);
+    F.max_pool2d(F.group_norm({0}, 1, eps=0.1).relu(), (3, 2), 2, 1, ceil_mode=True)"""
 WRITES = """{0}.relu_(); torch.relu_(input={0}); {0}.mul_(0.5); {0}.add_({0}.detach().mean(-1, True));
     {0}[..., 0] = 0.25; {0}[..., 1:].neg_(); {0}.clamp_(-0.5, 0.5)"""
 NORMS = """F.instance_norm({0}, eps=0.1); F.group_norm({0}, 1, eps=0.1); F.group_norm({0}, 2, eps=0.1).relu();
@@ -78,7 +88,7 @@ class Program:
         shape = [random.choice(EXTENTS) for _ in range(random.choice([1, 2, 2, 3, 3, 4]))]
         shape[random.randrange(len(shape))] = random.choice([3, 4, 6, 8, 17])
         self._input(shape)
-        kinds = [self._unary, self._binary, self._binary, self._view, self._reduction]
+        kinds = [self._unary, self._binary, self._binary, self._view, self._move, self._reduction]
         awkward = [self._whole, self._awkward, self._awkward, self._integers, self._meeting, self._edge]
         awkward += [self._norm, self._written, self._checkpointed]
         steps = random.choices([*kinds, *kinds, *awkward], k=random.randint(2, most_steps))
@@ -179,6 +189,12 @@ class Program:
 
     def _edge(self, name):
         return self._one_of(EDGES, name)
+
+    def _move(self, name):
+        """Half of them are reduced at once."""
+        index = f"({name}.detach().flatten()[:1].isnan() + torch.arange(3, device=device) % {name}.shape[-1])"
+        moved = self._one_of(MOVES, name, f"({index} % {name}.shape[-1])")
+        return self._one_of("{0}; {0}; {0}; {0}.softmax(-1); {0}.sum(0); {0} - {0}.mean()", moved)
 
     def _norm(self, name):
         return self._one_of(NORMS, name)

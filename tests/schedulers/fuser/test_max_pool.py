@@ -30,5 +30,6 @@ def test_ties_nans_and_infinities_go_as_in_torch(layout):
 def test_a_stem_never_stores_what_it_pools():
     layers = torch.nn.BatchNorm2d(8), torch.nn.ReLU(inplace=True), torch.nn.MaxPool2d(3, 2, 1)
     x = torch.randn(4, 8, 6, 6, requires_grad=True)
-    forward, backward = schedulers.capture(torch.nn.Sequential(*layers), x, force=True)
-    assert [sum(o.output for o in plan.problem.full_size) for plan in (forward, backward)] == [0, 1]
+    plans = schedulers.capture(torch.nn.Sequential(*layers), x, force=True)
+    large = [plan for plan in plans if plan.problem.keep_size * plan.problem.reduce_size == x.numel()]
+    assert [sum(o.output for o in plan.problem.full_size) for plan in large] == [0, 1]

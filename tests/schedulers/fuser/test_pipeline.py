@@ -45,7 +45,14 @@ def stages_of(function, *arguments, **settings):
 def test_each_stage_is_reported_and_can_be_excluded():
     found, report = stages_of(every_stage, *inputs())
     # These have tests of their own: they act only on CUDA, at real sizes or in inference.
-    assert found == set(pipeline.NAMES) - {"dropout", "output_layer", "crowded_scatters", "equal_casts"}
+    assert found == set(pipeline.NAMES) - {
+        "dropout",
+        "one_hot_scatters",
+        "sizes",
+        "output_layer",
+        "crowded_scatters",
+        "equal_casts",
+    }
     assert "\nstage group_norm: 1 place\n" in str(report)
     torch.compiler.reset()
     excluded = [name for name in pipeline.NAMES if name != "regions"]

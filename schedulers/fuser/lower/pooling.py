@@ -1,0 +1,123 @@
+"""Pooling and its gradient, written out for each place in a window.
+
+What depends only on the pixel is kept apart from what depends on the channel too. In channels-last tensors,
+the compiler then works it out once for a whole vector.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import reduce
+from itertools import product
+from operator import add
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from schedulers.fuser import aten
+from schedulers.fuser.aten import op_of, shape_of
+from schedulers.fuser.lower.spots import Arithmetic, Digit, Index, Spot, axes_in
+from schedulers.fuser.regions import moves
+from schedulers.fuser.regions.domain import Extent
+from schedulers.fuser.regions.moves import Span
+from schedulers.ir.places import ALWAYS, both, chosen
+from schedulers.ir.value import Value, constant, where
+
+# An offset, which has 8 bits, is never this.
+NO_OFFSET = 256
+
+
+class Tap(NamedTuple):
+    """An element and a window that holds it, along one dimension."""
+
+    index: Index
+    """Of whichever of the two is read."""
+    exists: Value
+    step: Value
+    """The element's place in the window."""
+
+
+class Pooling:
+    def __init__(self, node: Node, arithmetic: Arithmetic, value_at: Callable[[Node, Spot], Value]) -> None:
+        self._node, self._arithmetic, self._at = node, arithmetic, value_at
+        self._spans, self._given = moves.spans_of(node), moves.named(node)
+        self._source: Any = node.args[0]
+
+    def value(self, spot: Spot) -> Value | tuple[Value, ...]:
+        op = op_of(self._node)
+        if op in moves.MAX_POOLS:
+            return self._largest(spot)
+        if op is aten.aten.avg_pool2d:
+            terms = (
+                chosen(exists, self._at(self._source, at), 0.0) for at, exists, _ in self._elements(spot)
+            )
+            return reduce(add, terms) * self._share(spot, shape_of(self._source))
+        terms = []
+        for at, exists, step in self._windows(spot):
+            gradient = self._at(self._source, at)
+            if op is moves.UNPOOL:
+                won = self._at(self._given["offsets"], at).eq(chosen(exists, step, NO_OFFSET))
+                terms.append(where(won, gradient, 0.0))
+            else:
+                terms.append(chosen(exists, gradient * self._share(at, shape_of(self._node)), 0.0))
+        return reduce(add, terms)
+
+    def _largest(self, spot: Spot) -> tuple[Value, Value]:
+        """As in torch, the first of equal values wins, or else the last NaN. The padding never does."""
+        rows, columns = ((0 - start).maximum(0) for start in self._starts(spot))
+        peak, offset = constant(-math.inf), rows * self._spans[1].length + columns
+        for at, exists, step in self._elements(spot):
+            value = self._at(self._source, at)
+            wins = both(exists, (value > peak) | value.isnan())
+            peak, offset = where(wins, value, peak), where(wins, step, offset)
+        return peak, offset
+
+    def _starts(self, window: Spot) -> Iterator[Value]:
+        for index, span in zip(window.indices[-2:], self._spans, strict=True):
+            yield self._arithmetic.number(index) * span.stride - span.padding
+
+    def _share(self, window: Spot, image: list[Extent]) -> Value:
+        """One over what an average divides by."""
+        if divisor := self._given["divisor_override"]:
+            return 1 / self._arithmetic.integer(divisor)
+        counts = []
+        for start, span, length in zip(self._starts(window), self._spans, image[-2:], strict=True):
+            margin = span.padding * self._given["count_include_pad"]
+            if margin == span.padding and not self._given["ceil_mode"]:
+                counts.append(constant(span.length))
+            else:
+                end = (start + span.length).minimum(self._arithmetic.integer(length + margin))
+                counts.append(end - start.maximum(-margin))
+        return 1 / (counts[0] * counts[1])
+
+    def _elements(self, window: Spot) -> Iterator[tuple[Spot, Value, Value]]:
+        def taps(index: Index, span: Span, length: Extent) -> Iterator[Tap]:
+            for step in range(span.length):
+                found = self._arithmetic.shifted(index, length, span.stride, step - span.padding)
+                yield Tap(*found, constant(step).to("int32"))
+
+        return self._crossed(window, taps)
+
+    def _windows(self, element: Spot) -> Iterator[tuple[Spot, Value, Value]]:
+        """Counting back from the last that could hold it."""
+        arithmetic = self._arithmetic
+
+        def taps(index: Index, span: Span, count: Extent) -> Iterator[Tap]:
+            reach = math.prod(digit.extent for digit in index) + span.padding
+            padded = (Digit(reach, axes_in(index), arithmetic.number(index) + span.padding),)
+            last, rest = arithmetic.divided(padded, span.stride, (reach - 1) // span.stride + 1)
+            for back in range(-(-span.length // span.stride)):
+                window, exists = arithmetic.shifted(last, count, 1, -back)
+                step, is_short = rest + back * span.stride, (back + 1) * span.stride > span.length
+                yield Tap(window, both(exists, step < span.length if is_short else ALWAYS), step)
+
+        return self._crossed(element, taps)
+
+    def _crossed(
+        self, spot: Spot, taps: Callable[[Index, Span, Extent], Iterator[Tap]]
+    ) -> Iterator[tuple[Spot, Value, Value]]:
+        """Row by row: where to read the source, whether that exists, and the offset in the window."""
+        sides = map(taps, spot.indices[-2:], self._spans, shape_of(self._source)[-2:])
+        for row, column in product(*sides):
+            exists = both(row.exists, column.exists)
+            at = spot.replaced(-2, row.index).replaced(-1, column.index, exists)
+            yield at, exists, row.step * self._spans[1].length + column.step
