@@ -27,7 +27,7 @@ def summary(report: "Report", schedules: bool, rows: int | None) -> Page:
         remarks = {"with ": ", ".join(first.fused), "": first.reason}
         if schedules:
             remarks |= {"forward: ": str(first.params or ""), "backward: ": str(first.backward_params or "")}
-        gain = _time(_gain_us(group)) if first.predicted_us else "counted elsewhere"
+        gain = _time(_gain_us(group)) if first.predicted_us else "in another row"
         return Row([*_cells(group), gain], [title + text for title, text in remarks.items() if text])
 
     def left_row(group: "Group") -> Row:
