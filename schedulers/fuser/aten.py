@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from heuristics.problem.operand import ANY_ITEMSIZE
+from schedulers.fuser import largest
 from schedulers.ir.value import Value, where
 from schedulers.torch_internals import compiling
 
@@ -30,8 +32,8 @@ def _truth(function: Callable[..., Value]) -> Callable[..., Value]:
     return lambda *args: function(*(arg.to("bool") for arg in args))
 
 
-_SAME_NAME = """abs ceil cos eq erf exp expm1 floor isnan log log1p maximum minimum ne round rsqrt sigmoid
-    sign sin sqrt tanh trunc"""
+_SAME_NAME = """abs ceil cos eq erf exp exp2 expm1 floor isnan log log1p log2 maximum minimum ne round rsqrt
+    sigmoid sign sin sqrt tanh trunc"""
 # Each takes the op's own arguments, with every tensor and number as a value.
 POINTWISE: dict[Any, Callable[..., Value]] = {
     getattr(aten, name): _method(name) for name in _SAME_NAME.split()
@@ -55,6 +57,11 @@ POINTWISE |= {
     aten.bitwise_or: operator.or_,
     aten.bitwise_xor: operator.xor,
     aten.bitwise_not: operator.invert,
+    aten.bitwise_left_shift: operator.lshift,
+    aten.bitwise_right_shift: operator.rshift,
+    aten.__lshift__: operator.lshift,
+    aten.__rshift__: operator.rshift,
+    aten.view.dtype: Value.view,
     aten.logical_and: _truth(operator.and_),
     aten.logical_or: _truth(operator.or_),
     aten.logical_xor: _truth(operator.xor),
@@ -90,7 +97,7 @@ def _variance(x: Value, count: Count, correction: float | None = 1) -> tuple[Val
 
 class Reducer(NamedTuple):
     results: Callable[..., tuple[Value, ...]]
-    """Takes the input, what gives the number of elements, and any `correction`."""
+    """Takes the input, what gives the number of elements, and any `correction` or `k`."""
     numbers_elements: bool = False
 
 
@@ -105,9 +112,18 @@ REDUCERS: dict[Any, Reducer] = {
     aten.min: Reducer(lambda x, count: (x.amin(), x.argmin()), numbers_elements=True),
     aten.argmax: Reducer(lambda x, count: (x.argmax(),), numbers_elements=True),
     aten.argmin: Reducer(lambda x, count: (x.argmin(),), numbers_elements=True),
+    largest.OP: Reducer(lambda x, count, k: tuple(chain(*x.topk(k))), numbers_elements=True),
     aten.var: Reducer(_variance),
     aten.var_mean: Reducer(_variance),
     prims.prepare_softmax_online: Reducer(lambda x, count: (x.amax(), (x - x.amax()).exp().sum())),
+}
+
+# These can also run along other axes than their region's. A mean is that sum over its count.
+SECOND_REDUCERS: dict[Any, Callable[..., Value]] = {
+    aten.sum: Value.sum,
+    aten.mean: Value.sum,
+    aten.amax: Value.amax,
+    aten.amin: Value.amin,
 }
 
 # Beside pointwise ops and reductions, Inductor works out the inputs of these inside their own kernels.
@@ -120,9 +136,20 @@ MATRIX_PRODUCTS = frozenset({aten.mm, aten.addmm, aten.bmm})
 
 def op_of(node: Node) -> Any:
     """Such as `aten.add`, whatever the overload. None for an input or the output."""
-    if node.op != "call_function" or node.target is aten.view.dtype:
+    if node.op != "call_function":
         return None
+    if node.target is aten.view.dtype:
+        return aten.view.dtype if _only_reads_bits(node) else None
     return getattr(node.target, "overloadpacket", node.target)
+
+
+def _only_reads_bits(view: Node) -> bool:
+    """Whether it keeps each element's size, and nobody can tell that it shares its argument's memory."""
+    given, wanted = value_of(view.args[0]).dtype, value_of(view).dtype
+    is_plain = {given, wanted} <= DTYPES - {torch.bool} and given.itemsize == wanted.itemsize
+    return is_plain and all(
+        op_of(user) in POINTWISE and user.target is not view.target for user in view.users
+    )
 
 
 def value_of(node: Any) -> Any:
@@ -167,9 +194,20 @@ def is_pointwise(node: Node) -> bool:
     return op_of(node) in POINTWISE and plain
 
 
+def is_light(node: Node) -> bool:
+    tensors = map(value_of, (node, *tensor_arguments(node)))
+    return op_of(node) in LIGHT and all(tensor.dtype != torch.float64 for tensor in tensors)
+
+
 def is_reduction(node: Node) -> bool:
     """`max` and `min` of two tensors are none."""
     return op_of(node) in REDUCERS and not any(isinstance(arg, Node) for arg in node.args[1:])
+
+
+def can_be_second(node: Node) -> bool:
+    """Whether a region can hold this reduction along other axes than its own."""
+    adds = op_of(node) in (aten.sum, aten.mean)
+    return op_of(node) in SECOND_REDUCERS and (adds or value_of(node).is_floating_point())
 
 
 def is_part_of_a_softmax(node: Node) -> bool:

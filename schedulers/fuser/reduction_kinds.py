@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from schedulers.fuser import aten
+from schedulers.fuser import aten, largest
 from schedulers.fuser.aten import op_of
 from schedulers.torch_internals import compiling
 
@@ -18,7 +18,7 @@ def _ops(names: str) -> frozenset[Any]:
 _SELECTING = _ops(
     """amax amin max min aminmax topk sort kthvalue median nanmedian mode cummax cummin scatter_reduce
     index_reduce segment_reduce _foreach_max _embedding_bag _embedding_bag_forward_only"""
-) | {aten.prims.prepare_softmax_online}
+) | {aten.prims.prepare_softmax_online, largest.OP}
 _POOLING = _ops(
     """max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
     fractional_max_pool2d fractional_max_pool3d"""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Set
 from itertools import accumulate
 from operator import mul
 
-from schedulers.ir.fusion import Fusion, axis_set, summand
+from schedulers.ir.fusion import Fusion, axis_set, reducer_of, summand
 from schedulers.ir.graph import rebuilt, varying
 from schedulers.ir.reducers import SUM
 from schedulers.ir.types import FLOATS, Types
@@ -27,7 +27,8 @@ def factored_form(fusion: Fusion, types: Types, tiled_inputs: Set[str]) -> tuple
     free = {}
     for name in fusion.summed:
         total = fusion.outputs[name]
-        if (found := _parts(summand(total), tiled, types)) and found[0] in products and not found[1].stage:
+        found = _parts(summand(total), tiled, types) if reducer_of(total) is SUM else None
+        if found and found[0] in products and not found[1].stage:
             free[name] = (found[0] * found[1]).sum(axis_set=axis_set(total))
     if not free:
         return fusion, []

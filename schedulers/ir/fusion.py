@@ -1,6 +1,7 @@
 """A fusion: named outputs, and what follows from their graph alone."""
 
 from schedulers.ir.graph import operand_of, walk
+from schedulers.ir.reducers import Reducer
 from schedulers.ir.value import SUM_HINT, Value, checked_name
 
 
@@ -23,8 +24,8 @@ class Fusion:
             raise ValueError(f"{min(both)} names both a scalar and a tensor")
         if len(set(self.scalars)) < len(self.scalars):
             raise ValueError(f"a scalar of {name} is both a float and an integer")
-        # A second sum is one over a set of axes other than `dims`. These are the outputs that are made of
-        # such sums, each with its sums.
+        # A second sum is one over a set of axes other than `dims`, and a maximum counts as one. These are
+        # the outputs that are made of such sums, each with its sums.
         self.second_sums = [value for value in self.values if is_second_sum(value)]
         self.summed = {
             output: sums
@@ -69,6 +70,11 @@ def is_second_sum(value: Value) -> bool:
 def axis_set(state: Value) -> int:
     number: int = state.args[0].detail.axis_set
     return number
+
+
+def reducer_of(state: Value) -> Reducer:
+    reducer: Reducer = state.args[0].detail.reducer
+    return reducer
 
 
 def summand(total: Value) -> Value:

@@ -16,6 +16,8 @@ from schedulers.ir.value import Value, constant
 
 def migrated(fusion: Fusion, tensors: Mapping[str, str]) -> Fusion:
     """`tensors` has the type of each input and output. Where the rules agree, the outputs stay the same."""
+    if any(value.op in ("view", "key") for value in fusion.values):  # these came after the first rules
+        return fusion
     casts = {f"_{value.detail}": value.detail for value in fusion.values if value.op == "cast"}
     types, flags = Types(None, {**tensors, **casts}), set[Value]()
 

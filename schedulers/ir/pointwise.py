@@ -19,6 +19,8 @@ class Kind(Enum):
     TEST = auto()  # of a float, and gives a bool
     CHOICE = auto()  # a condition, and then as ORDER
     RANDOM = auto()  # two integers, and gives a float
+    KEY = auto()  # a float and an element's number, and gives an int64
+    KEYED = auto()  # such an int64, and gives its float
 
 
 class Function(NamedTuple):
@@ -52,6 +54,19 @@ def _comparison(name: str, symbol: str) -> Function:
 
 def _bounded(place: Any, length: Any) -> Any:
     return place + place.new_zeros(1)[((place < 0) | (place >= length)).long()]  # which raises
+
+
+def _sortable(bits: Any) -> Any:
+    return bits ^ ((bits >> 31) & (2**31 - 1))
+
+
+def _key(value: Any, number: Any) -> Any:
+    bits = value.float().view(number.int().dtype).masked_fill(value.isnan(), 2**31 - 1)
+    return (_sortable(bits).long() << 32) | (~number & (2**32 - 1))
+
+
+def _keyed(key: Any) -> Any:
+    return _sortable((key >> 32).int()).view(key.float().dtype)
 
 
 def _philox(seed: Any, counter: Any) -> Any:
@@ -88,6 +103,8 @@ POINTWISE = {
     "floating": Function(Kind.REAL, "{}", lambda a: a, 0),
     "div": _real("div", "{} / {}", 4),
     "exp": _real("exp", "tl.exp({})", 4),
+    "exp2": _real("exp2", "power_of_two({})", 4),
+    "log2": _real("log2", "log2({})", 20),
     "expm1": _real("expm1", "expm1({})", 20),
     "log": _real("log", "tl.log({})", 20),
     "log1p": _real("log1p", "log1p({})", 25),
@@ -108,6 +125,11 @@ POINTWISE = {
     # See `places.py` for these two.
     "guarded": Function(Kind.CHOICE, "tl.where({}, {}, {})", lambda wanted, a, b: a.where(wanted, b), 0),
     "bounded": Function(Kind.INTEGER, "tl.where(({0} >= 0) & ({0} < {1}), {0}, 0)", _bounded, 4),
+    "lshift": Function(Kind.INTEGER, "shift_left({}, {})", operator.lshift),
+    "rshift": Function(Kind.INTEGER, "shift_right({}, {})", operator.rshift),
+    # See `top_k.py` for these two.
+    "key": Function(Kind.KEY, "sort_key({}, {})", _key, 4, jumps=True),
+    "keyed": Function(Kind.KEYED, "keyed_float({})", _keyed, 2),
     "and": Function(Kind.BITS, "{} & {}", operator.and_),
     "or": Function(Kind.BITS, "{} | {}", operator.or_),
     "xor": Function(Kind.BITS, "{} ^ {}", operator.xor),

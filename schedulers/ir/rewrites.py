@@ -58,6 +58,11 @@ RULES = (
     Rule(1 / ((-a).exp() + 1), a.sigmoid()),
     # Only for this numerator: a large one would show that a sigmoid's least values are flushed to 0.
     Rule(a / ((-a).exp() + 1), a * a.sigmoid()),
+    # The GPU's cast to float8 clamps by itself.
+    *(
+        Rule(a.clamp(-448, 448).to("float8_e4m3fn", saturate=saturate), a.to("float8_e4m3fn"))
+        for saturate in (False, True)
+    ),
 )
 _RULES_BY_OP = {op: [rule for rule in RULES if rule.pattern.op == op] for op in {r.pattern.op for r in RULES}}
 
@@ -88,7 +93,11 @@ def _matches(pattern: Value, value: Value, bound: Bindings) -> Iterator[Bindings
     elif pattern is a:
         yield bound | {pattern: value}
     elif pattern.op == value.op == "constant":
-        yield from [bound] if math.isclose(pattern.detail, value.detail, rel_tol=CONSTANT_TOLERANCE) else []
+        yield from (
+            [bound]
+            if pattern is value or math.isclose(pattern.detail, value.detail, rel_tol=CONSTANT_TOLERANCE)
+            else []
+        )
     elif (pattern.op, pattern.detail, len(pattern.args)) == (value.op, value.detail, len(value.args)):
         for args in (value.args, value.args[::-1]) if value.op in COMMUTATIVE else (value.args,):
             ways = [bound]

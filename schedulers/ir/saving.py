@@ -6,6 +6,7 @@ from heuristics.problem.operand import INDEX
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.pointwise import POINTWISE
 from schedulers.ir.reducers import REDUCERS
+from schedulers.ir.top_k import largest_keys
 from schedulers.ir.value import SHARE, Reduction, Value, checked_name, index, index_axes
 
 
@@ -49,6 +50,12 @@ def _value(op: str, args: tuple[Value, ...], detail: Any) -> Value:
             return Value(op, (), int(detail) if detail.removeprefix("-").isdigit() else float(detail))
         case "cast":
             return args[0].to(detail, saturate=len(args) == 1)
+        case "view":
+            return args[0].view(detail)
+        case "reduce" if detail[0].startswith("top"):
+            return Value(
+                op, args, Reduction(largest_keys(int(detail[0].removeprefix("top"))), int(detail[1]))
+            )
         case "gather":
             return args[0].gather(detail, args[1])
         case "roll":

@@ -55,7 +55,7 @@ Terms = tuple[Term, ...]
 
 def logit_of(peak: Value) -> Value | None:
     """If `peak` is the largest of a row."""
-    is_peak = peak.op == "state" and peak.detail == 0 and peak.args[0].detail.reducer in (MAX, EXPONENTIALS)
+    is_peak = peak.op == "state" and peak.detail == 0 and peak.args[0].detail in ((MAX, 0), (EXPONENTIALS, 0))
     return peak.args[0].args[0] if is_peak else None
 
 

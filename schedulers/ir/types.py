@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from heuristics.problem.operand import FLOAT8_ITEMSIZE, INDEX, INTEGER_ITEMSIZE, ITEMSIZE
+from heuristics.problem.operand import ANY_ITEMSIZE, FLOAT8_ITEMSIZE, INDEX, INTEGER_ITEMSIZE, ITEMSIZE
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.graph import operand_of, rebuilt, walk
 from schedulers.ir.pointwise import POINTWISE, Kind
@@ -33,7 +33,7 @@ class Types:
     def __init__(self, fusion: Fusion | None, tensors: Mapping[str, str]) -> None:
         """`tensors` has the type of each input, and of any outputs."""
         values = fusion.values if fusion else []
-        casts = [value.detail for value in values if value.op == "cast"]
+        casts = [value.detail for value in values if value.op in ("cast", "view")]
         self.real = "float64" if "float64" in (*tensors.values(), *casts) else "float32"
         """The widest float. Scalars and constants have it, until they meet a tensor's value."""
         self.stored: dict[Value, str] = {}
@@ -66,7 +66,7 @@ class Types:
             self.arguments[value] = tuple(self._index(arg) for arg in value.args)
             return
         self.stored[value], self.arguments[value] = self._infer(value)
-        has_own_type = value.op == "random" or (value.op == "cast" and value.detail != "int64")
+        has_own_type = value.op in ("random", "view") or (value.op == "cast" and value.detail != "int64")
         if not has_own_type and self.numbers.issuperset(promoted(value)):
             self.numbers.add(value)
 
@@ -81,6 +81,11 @@ class Types:
                 return "int64", ()
             case "cast":
                 return value.detail, (widened(value.detail),) * len(given)
+            case "view":
+                sizes = {ANY_ITEMSIZE.get(given[0]), ANY_ITEMSIZE[value.detail]}
+                if len(sizes) > 1 or "bool" in (given[0], value.detail):
+                    raise ValueError(f"the bits of {given[0]} cannot be viewed as {value.detail}")
+                return value.detail, (widened(given[0]),)
             case "gather":
                 return given[0], (self.held(value.args[0]), self._index(value.args[1]))
             case "roll":
@@ -100,6 +105,8 @@ class Types:
 
     def _reduction(self, value: Value) -> tuple[str, tuple[str, ...]]:
         taken, rule = value.args[0], value.detail.reducer.on_integers
+        if value.detail.axis_set and rule != "as int64" and not self.counts_as_float(taken):
+            raise ValueError(f"a maximum over a second set of axes takes floats, not {self.stored[taken]}")
         if value.detail.reducer.inputs > 1:
             return self.held(taken), tuple(map(self.held, value.args))
         if self.counts_as_float(taken) or rule == "as floats":
@@ -113,6 +120,12 @@ class Types:
         kind, count = POINTWISE[value.op].kind, len(value.args)
         if kind is Kind.RANDOM:
             return "float32", tuple(map(self._index, value.args))
+        if kind is Kind.KEY:
+            if self.held(value.args[0]) != "float32":
+                raise ValueError(f"topk takes floats of up to 32 bits, not {self.stored[value.args[0]]}")
+            return "int64", ("float32", "int64")
+        if kind is Kind.KEYED:
+            return "float32", ("int64",)
         if kind in (Kind.REAL, Kind.TEST):
             real = self._float(value.args)
             return real if kind is Kind.REAL else "bool", (real,) * count
@@ -164,7 +177,7 @@ def in_float64(outputs: Mapping[str, Value], types: Types) -> dict[str, Value]:
     """With all arithmetic on floats done in fp64."""
 
     def change(value: Value) -> Value | None:
-        if value.op in ("cast", "gather", "roll", "state"):
+        if value.op in ("cast", "view", "key", "gather", "roll", "state"):
             return None
         types.of(value)
         narrow = [

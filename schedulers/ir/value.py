@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from heuristics.problem.operand import ANY_ITEMSIZE, INDEX
 from schedulers.ir.reducers import ARGMAX, EXPONENTIALS, MAX, PRODUCT, SUM, WELFORD, Reducer
+from schedulers.ir.top_k import largest_keys
 
 # The scalar that the launcher supplies: one over the number of elements in a reduction.
 SHARE = "_share"
@@ -46,7 +47,7 @@ class Value:
     """
 
     op: str
-    """A key of POINTWISE; or input, scalar, integer, constant, cast, gather, roll, load, reduce, state"""
+    """In POINTWISE, or input, scalar, integer, constant, cast, view, gather, roll, load, reduce or state."""
     args: tuple["Value", ...] = ()
     detail: Any = None
     """What is no value: a name, a number, a type, an axis, a `Reduction`, or a position in its state."""
@@ -140,6 +141,18 @@ class Value:
     def __xor__(self, other: "Value | int") -> "Value":
         return _pointwise("xor", self, other)
 
+    def __lshift__(self, other: "Value | int") -> "Value":
+        return _pointwise("lshift", self, other)
+
+    def __rlshift__(self, other: int) -> "Value":
+        return _pointwise("lshift", other, self)
+
+    def __rshift__(self, other: "Value | int") -> "Value":
+        return _pointwise("rshift", self, other)
+
+    def __rrshift__(self, other: int) -> "Value":
+        return _pointwise("rshift", other, self)
+
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __abs__(self) -> "Value":
@@ -197,6 +210,12 @@ class Value:
     def log(self) -> "Value":
         return _pointwise("log", self)
 
+    def exp2(self) -> "Value":
+        return _pointwise("exp2", self)
+
+    def log2(self) -> "Value":
+        return _pointwise("log2", self)
+
     def expm1(self) -> "Value":
         return _pointwise("expm1", self)
 
@@ -241,11 +260,13 @@ class Value:
         A number too large for a float8 becomes its largest. With `saturate=False` it becomes infinite, or NaN
         in float8_e4m3fn, which has no infinity.
         """
-        name = str(dtype).removeprefix("torch.")
-        if name not in ANY_ITEMSIZE:
-            raise ValueError(f"cannot cast to {dtype!r}; the types are {', '.join(ANY_ITEMSIZE)}")
+        name = _type_name(dtype)
         overflow = () if saturate or name not in OVERFLOWS else (constant(OVERFLOWS[name][1]),)
         return Value("cast", (self, *overflow), name)
+
+    def view(self, dtype: Any) -> "Value":
+        """Its bits as another type of the same size. Arithmetic gives fp32, unless it is cast with `to`."""
+        return Value("view", (self,), _type_name(dtype))
 
     def gather(self, axis: int, index: "Value | int") -> "Value":
         """This value at place `index` along `axis`. A tensor read only so may have any length there."""
@@ -262,9 +283,7 @@ class Value:
                 f"{SUM_HINT}: write sum(), and give plan the axis as dims. "
                 "For a second sum, write sum(axis_set=1), and give plan its axes as second_dims"
             )
-        if _whole("axis_set", axis_set) < 0:
-            raise ValueError(f"{SUM_HINT}. Sets of axes are counted from 0, not {axis_set}")
-        return reduce(SUM, self, axis_set=axis_set)[0]
+        return reduce(SUM, self, axis_set=_axis_set(axis_set))[0]
 
     def prod(self) -> "Value":
         return reduce(PRODUCT, self)[0]
@@ -283,11 +302,17 @@ class Value:
         mean, squares = moments(self)
         return squares * Value("scalar", detail=SHARE), mean
 
-    def amax(self) -> "Value":
-        return reduce(MAX, self)[0]
+    def amax(self, *, axis_set: int = 0) -> "Value":
+        """Of floats, it can be over a set of `second_dims` too, as a sum can."""
+        return reduce(MAX, self, axis_set=_axis_set(axis_set))[0]
 
-    def amin(self) -> "Value":
-        return _pointwise("reverse", _pointwise("reverse", self).amax())
+    def amin(self, *, axis_set: int = 0) -> "Value":
+        return _pointwise("reverse", _pointwise("reverse", self).amax(axis_set=axis_set))
+
+    def topk(self, k: int) -> tuple[list["Value"], list["Value"]]:
+        """The k largest elements from the largest on, and their numbers as int64. The row must have k."""
+        keys = reduce(largest_keys(_whole("k", k)), _pointwise("key", self, Value("input", detail=INDEX)))
+        return [_pointwise("keyed", key) for key in keys], [~key & (2**32 - 1) for key in keys]
 
     def argmax(self) -> "Value":
         """The first largest element's number, as int64."""
@@ -388,6 +413,19 @@ def as_value(given: Any, function: str) -> Value:
         raise TypeError(f"{function} takes values and numbers, not {type(given).__name__}{hint}")
     exact = isinstance(given, Integral) and -(2**63) <= int(given) < 2**63
     return constant(int(given) if exact else float(given))  # type: ignore[call-overload]
+
+
+def _type_name(dtype: Any) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if name not in ANY_ITEMSIZE:
+        raise ValueError(f"cannot cast to {dtype!r}; the types are {', '.join(ANY_ITEMSIZE)}")
+    return name
+
+
+def _axis_set(number: Any) -> int:
+    if _whole("axis_set", number) < 0:
+        raise ValueError(f"{SUM_HINT}. Sets of axes are counted from 0, not {number}")
+    return int(number)
 
 
 def _whole(name: str, number: Any) -> int:

@@ -9,7 +9,7 @@ from triton.language.extra import libdevice
 from schedulers.codegen.device_library.interpreter import INTERPRETED, device_function, from_numpy
 
 if INTERPRETED:
-    expm1, log1p, power = map(from_numpy, (np.expm1, np.log1p, np.power))
+    expm1, log1p, log2, power = map(from_numpy, (np.expm1, np.log1p, np.log2, np.power))
     rint, tanh, trunc = map(from_numpy, (np.rint, np.tanh, np.trunc))
 
     def ratio(a: tl.tensor, b: tl.tensor) -> tl.tensor:
@@ -25,6 +25,10 @@ else:
     @triton.jit
     def log1p(x: tl.tensor) -> tl.tensor:
         return libdevice.log1p(x)
+
+    @triton.jit
+    def log2(x: tl.tensor) -> tl.tensor:
+        return libdevice.log2(x)
 
     @triton.jit
     def power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
@@ -115,6 +119,49 @@ def integer_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
         result = tl.where((rest & 1) != 0, result * factor, result)
         factor, rest = factor * factor, rest >> 1
     return result
+
+
+@device_function
+def shift_left(a: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """As in torch, a shift by too many places, or by fewer than none, leaves no bit."""
+    return tl.where((places >= 0) & (places < a.dtype.primitive_bitwidth), a << places, 0)
+
+
+@device_function
+def shift_right(a: tl.tensor, places: tl.tensor) -> tl.tensor:
+    is_inside = (places >= 0) & (places < a.dtype.primitive_bitwidth)
+    return a >> tl.where(is_inside, places, a.dtype.primitive_bitwidth - 1)
+
+
+@device_function
+def _sortable(bits: tl.tensor) -> tl.tensor:
+    """Turns the bits of an fp32 into an integer that is in the same order, and back."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@device_function
+def sort_key(x: tl.tensor, number: tl.tensor) -> tl.tensor:
+    bits = tl.where(x != x, 0x7FFFFFFF, _sortable(x.to(tl.int32, bitcast=True)))
+    return (bits.to(tl.int64) << 32) | (~number).to(tl.uint32).to(tl.int64)
+
+
+@device_function
+def in_order(a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The larger first. With a maximum and a minimum, the compiler would compare them twice."""
+    higher = tl.maximum(a, b)
+    return higher, a ^ b ^ higher
+
+
+@device_function
+def keyed_float(key: tl.tensor) -> tl.tensor:
+    return _sortable((key >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@device_function
+def power_of_two(z: tl.tensor) -> tl.tensor:
+    """With the subnormal results that the GPU's own instruction drops. An MX format's scale can be one."""
+    is_tiny = z < -126.0
+    return tl.exp2(tl.where(is_tiny, z + 64.0, z)) * tl.where(is_tiny, 2.0**-64, 1.0)
 
 
 @device_function

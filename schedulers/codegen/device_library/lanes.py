@@ -55,6 +55,12 @@ def sum_rows(tile: tl.tensor, lanes: tl.constexpr) -> tl.tensor:
 
 
 @device_function
+def largest_of_rows(tile: tl.tensor, lanes: tl.constexpr) -> tl.tensor:
+    upper, lower = halves(tile, lanes)
+    return largest(largest(maximum(upper, lower), 0), 1)
+
+
+@device_function
 def vectors(tile: tl.tensor, length: tl.constexpr) -> tl.tensor:
     """With each thread's vector along a last axis of its own, which reduces with no shuffle."""
     return tl.reshape(tile, (tile.shape[0], tile.shape[1] // length, length))

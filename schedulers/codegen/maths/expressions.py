@@ -56,6 +56,8 @@ class Expressions:
                 given = f"int{bits}" if is_index(value) else types.arguments[node][0]
                 self._final[value] = converted(parts[node][value.detail] + suffix, given, types.held(value))
         self._written: set[Value] = set()
+        self._worked_out: set[Value] = set()
+        """Those of the latest tile whose arguments are in variables too."""
 
     def forget(self) -> None:
         """For when `keep` has other results than those of the values written so far."""
@@ -78,11 +80,19 @@ class Expressions:
 
     def for_storing(self, value: Value, dtype: str, tile: Tile | None = None) -> str:
         """As a `dtype`. A value for each result is spread over the `tile`, if there is one."""
+        is_rounding = (
+            value.op == "cast" and value.detail == dtype and dtype in FLOATS and not overflows(value)
+        )
+        if is_rounding and value in self._worked_out and dtype != "float8_e5m2":
+            value = value.args[0]  # the store rounds it
         if tile and value not in self.tiled:
             each = self.in_tile(value, widened(dtype))
             source = f"tl.where({tile.mask}, {each}, {each})"
         else:
             source = self.name(value, widened(dtype))
+        return self._narrowed(value, source, dtype)
+
+    def _narrowed(self, value: Value, source: str, dtype: str) -> str:
         if dtype == self.types.stored[value] == "float8_e5m2" and (value.op != "cast" or overflows(value)):
             return f"narrow_with_infinities({source})"  # one that is infinite already does not saturate
         return converted(source, widened(dtype), dtype)
@@ -97,7 +107,9 @@ class Expressions:
 
     def work_out_tiled(self, roots: Iterable[Value], tile: Tile, given: Mapping[Value, Typed]) -> None:
         """`given` are in registers already. The `tile` has the offsets of all other operands."""
-        for value in self.liveness.needed(roots, given):
+        needed = self.liveness.needed(roots, given)
+        self._worked_out = set(needed).difference(given)
+        for value in needed:
             operand, held = self.operand(value), self.types.held(value)
             if value in given:
                 source = converted(*given[value], held)
@@ -156,10 +168,17 @@ class Expressions:
         arguments = [name(arg, dtype) for arg, dtype in zip(value.args, taken, strict=True)]
         if value.op == "cast":
             source = converted(converted(arguments[0], held, stored), stored, held)
+            if stored == "bfloat16" and tile and self.addressing.vector > 1:
+                # In pairs. The GPU rounds one number alone at a quarter of the rate.
+                return f"widen(narrow({arguments[0]}, tl.bfloat16))"
             if overflows(value):
                 too_large = f"tl.abs({arguments[0]}) > {OVERFLOWS[stored][0]!r}"
                 return f"tl.where({too_large}, {arguments[0]} * {arguments[1]}, {source})"
             return source
+        if value.op == "view":
+            given = self.types.stored[value.args[0]]
+            bits = self._narrowed(value.args[0], arguments[0], given)
+            return converted(f"{bits}.to({triton_type(stored)}, bitcast=True)", stored, held)
         if is_checked(value):
             test = (
                 "check_indices(({0} >= 0) & ({0} < {1})"

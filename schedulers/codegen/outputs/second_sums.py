@@ -1,13 +1,30 @@
 """A block's share of the second sums. It leaves partial sums, each in the buffer that has the sum's name."""
 
+from typing import NamedTuple
+
 from heuristics.model.resources import adds_vectors_up
 from schedulers.codegen.addressing.tiles import Steps
 from schedulers.codegen.maths.dtypes import triton_type
 from schedulers.codegen.maths.expressions import Expressions
 from schedulers.codegen.maths.state import StageState
-from schedulers.ir.fusion import summand
-from schedulers.ir.reducers import SUM
+from schedulers.ir.fusion import reducer_of, summand
+from schedulers.ir.reducers import MAX, SUM
 from schedulers.ir.value import Value
+
+
+class _Kind(NamedTuple):
+    """How a second sum or a second maximum is spelled."""
+
+    identity: str
+    of_two: str
+    along_axis: str
+    of_rows: str
+
+
+_KINDS = {
+    SUM: _Kind("0", "{} + {}", "tl.sum", "sum_rows"),
+    MAX: _Kind('float("-inf")', "maximum({}, {})", "largest", "largest_of_rows"),
+}
 
 
 def _store_partials(expressions: Expressions, name: str, total: str) -> None:
@@ -54,24 +71,36 @@ class SumsAlong:
 
     def end_tile(self) -> None:
         for name in self.sums:
-            _store_partials(self.expressions, name, self._total(f"{name}_sums", self.addressing.reduce_axis))
+            total = self._total(name, f"{name}_sums", self.addressing.reduce_axis)
+            _store_partials(self.expressions, name, total)
 
     def end_block(self) -> None:
         pass
 
+    def _kind(self, name: str) -> _Kind:
+        return _KINDS[reducer_of(self.sums[name])]
+
     def _zeros(self, name: str) -> str:
-        return f"tl.full({self._shape}, 0, {triton_type(self.expressions.types.held(self.sums[name]))})"
+        dtype = triton_type(self.expressions.types.held(self.sums[name]))
+        return f"tl.full({self._shape}, {self._kind(name).identity}, {dtype})"
 
     def _term(self, name: str) -> str:
         total = self.sums[name]
         return self.expressions.in_tile(summand(total), self.expressions.types.held(total))
 
     def _added(self, name: str, sums: str, mask: str) -> str:
-        return f"tl.where({mask}, {sums} + {self._term(name)}, {sums})"
+        return f"tl.where({mask}, {self._kind(name).of_two.format(sums, self._term(name))}, {sums})"
 
-    def _total(self, tile: str, axis: int) -> str:
-        lanes = self.addressing.column_lanes
-        return f"sum_rows({tile}, {lanes})" if axis == 0 and lanes else f"tl.sum({tile}, {axis})"
+    def _masked(self, name: str, mask: str) -> str:
+        return f"tl.where({mask}, {self._term(name)}, {self._kind(name).identity})"
+
+    def _total(self, name: str, tile: str, axis: int) -> str:
+        kind, lanes = self._kind(name), self.addressing.column_lanes
+        return (
+            f"{kind.of_rows}({tile}, {lanes})"
+            if axis == 0 and lanes
+            else f"{kind.along_axis}({tile}, {axis})"
+        )
 
 
 class SumsAcross(SumsAlong):
@@ -117,9 +146,10 @@ class SumsAcross(SumsAlong):
         self._locate(steps)
         self._adds_to_memory = self._grid.reentrant
         for name in self.sums:
-            total = self._merged(f"tl.where({mask}, {self._term(name)}, 0)")
+            kind, total = self._kind(name), self._merged(name, self._masked(name, mask))
             if self._adds_to_memory:
-                total += f" + tl.load({name}_ptr + sum_place, sum_wanted & (tile != group), 0)"
+                earlier = f"tl.load({name}_ptr + sum_place, sum_wanted & (tile != group), {kind.identity})"
+                total = kind.of_two.format(total, earlier)
             self._store(name, total)
 
     def end_tile(self) -> None:
@@ -133,18 +163,19 @@ class SumsAcross(SumsAlong):
             with self.code.unrolled("u", self._held.length):
                 self._locate(self._held)
                 for name in self.sums:
-                    self._store(name, self._merged(f"{name}_sums[u]"))
+                    self._store(name, self._merged(name, f"{name}_sums[u]"))
 
     def _added(self, name: str, sums: str, mask: str) -> str:
         if self._vector == 1:
             return super()._added(name, sums, mask)
-        return f"{sums} + tl.sum(vectors(tl.where({mask}, {self._term(name)}, 0), {self._vector}), 2)"
+        kind, terms = self._kind(name), f"vectors({self._masked(name, mask)}, {self._vector})"
+        return kind.of_two.format(sums, f"{kind.along_axis}({terms}, 2)")
 
     def _store(self, name: str, total: str) -> None:
         self.code.do(f"tl.store({name}_ptr + sum_place, {total}, sum_wanted)")
 
-    def _merged(self, tile: str) -> str:
-        return tile if self._apart else self._total(tile, 1 - self.addressing.reduce_axis)
+    def _merged(self, name: str, tile: str) -> str:
+        return tile if self._apart else self._total(name, tile, 1 - self.addressing.reduce_axis)
 
     def _locate(self, steps: Steps) -> None:
         position, end = f"(lane + {steps.at('u')} * span)", self.addressing.end_of(steps.part)

@@ -11,10 +11,10 @@ from heuristics.model.geometry import Geometry
 from heuristics.problem.axes import dense_strides
 from heuristics.problem.body import Body
 from heuristics.problem.operand import ANY_ITEMSIZE
-from schedulers.ir.fusion import Fusion, summand
+from schedulers.ir.fusion import Fusion, reducer_of, summand
 from schedulers.ir.graph import substituted
 from schedulers.ir.types import Types
-from schedulers.ir.value import Value, tensor
+from schedulers.ir.value import Value, reduce, tensor
 
 # A tail inside the main kernel has one block, which keeps this many loads of each partial in flight.
 MOST_TAIL_LOADS = 8
@@ -56,7 +56,8 @@ def split_off_tails(fusion: Fusion, types: Types, geometry: Geometry) -> Split:
                 name += "_"
             partials.append(Buffer(name, types.held(total), prod(shape)))
             inputs.append(Operand(name, types.held(total), dense_strides(shape, range(len(shape)))))
-            outputs[name], sums[total] = summand(total) if operands[0].early else total, tensor(name).sum()
+            outputs[name] = summand(total) if operands[0].early else total
+            sums[total] = reduce(reducer_of(total), tensor(name))[0]
         results = [
             replace(o, strides=(0, *(o.strides[axis] for axis in axes)), summed=False, early=False)
             for o in operands

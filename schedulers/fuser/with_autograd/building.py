@@ -50,10 +50,26 @@ class Builder:
         """For an op that takes a tensor and the shape of its result, which may have symbolic sizes."""
         if aten.shape_of(node) == shape:
             return node
-        builders = list(map(self._sizes.builder, shape))
+        return self.call(target, node, self._size_nodes(shape))
+
+    def numbers(self, length: Any, dim: int, device: torch.device) -> Node:
+        """From 0 on, as int32, along a dimension that counts from the end."""
+        options = {"start": 0, "step": 1, "dtype": torch.int32, "device": device, "requires_grad": False}
+        row = self.call(aten.prims.iota.default, *self._size_nodes([length]), **options)
+        return self.shaped(aten.aten.reshape.default, row, [length, *[1] * (-dim - 1)])
+
+    def as_a_reduction(self, row_values: Node, shape: list[Any], dim: int) -> Node:
+        """The same values, as the maxima of their copies along whole rows. A kernel takes no pass for that.
+
+        A region grows only around a reduction, and this gives one to a backward that has no other left.
+        """
+        copies = self.shaped(aten.aten.expand.default, row_values, shape)
+        return self.call(aten.aten.amax.default, copies, [dim], True)
+
+    def _size_nodes(self, sizes: list[Any]) -> list[Any]:
+        builders = list(map(self._sizes.builder, sizes))
         with self._like.graph.inserting_before(self._like):
-            sizes = [build() for build in builders]
-        return self.call(target, node, sizes)
+            return [build() for build in builders]
 
     def converted(self, node: Node, dtype: torch.dtype) -> Node:
         convert = aten.prims.convert_element_type.default

@@ -126,8 +126,7 @@ class _Mover:
         if rows is None:
             raise _NotLinear
         if rest is None:
-            # A region grows only around a reduction. This one changes nothing, and takes no pass in a kernel.
-            new = build.call(_ATEN.amax.default, build.shaped(_ATEN.expand.default, rows, shape), [dim], True)
+            new = build.as_a_reduction(rows, shape, dim)
         else:
             rest = build.call(
                 _ATEN.sum.dim_IntList, build.shaped(_ATEN.expand.default, rest, shape), [dim], True

@@ -5,22 +5,21 @@ no region along the rows of a and b could reach across it.
 """
 
 from collections.abc import Iterator
-from functools import partial, reduce
+from functools import partial
 from typing import Any, cast
 
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, shape_of, value_of
 from schedulers.fuser.visit import Visit
-from schedulers.fuser.with_autograd.building import Builder
+from schedulers.fuser.with_autograd.building import Builder, erase_unused
+from schedulers.fuser.with_autograd.parts import Parts, is_fold, is_long
 from schedulers.torch_internals import compiling
 
 _ATEN = aten.aten
 # Every op on the stack is written out once for each part.
 MOST_PARTS, MOST_OPS = 4, 32
-_FOLDS = {_ATEN.sum: _ATEN.add.Tensor, _ATEN.amax: _ATEN.maximum.default, _ATEN.amin: _ATEN.minimum.default}
 
 
 def take_apart(visit: Visit) -> Iterator[Node]:
@@ -66,48 +65,27 @@ def _uses(stack: Node, dim: int) -> list[Node]:
             stacked.add(node)
             waiting += node.users
     others = (arg for node in stacked - {stack} for arg in node.all_input_nodes if arg not in stacked)
-    is_broadcast = all(
-        value_of(arg).dim() < -dim or shape_of(arg)[dim] == 1
-        for arg in others
-        if hasattr(value_of(arg), "dim")
-    )
+    is_broadcast = not any(is_long(arg, dim) for arg in others)
     return sorted((stacked | ends) - {stack}) if is_broadcast and any(map(aten.is_reduction, ends)) else []
 
 
 def _ends_the_stack(node: Node, dim: int) -> bool:
-    if op_of(node) not in (_ATEN.select, *_FOLDS) or node.kwargs:
-        return False
-    source = value_of(node.args[0])
-    if op_of(node) is _ATEN.select:  # in the forward, a caller could tell that it is no copy of the part
-        return (
-            compiling.is_backward(node)
-            and node.args[1] in (dim, dim + source.dim())
-            and isinstance(node.args[2], int)
-        )
-    return bool(aten.reduced_dims(node) == [dim + source.dim()] and source.is_floating_point())
+    if op_of(node) is not _ATEN.select:
+        return is_fold(node, dim)
+    # In the forward, a caller could tell that it is no copy of the part.
+    is_along = node.args[1] in (dim, dim + value_of(node.args[0]).dim())
+    return compiling.is_backward(node) and is_along and isinstance(node.args[2], int)
 
 
 def _spell_by_parts(cat: Node, stack: Node, nodes: list[Node], dim: int) -> None:
-    """Each part keeps the stack's dimension, with a length of 1."""
     pieces: Any = cat.args[0]
-    lift = partial(Builder(cat).call, _ATEN.unsqueeze.default)
-    parts = {stack: [piece if stack is cat else lift(piece, dim) for piece in pieces]}
-
-    def arguments_of(node: Node, number: int) -> Any:
-        return map_arg(node.args, lambda arg: parts[arg][number] if arg in parts else arg)
-
+    lift, parts = partial(Builder(cat).call, _ATEN.unsqueeze.default), Parts(dim, len(pieces))
+    parts.known[stack] = [piece if stack is cat else lift(piece, dim) for piece in pieces]
     for node in nodes:
-        build = Builder(node)
         if aten.is_pointwise(node):
-            parts[node] = [build.again(arguments_of(node, number)) for number in range(len(pieces))]
-            continue
-        own = parts[node.all_input_nodes[0]]
-        if op_of(node) is _ATEN.select:
-            result = own[cast(int, node.args[2])]
+            parts.spell(node)
+        elif op_of(node) is _ATEN.select:
+            parts.put_in_place_of(node, parts.known[node.all_input_nodes[0]][cast(int, node.args[2])])
         else:
-            result = reduce(partial(build.call, _FOLDS[op_of(node)]), own)
-        if value_of(node).dim() < value_of(result).dim():
-            result = build.call(_ATEN.squeeze.dim, result, dim)
-        node.replace_all_uses_with(result)
-    for node in reversed([*dict.fromkeys([cat, stack]), *nodes]):
-        node.graph.erase_node(node)
+            parts.fold(node)
+    erase_unused(nodes)

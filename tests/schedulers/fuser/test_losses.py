@@ -44,6 +44,8 @@ def chosen_probability(x, teacher, labels):
 ONE_READ = {
     "divergence": lambda x, teacher, labels: losses.kl_divergence(x, teacher),
     "soft_labels": lambda x, teacher, labels: losses.soft_labels(x, teacher),
+    "smoothing": lambda x, teacher, labels: losses.label_smoothing(x, labels),
+    "capped": lambda x, teacher, labels: losses.capped_z_loss(x, labels),
     "entropy": lambda x, teacher, labels: losses.log_probs_entropy(x, labels),
 }
 ONE_READ |= {
