@@ -265,6 +265,8 @@ def _choose_width(draft: Draft, most_warps: int) -> None:
 def _wanted_loads(problem: Problem, vector: int) -> int:
     if is_narrow(problem, vector):  # to keep as many bytes in flight as wide loads do
         return MANY_LOADS
+    if problem.state_size * problem.accumulator_itemsize > 2 * MAX_ACCESS_BYTES:
+        return MOST_LOADS  # as for a top-k: merging two lanes takes longer than several loads do
     if is_costly_plain(problem):  # fewer lanes, so fewer of its slow merges
         return MANY_LOADS
     if problem.sums_across:

@@ -4,6 +4,7 @@ Only `plan` asks. A region of the backend, an op and a stored fusion mean just w
 """
 
 from collections.abc import Mapping
+from math import prod
 
 from heuristics.problem.operand import INDEX
 from schedulers.ir.graph import operand_of, walk
@@ -60,6 +61,9 @@ def _check_reductions(subject: Subject) -> None:
         axes[value] -= along
         # Copies of each element change no maximum, mean or biased variance.
         unharmed = reducer in (MAX, WELFORD) or (reducer is SUM and value not in sums)
+        length = prod(subject.shape[axis] for axis in along)
+        if term.op == "key" and length < len(reducer.state):
+            raise ValueError(f"topk wants {len(reducer.state)} elements, and a row has only {length}")
         of_results = not number and term.stage and not any(map(operand_of, walk([term], False)))
         if of_results or (lacked and not (unharmed and lacked != along)):
             raise ValueError(

@@ -5,7 +5,7 @@ from math import prod
 
 from heuristics.problem.axes import checked_dims, dense_strides
 from heuristics.problem.operand import INDEX
-from schedulers.ir.fusion import Fusion, axis_set, is_second_sum, summand
+from schedulers.ir.fusion import Fusion, axis_set, is_second_sum, reducer_of, summand
 from schedulers.ir.graph import operand_of, rebuilt, substituted, varying, walk
 from schedulers.ir.places import unguarded
 from schedulers.ir.reducers import MAX, SUM
@@ -159,7 +159,7 @@ class Resolver:
         return rebuilt(outputs, named)
 
     def _cheaper_sum(self, value: Value, types: Types) -> Value | None:
-        if value.op == "state" and value.args[0].detail.reducer is MAX and self._count > 1:
+        if value.op == "state" and value.args[0].detail == (MAX, 0) and self._count > 1:
             return None if self.varies(summand(value)) else summand(value)
         if value.op in ("div", "mul") and _is_sum(value.args[0]) and value.args[1].op == "constant":
             is_mean = value.args[1].detail == (self._count if value.op == "div" else 1 / self._count)
@@ -206,6 +206,8 @@ class Resolver:
 
         def change(total: Value) -> Value:
             term, number = summand(total), axis_set(total)
+            if reducer_of(total) is not SUM:
+                return total
             if term not in tiled:
                 copies = prod(self.shape[axis] for axis in self.dims if axis in sets[number - 1])
                 return total if copies == 1 else _repeated(term, copies).sum(axis_set=number)

@@ -47,6 +47,8 @@ _REDUCERS: dict[str, Callable[[Tensor, Dims], tuple[Tensor, ...]]] = {
 
 
 def _reduced(reducer: Reducer, x: Tensor, dims: Dims) -> tuple[Tensor, ...]:
+    if reducer.name.startswith("top"):
+        return tuple(_flattened(x, dims).topk(len(reducer.state)).values.unbind(-1))
     if reducer in (SUM, PRODUCT) or all(n != 0 for n in x.shape):
         return _REDUCERS[reducer.name](x, dims)
     zeros = x.sum(dims, keepdim=True)
@@ -125,6 +127,9 @@ class Evaluator:
             for axis in set(self.axis_sets[0]).difference(dims):  # one value for each result stays one
                 shape[axis] = taken[0].shape[axis] if taken[0].dim() else 1
             return _reduced(value.detail.reducer, taken[0].expand(shape), dims)
+        if value.op == "view":
+            bits = taken[0].to(getattr(torch, self.types.stored[value.args[0]]))
+            return (self._as(bits.view(getattr(torch, stored)), held),)
         if value.op != "cast":
             result = POINTWISE[value.op].reference(*taken)
             return (self._as(result.to(getattr(torch, stored)) if "int" in stored else result, held),)

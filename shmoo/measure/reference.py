@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from schedulers import Fusion, Value
-from schedulers.ir.fusion import is_second_sum
+from schedulers.ir.fusion import is_second_sum, reducer_of
 from schedulers.ir.graph import walk
+from schedulers.ir.reducers import SUM
 from schedulers.runtime.evaluating import Dims, Evaluator, narrowed
 from shmoo.measure.footprint import piece_axis
 
@@ -36,7 +37,7 @@ def fill(
         for total, result in zip(sums, results[len(direct) :], strict=True):
             parts[total].append(result)
     totals = {
-        total: torch.stack(each).sum(0)
+        total: (torch.sum if reducer_of(total) is SUM else torch.amax)(torch.stack(each), 0)
         if axis in axis_sets[total.args[0].detail.axis_set]
         else torch.cat(each, axis)
         for total, each in parts.items()

@@ -68,6 +68,8 @@ def assert_as_written(outputs, tensors, dims=(1,), sets=(), **pins):
     expected = evaluate(fusion, [dims, *sets], inputs, {}, torch.float32)
     for name, result in planned.run(**inputs).items():
         right = expected[name].to(result.dtype).expand_as(result)
+        if result.is_floating_point() and result.itemsize == 1:
+            result, right = result.float(), right.float()
         limits = {"rtol": 1e-4, "atol": 1e-5} if result.is_floating_point() else {}
         torch.testing.assert_close(result, right, equal_nan=True, msg=lambda s, n=name: f"{n}: {s}", **limits)
     return planned

@@ -194,6 +194,8 @@ class Lowering:
                 dtype = torch.result_type(*map(_type_example, args))
                 given = [_narrowed(v, _type_of(arg), dtype) for v, arg in zip(given, args, strict=True)]
                 given = self._as_compared(given, dtype) if op in aten.COMPARISONS else given
+            if op is aten.aten.view.dtype:  # it takes the bits that memory would have
+                given[0] = _cast(given[0], value_of(args[0]).dtype)
             given = _promoted(node, given)
             if op is aten.aten.add and value_of(node).dtype == torch.bool:
                 return given[0] | given[1] if node.kwargs.get("alpha", True) else given[0]
@@ -259,11 +261,11 @@ class Lowering:
             return self._integer(math.prod(axis.extent for axis in axes))
 
         if member.summed is None:
-            options = {"correction": node.kwargs["correction"]} if "correction" in node.kwargs else {}
+            options = {name: node.kwargs[name] for name in ("correction", "k") if name in node.kwargs}
             return aten.REDUCERS[op_of(node)].results(x, count, **options)
         if (numbers := tuple(sorted(self._numbers(axes)))) not in self._second_dims:
             self._second_dims.append(numbers)
-        total = x.sum(axis_set=1 + self._second_dims.index(numbers))
+        total = aten.SECOND_REDUCERS[op_of(node)](x, axis_set=1 + self._second_dims.index(numbers))
         return (total / count() if op_of(node) is aten.aten.mean else total,)
 
     def _as_compared(self, given: list[Value], dtype: torch.dtype) -> list[Value]:

@@ -133,7 +133,9 @@ def _priority(seed: Node) -> tuple[bool, int]:
     Then the reductions with the most results, since a sum of those results can join them too.
     """
     if _returns_to_the_data(seed):
-        return False, 0
+        # Of two scales, the one along rows comes first: its kernel holds a row, and takes in the other.
+        last = aten.value_of(seed.args[0]).dim() - 1
+        return False, op_of(seed) is aten.aten.amax and last not in aten.reduced_dims(seed)
     return True, -compiling.size_hint(aten.first_result(seed).numel())
 
 

@@ -10,7 +10,7 @@ from heuristics.arithmetic import ceil_pow2
 from heuristics.device import MAX_ACCESS_BYTES, WARP_SIZE
 from heuristics.model.cost import prediction
 from heuristics.model.geometry import Geometry
-from schedulers.fuser import aten
+from schedulers.fuser import aten, largest
 from schedulers.fuser.partition import parting
 from schedulers.fuser.regions.boundary import Boundary
 from schedulers.fuser.regions.growth import Region, available_from
@@ -30,6 +30,8 @@ HELD_SLOWDOWN, LOOPED_SLOWDOWN, STRIDED_SLOWDOWN, NARROW_SLOWDOWN = 1.05, 1.2, 1
 # A shorter row does not fill one warp's widest load of 16-bit elements, and its kernel leaves lanes idle.
 SHORTEST_FULL_ROW = WARP_SIZE * MAX_ACCESS_BYTES // 2
 SHORT_SLOWDOWN = 1.6
+# It leaves a top-k to torch, which selects two bits at a time with a block for each row, and then sorts.
+TOP_K_LAUNCHES, TOP_K_SLOWDOWN = 2, 4
 
 
 class Estimate(NamedTuple):
@@ -99,6 +101,9 @@ def cost_of(plan: Plan, region: Region, boundary: Boundary) -> Cost:
     gathers = any(aten.bytes_of(node) < plan.problem.input_bytes and _is_gathered(node) for node in before)
     more_passes = len(plan.subject.in_stages.stages) - len(plan.problem.accumulators)
     theirs = inductors_estimate(plan.problem, plan.device, own.arithmetic, gathers, more_passes)
+    if any(aten.op_of(node) is largest.OP for node in boundary.computed):
+        us = theirs.us + TOP_K_LAUNCHES * plan.device.costs.launch_us + TOP_K_SLOWDOWN * own.us
+        theirs = Estimate(theirs.launches + TOP_K_LAUNCHES, theirs.reads + 1, us)
     parted = [2 * aten.bytes_of(node) for node in (*before, *parting.outputs(region, boundary))]
     if theirs.launches == 1 and parting.leaves_a_pass(region, boundary):
         parted.append(plan.problem.input_bytes)

@@ -50,6 +50,8 @@ def boundary_of(region: Region, in_place: bool, trains: bool) -> Boundary:
     """With `trains`, the graph's outputs include what is saved for backward."""
     order = sorted(region.members)
     core = _needed(region, [node for node in order if region.members[node].is_reduced])
+    needed = _needed(region, [node for node in order if aten.is_stored(node) and not aten.is_view(node)])
+    spare = region.members.keys() - needed
     outputs, remaining = dict[Node, Use](), dict[Node, Use]()
     repeated: set[Node] = set()  # a mask is dear to work out again by itself, but not as part of its user
     for node in reversed(order):
@@ -59,7 +61,7 @@ def boundary_of(region: Region, in_place: bool, trains: bool) -> Boundary:
                 uses.append(Use(remaining[user].first, aten.is_view(user) and remaining[user].needs_memory))
         if uses:
             use = Use(min(first for first, _ in uses), any(needs_memory for _, needs_memory in uses))
-            if not use.needs_memory and (repeated.issuperset(node.users) or _is_cheap(region, node)):
+            if not use.needs_memory and (repeated.issuperset(node.users) or _is_cheap(region, node, spare)):
                 repeated.add(node)
             (outputs if _is_written(region, node, use, core, node in repeated) else remaining)[node] = use
     computed = sorted(_needed(region, list(outputs)) & region.members.keys())
@@ -138,8 +140,8 @@ def _needed(region: Region, roots: list[Node]) -> set[Node]:
     return found
 
 
-def _is_cheap(region: Region, node: Node) -> bool:
-    return region.domain.is_full(region.members[node].place) and is_cheap_to_repeat(node)
+def _is_cheap(region: Region, node: Node, spare: Set[Node]) -> bool:
+    return region.domain.is_full(region.members[node].place) and is_cheap_to_repeat(node, spare)
 
 
 def _is_written(region: Region, node: Node, use: Use, core: set[Node], is_repeated: bool) -> bool:

@@ -173,9 +173,12 @@ def available_from(node: Node) -> Node:
     return node
 
 
-def is_cheap_to_repeat(node: Node) -> bool:
-    """Whether it may be worked out again, and that moves fewer bytes than writing and reading it would."""
-    if Mark.ONCE.is_on(node):
+def is_cheap_to_repeat(node: Node, spare: Set[Node] = frozenset()) -> bool:
+    """Whether it may be worked out again, and that moves fewer bytes than writing and reading it would.
+
+    The kernel has no need of those that are `spare`, so they would still be worked out only once.
+    """
+    if Mark.ONCE.is_on(node) and node not in spare:
         return False
     waiting, seen, read = list(node.all_input_nodes), set(), 0
     size = aten.bytes_of(node)
@@ -183,7 +186,7 @@ def is_cheap_to_repeat(node: Node) -> bool:
         if (source := waiting.pop()) in seen or aten.is_constant(source):
             continue
         seen.add(source)
-        is_bound = Mark.ONCE.is_on(source) and not aten.is_stored(source)
+        is_bound = Mark.ONCE.is_on(source) and source not in spare and not aten.is_stored(source)
         if is_bound or compiling.is_uniform_random(source) or len(seen) > MOST_RECOMPUTED:
             return False
         if aten.elements_of(source) < aten.elements_of(node):  # a weight or a mean is next to nothing
@@ -341,8 +344,10 @@ class _Growth:
         if full and set(axes) == set(domain.reduced):
             in_order = axes == domain.reduced or not aten.REDUCERS[op_of(node)].numbers_elements
             return Member(place, arguments, stage + 1) if in_order and stage < MOST_STAGES else None
-        if op_of(node) not in (aten.aten.sum, aten.aten.mean) or self.limits.reach >= Reach.NO_SECOND_SUMS:
+        if not aten.can_be_second(node) or self.limits.reach >= Reach.NO_SECOND_SUMS:
             return None
+        if op_of(node) in (aten.aten.amax, aten.aten.amin) and full and stage:
+            return None  # what it scales would have to be stored, where its own region can work that out
         if domain.is_per_result(source) or (full and self._is_cheap_second_sum(axes)):
             return Member(place, arguments, stage, axes, of_results=not full)
         return None
@@ -542,7 +547,7 @@ class _Growth:
         if self.grown.is_large(place):
             if large_inputs + sum(map(self.grown.is_large, arguments.values())) > MOST_LARGE_INPUTS:
                 return None
-        elif arguments and op not in aten.LIGHT and any(axis.reduced for axis in axes_of(place)):
+        elif arguments and not aten.is_light(node) and any(axis.reduced for axis in axes_of(place)):
             return None
         elif aten.is_stored(node) and _ends_a_reduction(node):
             # Inductor's kernel would also have to store what this is made from. For a batch norm's variance,

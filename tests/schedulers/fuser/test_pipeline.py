@@ -27,7 +27,7 @@ def every_stage(x, kernel, bias, rows, weight, angles):
     gated = torch.cat([first.erf() * 2, second.erf() * 3], 1) @ weight
     turned = (gated * angles.cos()).cumsum(0).softmax(-1)
     product = rows @ weight
-    chosen = rows.sigmoid().amax(1) + rows.log_softmax(1).sum(1)
+    chosen = rows.sigmoid().amax(1) + rows.log_softmax(1).sum(1) + rows.topk(2)[0].sum(1)
     return response, turned @ weight.T, chosen, product * 2, (product.detach() * 2).sum(0)
 
 
@@ -62,7 +62,7 @@ def test_each_stage_is_reported_and_can_be_excluded():
 def test_with_every_stage_excluded_the_graph_is_torchs():
     graphs = []
     found = checked(every_stage, *inputs(), tolerance=1e-3, **fast(graphs, exclude=pipeline.NAMES))
-    assert {decision.reason for decision in found if decision.op != "cumsum"} == {
+    assert {decision.reason for decision in found if decision.op not in ("cumsum", "topk")} == {
         "the stage regions is excluded"
     }
     assert not any("schedulers" in graph.code for graph in graphs)

@@ -30,7 +30,7 @@ def test_reductions_that_the_kernels_lack_are_listed_as_left():
 
     found = decisions(function, randn(4, 20, grad=False), torch.tensor([0, 1, 1, 3], device=DEVICE))
     assert {decision.op for decision in found} == set(OTHERS)
-    lacking = [decision for decision in found if decision.op in ("topk", "cumsum", "index_add")]
+    lacking = [decision for decision in found if decision.op in ("cumsum", "index_add")]
     assert {(d.taken, d.shape, d.reason) for d in lacking} == {
         (False, (4, 20), "our kernels have no such reduction")
     }
