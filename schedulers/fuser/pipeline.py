@@ -78,7 +78,7 @@ AFTER_AUTOGRAD = (
     Stage("rounding", roundings.have_inductor_round),
 )
 # These act only on large tensors, and may change a result's last bit. So batch invariance leaves them out.
-BY_SIZE = ("last_passes", "sine_tables", "concatenations")
+BY_SIZE = (output_layer.NAME, "last_passes", "sine_tables", "concatenations")
 NAMES = tuple(dict.fromkeys(stage.name for stage in (*BEFORE_AUTOGRAD, *WITH_AUTOGRAD, *AFTER_AUTOGRAD)))
 # Results can be wrong without these, so they act in excluded layers too.
 SAFEGUARDS = ("dropout", "rounding")

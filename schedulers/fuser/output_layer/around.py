@@ -62,6 +62,10 @@ class Around:
     def permuted(self, node: Node, order: Sequence[int]) -> Node:
         return node if list(order) == sorted(order) else self.call(_ATEN.permute.default, node, list(order))
 
+    def matrix(self, node: Node) -> Node:
+        """From a batch whose matrices are all the same one."""
+        return node if len(shape_of(node)) == 2 else self.call(_ATEN.select.int, node, 0, 0)
+
     def as_rows(self, node: Node, place: Place, spread: Sequence[Any] | None) -> Node:
         """A matrix. A row that was sliced away repeats the first that was not, so its target is valid."""
         if spread:
@@ -135,5 +139,5 @@ class Around:
                 ends = [0, 0, self.size(cut.start), self.size(cut.length - cut.start - cut.count)]
                 node = self.reshaped(node, [cut.outer, cut.count, cut.inner])
                 node = self.call(_ATEN.constant_pad_nd.default, node, ends, -1)
-            self._numbers[cuts] = self.reshaped(node, shape_of(self._product)[:1])
+            self._numbers[cuts] = self.reshaped(node, [prod(shape_of(self._product)[:-1])])
         return self._numbers[cuts]

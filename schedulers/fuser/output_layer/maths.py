@@ -15,7 +15,7 @@ from schedulers.fuser.aten import op_of, value_of
 from schedulers.fuser.output_layer import rows
 from schedulers.fuser.output_layer.around import Around, rows_first, undone
 from schedulers.fuser.output_layer.members import Exit, Members
-from schedulers.fuser.output_layer.rows import OF_A_PRODUCT, Cut, Need, Place, has_tensors, shape_of
+from schedulers.fuser.output_layer.rows import Cut, Need, Place, has_tensors, shape_of
 from schedulers.runtime.slabs import row_stride, sum_dtype
 from schedulers.torch_internals import nested_graphs
 
@@ -47,17 +47,21 @@ class Writer:
         self.given: list[tuple[Node, bool]] = []
         for product in members.products:
             logits = value_of(product)
-            width = int(logits.shape[1])
+            width = int(logits.shape[-1])
             described = Input([width], True, logits.dtype, logits.device, row_stride(width, logits.dtype))
-            self._made[product, OF_A_PRODUCT] = self._placeholder(described, is_gradient=False)
+            place, slab = members.places[product], self._placeholder(described, is_gradient=False)
+            if logits.dim() > 2:
+                slab = self._call(_ATEN.reshape.default, slab, self._shape(product, place))
+            self._made[product, place] = slab
 
     def value_for(self, node: Node, exit: Exit) -> Node:
         """A matrix with the slab's rows, or with one row for a total."""
         source, place = exit.source, self._members.places[exit.source]
-        if (
-            exit.factor and op_of(source) is _ATEN.permute and place.dims == (1,)
-        ):  # both gradients read one matrix
-            source, place = source.all_input_nodes[0], OF_A_PRODUCT
+        if exit.factor:
+            source, place = self._behind_views(source, place)
+            return self._once(
+                (source, "matrix"), lambda: self._as_matrix(self._member(source, place), source, place)
+            )
         value, rank = self._member(source, place), len(shape_of(source))
         if exit.kind in ("reduced", "total"):
             wide = sum_dtype(value_of(node).dtype)
@@ -73,9 +77,24 @@ class Writer:
             overload = {_ATEN.sum: "dim_IntList", _ATEN.mean: "dim"}.get(op_of(node), "default")
             dims = [dim for dim in range(rank) if dim not in place.dims]
             value = self._call(getattr(op_of(node), overload), value, dims, True, like=node)
-        if (order := rows_first(rank, place)) != sorted(order):
+        return self._as_matrix(value, source, place)
+
+    def _behind_views(self, node: Node, place: Place) -> tuple[Node, Place]:
+        """Both gradients' products read one tensor, each through views of its own."""
+        while op_of(node) in aten.RESHAPES | {_ATEN.permute}:
+            source = node.all_input_nodes[0]
+            if (
+                not (at := self._members.places.get(source))
+                or sum(n != 1 for n in shape_of(source)) > len(at.dims) + 1
+            ):
+                break
+            node, place = source, at
+        return node, place
+
+    def _as_matrix(self, value: Node, node: Node, place: Place) -> Node:
+        if (order := rows_first(len(shape_of(node)), place)) != sorted(order):
             value = self._call(_ATEN.permute.default, value, order)
-        return value if exit.factor else self._call(_ATEN.reshape.default, value, [self._rows, -1])
+        return self._call(_ATEN.reshape.default, value, [self._rows, -1])
 
     def _member(self, node: Node, place: Place) -> Node:
         return self._once((node, place), lambda: self._respelled(node, place))

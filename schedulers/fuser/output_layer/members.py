@@ -12,11 +12,12 @@ from torch.fx import Node
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, value_of
 from schedulers.fuser.output_layer import rows
-from schedulers.fuser.output_layer.rows import OF_A_PRODUCT, Need, Place, has_tensors, shape_of, width_of
+from schedulers.fuser.output_layer.rows import Need, Place, all_but_last, has_tensors, shape_of, width_of
 from schedulers.fuser.reporting import origins
 from schedulers.torch_internals import compiling
 
 _ATEN = aten.aten
+_PRODUCTS = (_ATEN.mm.default, _ATEN.bmm.default)
 # Over rows and their elements at once, these can be done within each row first.
 IN_TWO_STEPS = frozenset({_ATEN.sum, _ATEN.mean, _ATEN.amax, _ATEN.amin})
 # The most narrow nodes in a row between two wide ones, as from a teacher's logits to its log-softmax.
@@ -43,10 +44,19 @@ class Exit(NamedTuple):
 
 def factors_of(node: Node) -> Factors | None:
     given: Any = node.args
-    if node.target is _ATEN.mm.default:
-        return Factors(given[0], given[1], None)
+    if node.target in _PRODUCTS:
+        return Factors(given[0], given[1], None) if _is_one_matrix(given[1]) else None
     is_biased = node.target is _ATEN.addmm.default and not node.kwargs and len(shape_of(given[0])) == 1
     return Factors(given[1], given[2], given[0]) if is_biased else None
+
+
+def _is_one_matrix(node: Node) -> bool:
+    """`einsum` makes a batch of one. With a frozen weight, `linear` may repeat it for each sequence."""
+    return (
+        len(shape_of(node)) == 2
+        or shape_of(node)[0] == 1
+        or compiling.expression(value_of(node).stride(0)) == 0
+    )
 
 
 def reached(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
@@ -90,7 +100,7 @@ class Members:
 
 def members_around(product: Node) -> Members | None:
     """None if nothing like a loss follows the product. Raises `Unsuited`."""
-    products, depth = [product], compiling.size_hint(value_of(product.args[-1]).shape[0])
+    products, depth = [product], compiling.size_hint(value_of(product.args[-1]).shape[-2])
     while True:
         found = Members(depth, list(products))
         _follow(found)
@@ -112,7 +122,7 @@ def _reduces_a_row(node: Node, found: Members) -> bool:
 
 
 def _follow(found: Members) -> None:
-    places = dict.fromkeys(found.products, OF_A_PRODUCT)
+    places = {product: all_but_last(product) for product in found.products}
     waiting = {user for product in found.products for user in product.users}
     while waiting:
         waiting.remove(node := min(waiting))
@@ -141,11 +151,12 @@ def _exit_by(node: Node, placed: dict[Node, Place]) -> Exit | None:
     (source, place), *others = placed.items()
     if others:
         return None
-    if node.target is _ATEN.mm.default and not place.cuts:
-        left, right = tuple[Any, ...](node.args)
-        if source is left and source is not right:
-            return Exit("times" if place.dims == (0,) else "columns", source, right)
-        return Exit("columns", source, left) if place.dims == (0,) and source is not left else None
+    if node.target in _PRODUCTS and not place.cuts and len(node.all_input_nodes) == 2:
+        (left, right), rank = node.all_input_nodes, len(shape_of(node))
+        if source is left and place == all_but_last(source) and _is_one_matrix(right):
+            return Exit("times", source, right)
+        is_summed = place.dims == (rank - (1 if source is left else 2),) and shape_of(node)[:-2] in ([], [1])
+        return Exit("columns", source, right if source is left else left) if is_summed else None
     if not aten.is_reduction(node) or op_of(node) not in IN_TWO_STEPS:
         return None
     dims = aten.reduced_dims(node)
@@ -177,7 +188,7 @@ def _works_out(node: Node, place: Place, found: Members, chain: int) -> bool:
     if (node, place) in found.beside:
         return found.beside[node, place]
     is_wide, needs = found.is_wide(node, place), rows.needs_of(node, place)
-    if factors_of(node) and is_wide and place == OF_A_PRODUCT:
+    if factors_of(node) and is_wide and place == all_but_last(node):
         found.products += [node] * (node not in found.products)
         return True
     chain = 0 if is_wide else chain + 1

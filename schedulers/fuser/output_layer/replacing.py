@@ -2,6 +2,7 @@
 
 import operator
 from itertools import pairwise
+from math import prod
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ _ATEN = aten.aten
 def replace_with_slabs(members: Members, scaling: Scaling, slab_rows: int) -> Node:
     """Returns the op's node."""
     product = members.products[0]
+    rows = prod(shape_of(product)[:-1])
     around, tensors = Around(product, min(members.exits)), dict[Node, int]()
     gradients, boost = _unscaled(members, scaling, around)
     writer = Writer(members, around, gradients)
@@ -36,14 +38,18 @@ def replace_with_slabs(members: Members, scaling: Scaling, slab_rows: int) -> No
     def number(node: Node) -> int:
         return tensors.setdefault(node, len(tensors))
 
-    products = [[number(n) for n in factors_of(each) or () if n] for each in members.products]
+    products = []
+    for left, matrix, bias in filter(None, map(factors_of, members.products)):
+        factors = around.reshaped(left, [rows, shape_of(left)[-1]]), around.matrix(matrix), bias
+        products.append([number(factor) for factor in factors if factor])
     inputs = [(number(node), by_rows) for node, by_rows in writer.given]
     wanted = []
     for node, exit in members.exits.items():
         transposed = exit.factor is not None and exit.factor is node.args[0]
-        factor = exit.factor and number(around.permuted(exit.factor, [1, 0] if transposed else [0, 1]))
+        factor = exit.factor and number(
+            around.permuted(around.matrix(exit.factor), [1, 0] if transposed else [0, 1])
+        )
         wanted.append(_wanted(node, exit, members)._replace(factor=factor, transposed=transposed))
-    rows = shape_of(product)[0]
     lengths = (
         {b - a for a, b in pairwise(slab_bounds(rows, slab_rows))}
         if isinstance(rows, int)

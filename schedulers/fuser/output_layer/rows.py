@@ -49,7 +49,6 @@ class Need(NamedTuple):
     """If the argument lacks some of the rows' dimensions, what it is broadcast to."""
 
 
-OF_A_PRODUCT = Place((0,))
 Needs = dict[Node, Need]
 
 
@@ -61,6 +60,11 @@ def shape_of(node: Node) -> list[Any]:
 def has_tensors(node: Node) -> bool:
     value = value_of(node)
     return isinstance(value[0] if isinstance(value, tuple | list) and value else value, Tensor)
+
+
+def all_but_last(node: Node) -> Place:
+    """As a product has its rows."""
+    return Place(tuple(dim for dim, extent in enumerate(shape_of(node)[:-1]) if extent != 1))
 
 
 def width_of(node: Node, place: Place) -> int:

@@ -26,7 +26,7 @@ _TERMS |= dict.fromkeys((_ATEN.add, _ATEN.sub, _ATEN.slice_scatter, _ATEN.select
 _TERMS |= dict.fromkeys((_ATEN.index_put, _ATEN.constant_pad_nd), (0, 2))
 _TERMS |= {_ATEN.where: (1, 2), _ATEN.scatter: (0, 3), _ATEN.scatter_add: (0, 3)}
 # These multiply their first two arguments.
-_PRODUCTS = {_ATEN.mul: (), _ATEN.mm: (), aten.prims.fma: (2,)}
+_PRODUCTS = {_ATEN.mul: (), _ATEN.mm: (), _ATEN.bmm: (), aten.prims.fma: (2,)}
 
 
 class Scaling(NamedTuple):

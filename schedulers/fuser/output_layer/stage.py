@@ -1,6 +1,7 @@
 """The stage `output_layer`: where slabs pay, and what else they need."""
 
 from collections.abc import Iterator
+from math import prod
 from typing import Any
 
 from torch.fx import Node
@@ -32,7 +33,7 @@ def put_in_slabs(visit: Visit) -> Iterator[Node]:
         if product in seen or not product.users:
             continue
         layer, card = _layer_of(product), visit.settings.card_for(value_of(product).device)
-        count = value_of(product).shape[0]
+        count = prod(value_of(product).shape[:-1])
         if isinstance(count, int) and count <= slabs.wanted_rows(layer._replace(gradient_itemsize=0), card):
             continue
         try:
@@ -77,7 +78,7 @@ def _may_give_logits(node: Node, visit: Visit) -> bool:
 
 def _layer_of(product: Node) -> slabs.OutputLayer:
     logits, matrix = value_of(product), value_of(product.args[-1])
-    sizes = map(compiling.size_hint, (logits.shape[0], *matrix.shape))
+    sizes = map(compiling.size_hint, (prod(logits.shape[:-1]), *matrix.shape[-2:]))
     return slabs.OutputLayer(*sizes, logits.element_size())
 
 

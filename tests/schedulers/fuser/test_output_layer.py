@@ -109,6 +109,27 @@ def hinge(h, w, y):
     return (logits.amax(-1) - (logits * F.one_hot(y, WORDS)).sum(-1)).mean() + logits.topk(3).values.mean()
 
 
+def by_einsum(h, w, y):
+    return entropy_of(torch.einsum("btd,vd->btv", h, w), y)
+
+
+def frozen_after_a_slice(h, w, y):
+    return entropy_of(F.linear(h[:, 1:], w.detach()), y[:, 1:])
+
+
+def adapted(h, w, y):
+    """As LoRA does it."""
+    return entropy_of(F.linear(h, w.detach()) + F.linear(h[..., :2].sin(), w[:, :2] * 2) * 0.5, y)
+
+
+def two_heads(h, w, y):
+    logits = F.linear(h, w).masked_fill(torch.arange(WORDS, device=DEVICE) > 16, -torch.inf) / (
+        1 + y[..., None]
+    )
+    accuracy = (logits.argmax(-1) == y).float().mean()
+    return entropy_of(logits, y % 16) + plain(h.cos(), w, y), accuracy, logits.detach().amax()
+
+
 def all_ignored(h, w, y):
     return plain(h, w, y * 0 - 100)
 
@@ -129,6 +150,7 @@ def reasons(report):
 
 
 OTHERS = [as_transformers, classes_second, stacked, frozen, only_the_weight, by_number, hinge, all_ignored]
+OTHERS += [by_einsum, frozen_after_a_slice, adapted, two_heads]
 
 
 @pytest.mark.parametrize(
@@ -149,6 +171,17 @@ def test_lengths_may_change_and_short_ones_get_a_graph_with_no_slabs(parts):
     for batch, length in [(2, 8), (3, 11), (2, 5), (2, 3)]:
         assert_same_step(function, capped_and_shifted, *inputs(length, batch=batch), widen=True)
     assert ["output_layer" in graph.code for graph in graphs] == [True, False, False, False]
+
+
+@slow
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_given_teacher_is_read_in_slabs_and_left_as_it_was(batch, parts):
+    def distilled(h, w, y, teacher):
+        student = F.linear(h, w)[:, :-1].log_softmax(-1)
+        return F.kl_div(student, teacher[:, :-1].softmax(-1), reduction="sum") + (student.exp() ** 2).mean()
+
+    teacher = randn(batch, 12, WORDS, grad=False)
+    assert in_slabs(compiled(distilled, *inputs(12, batch=batch), teacher, **fast(), dynamic=batch > 1))
 
 
 def test_with_no_gradient_any_number_for_each_row_may_be_returned(parts):
