@@ -57,7 +57,7 @@ def _norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tenso
     partials = table.new_empty(max(1, listing.per_tensor.first), dtype=wide)
     for rows in listing.launches:
         run_on_rows(of_rows, rows, table, dense[rows.origin], order, y=partials[rows.first :])
-    norms = table.new_empty(listing.per_tensor.count, dtype=dtype)
+    norms = table.new_empty(listing.per_tensor.number, dtype=dtype)
     run_on_rows(of_each, listing.per_tensor._replace(dtype=wide), table, partials, order, y=norms)
     return norms if len(norms) == len(tensors) else norms[: len(tensors)].clone()
 

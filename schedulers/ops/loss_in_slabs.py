@@ -102,7 +102,7 @@ def _in_slabs(
         return [losses, *[logits] * sum(wanted[:2]), *totals]
 
     layer = slabs.OutputLayer(
-        *x.shape, len(matrix), x.itemsize, 1 + sum(wanted[:2]), matrix.itemsize * wanted[1]
+        len(x), x.shape[1], len(matrix), x.itemsize, 1 + sum(wanted[:2]), matrix.itemsize * wanted[1]
     )
     bounds = slabs.slab_bounds(len(x), slabs.wanted_rows(layer, card_of(x.device)))
     results = [result for result, is_wanted in zip(results, [True, *wanted], strict=True) if is_wanted]
@@ -124,7 +124,7 @@ def _backward(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]
             "linear_cross_entropy has no second derivative: use cross_entropy of a linear layer's result"
         )
     wanted = [is_wanted and dy is not None for is_wanted in ctx.needs_input_grad[:3]]
-    found = [None] * 3
+    found: Any = [None] * 3
     if ctx.options[0] and any(wanted):
         seed, *unscaled = ctx.saved_tensors
         scale, call = dy / seed, Call((ctx.dtype,))

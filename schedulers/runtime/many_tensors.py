@@ -34,7 +34,7 @@ class Rows(NamedTuple):
 
     first: int
     """Its place in the table."""
-    count: int
+    number: int
     longest: int
     dtype: torch.dtype
     alignment: int
@@ -117,9 +117,9 @@ def subject_of(fusion: Fusion, rows: Rows, others: Sequence[tuple[str, torch.dty
             name, str(dtype).removeprefix("torch."), shape, (stride, 1), alignment or dtype.itemsize
         )
 
-    small = [layout(name, dtype, (rows.count if rank else 1, 1), 1) for name, dtype, rank in others]
-    main = layout("x", rows.dtype, (rows.count, rows.longest), rows.longest, rows.alignment)
-    return Subject(fusion, (1,), (main, layout(ROW_LIST, torch.int64, (rows.count, 1), 2), *small))
+    small = [layout(name, dtype, (rows.number if rank else 1, 1), 1) for name, dtype, rank in others]
+    main = layout("x", rows.dtype, (rows.number, rows.longest), rows.longest, rows.alignment)
+    return Subject(fusion, (1,), (main, layout(ROW_LIST, torch.int64, (rows.number, 1), 2), *small))
 
 
 def pick_for(subject: Subject, card: Device) -> ReductionParams:

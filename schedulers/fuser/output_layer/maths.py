@@ -5,7 +5,7 @@ length 1. So an op keeps its arguments, unless one of them is a shape.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import Graph, Node, map_arg
@@ -118,7 +118,7 @@ class Writer:
 
         if rows.moves_rows(node, place):
             if op is _ATEN.slice:
-                return own(given[0])
+                return cast(Node, own(given[0]))
             kept = self._kept(place, needs[given[1]].place.cuts, len(shape_of(node)))
             return self._call(_ATEN.where.self, kept, own(given[1]), own(given[0]), like=node)
         if op in aten.RESHAPES:

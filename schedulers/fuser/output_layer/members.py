@@ -213,5 +213,7 @@ def _add_exits(found: Members) -> None:
                 "the compiled function returns the logits, or a tensor as large that is made of them"
             )
         else:
-            raise Unsuited(f"{origins.op_name(outside[0])} needs the logits of several rows at once")
+            raise Unsuited(
+                f"{origins.op_name(outside[0])} reads the logits, and is not known to keep to one row"
+            )
     found.exits = dict(sorted((found.exits | exits).items()))

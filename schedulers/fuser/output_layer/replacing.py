@@ -46,8 +46,10 @@ def replace_with_slabs(members: Members, scaling: Scaling, slab_rows: int) -> No
     wanted = []
     for node, exit in members.exits.items():
         transposed = exit.factor is not None and exit.factor is node.args[0]
-        factor = exit.factor and number(
-            around.permuted(around.matrix(exit.factor), [1, 0] if transposed else [0, 1])
+        factor = (
+            number(around.permuted(around.matrix(exit.factor), [1, 0] if transposed else [0, 1]))
+            if exit.factor
+            else None
         )
         wanted.append(_wanted(node, exit, members)._replace(factor=factor, transposed=transposed))
     lengths = (
@@ -132,4 +134,4 @@ def _answer(query: Node, size: Any) -> None:
     for user in list(query.users):
         user.args, user.kwargs = torch.fx.map_arg(
             (user.args, user.kwargs), lambda arg: size if arg is query else arg
-        )  # type: ignore[assignment]
+        )

@@ -219,6 +219,9 @@ def _moved(node: Node, dims: Sequence[int], forward: bool) -> tuple[int, ...] | 
         amounts = argument(node, "pad")
         padded = {len(before) - 1 - number // 2 for number, amount in enumerate(amounts) if amount != 0}
         pairs = {dim: dim for dim in range(len(before)) if dim not in padded}
+    elif op in (_ATEN.flip, aten.prims.rev):
+        flipped = {dim % len(before) for dim in argument(node, "dims")}
+        pairs = {dim: dim for dim in range(len(before)) if dim not in flipped}
     elif aten.is_reduction(node):
         kept = [dim for dim in range(len(before)) if dim not in aten.reduced_dims(node)]
         pairs = dict(zip(kept, kept if len(after) == len(before) else range(len(kept)), strict=True))

@@ -21,7 +21,7 @@ _ATEN = aten.aten
 _OF_THE_FIRST = "neg clone sum mean cumsum gather index div slice select flip"
 # For each op that is linear, the arguments that it adds up or chooses among.
 _TERMS: dict[Any, tuple[int, ...]] = {getattr(_ATEN, name): (0,) for name in _OF_THE_FIRST.split()}
-_TERMS |= dict.fromkeys((*aten.VIEWS, aten.prims.convert_element_type, _ATEN.cat), (0,))
+_TERMS |= dict.fromkeys((*aten.VIEWS, aten.prims.convert_element_type, aten.prims.rev, _ATEN.cat), (0,))
 _TERMS |= dict.fromkeys((_ATEN.add, _ATEN.sub, _ATEN.slice_scatter, _ATEN.select_scatter), (0, 1))
 _TERMS |= dict.fromkeys((_ATEN.index_put, _ATEN.constant_pad_nd), (0, 2))
 _TERMS |= {_ATEN.where: (1, 2), _ATEN.scatter: (0, 3), _ATEN.scatter_add: (0, 3)}

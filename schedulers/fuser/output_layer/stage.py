@@ -78,8 +78,8 @@ def _may_give_logits(node: Node, visit: Visit) -> bool:
 
 def _layer_of(product: Node) -> slabs.OutputLayer:
     logits, matrix = value_of(product), value_of(product.args[-1])
-    sizes = map(compiling.size_hint, (prod(logits.shape[:-1]), *matrix.shape[-2:]))
-    return slabs.OutputLayer(*sizes, logits.element_size())
+    count, depth, width = map(compiling.size_hint, (prod(logits.shape[:-1]), *matrix.shape[-2:]))
+    return slabs.OutputLayer(count, depth, width, logits.element_size())
 
 
 def _with_gradients(layer: slabs.OutputLayer, members: Members) -> slabs.OutputLayer:

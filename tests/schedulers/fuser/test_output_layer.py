@@ -1,10 +1,13 @@
 """The output layer in slabs, against eager in float64."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+import schedulers
 from heuristics import slabs
 from schedulers import fuser
 from schedulers.fuser.output_layer import slab_op
@@ -251,7 +254,7 @@ def preference(h, w, y):
         (preference, "depends on the logits of other rows"),
         (lambda h, w, y: F.linear(h, w).logsumexp(-1), "does not end as one number"),
         (lambda h, w, y: entropy_of(Clipped.apply(F.linear(h, w)), y), "not proportional"),
-        (lambda h, w, y: F.linear(h, w).softmax(-1).cumsum(1).sum(), "cumsum needs the logits of several"),
+        (lambda h, w, y: F.linear(h, w).softmax(-1).cumsum(1).sum(), "cumsum reads the logits, and"),
         (lambda h, w, y: checkpoint(plain, h, w, y, use_reentrant=False), "inside a checkpoint"),
         (lambda h, w, y: plain(h[:, :4].clone(), w, y[:, :4]), "fewer than 10 rows"),
     ],
@@ -271,3 +274,61 @@ def test_inductors_own_code_runs_the_slabs_also_from_its_cache():
         reports.append(compiled(capped_and_shifted, *arguments, **real()))
     assert in_slabs(reports[0])
     assert str(reports[0]) == str(reports[1])
+
+
+@slow
+def test_verify_and_capture_reach_the_regions_of_a_slab():
+    arguments = inputs()
+    plans = schedulers.capture(plain, *arguments, force=True)
+    assert any((plan.problem.keep_size, plan.problem.reduce_size) == (SLAB, WORDS) for plan in plans)
+    verification = schedulers.verify(plain, *arguments)
+    assert verification.ok
+    assert verification.regions
+
+
+STEPS = [
+    lambda x, y: (x.tanh() * 2, y),
+    lambda x, y: (x[:, 1:], y[:, :-1]),
+    lambda x, y: (x[-2:].contiguous(), y[-2:]),
+    lambda x, y: (x - x.mean(-1, keepdim=True), y),
+    lambda x, y: (x * (y[:, :1, None] % 3 + 1), y),
+    lambda x, y: (x.transpose(1, 2).log_softmax(1).transpose(1, 2), y),
+    lambda x, y: (x.reshape(1, -1, x.shape[-1]), y.reshape(1, -1)),
+    lambda x, y: (torch.cat([x[..., 3:], x[..., :3].sin()], -1), y),
+    lambda x, y: (x + x[..., 2:3] * x.var(-1, keepdim=True), y),
+    lambda x, y: (F.pad(x, (1, 2)).cumsum(-1) / 4, y),
+]
+MIXING = [
+    lambda x, y: (x.transpose(0, 1), y.T),
+    lambda x, y: (x - x.mean(1, keepdim=True).detach(), y),
+    lambda x, y: (x.roll(1, 1), y),
+    lambda x, y: (x[:, ::2], y[:, ::2]),
+]
+ENDS = [
+    entropy_of,
+    lambda x, y: (x.logsumexp(-1) * y).square().sum(1).mean(),
+    lambda x, y: x.softmax(-1).sum((0, 1)).detach().square().sum() + entropy_of(x, y),
+    lambda x, y: F.binary_cross_entropy_with_logits(x, (y[..., None] > 9).to(x.dtype).expand_as(x)),
+]
+
+
+@slow
+@pytest.mark.parametrize("seed", range(30))
+def test_any_maths_on_the_logits_is_right_whether_or_not_it_runs_in_slabs(seed, parts):
+    draw = random.Random(seed)
+    chosen = [(draw.choices(STEPS, k=2), draw.choice(ENDS)) for _ in range(1 + seed % 2)]
+    if mixes := seed % 5 == 0:
+        chosen[0][0].insert(0, draw.choice(MIXING))
+
+    def loss(h, w, y):
+        logits, total = F.linear(h, w), 0
+        for steps, end in chosen:
+            x, labels = logits, y
+            for each in steps:
+                x, labels = each(x, labels)
+            total = total + end(x, labels)
+        return total
+
+    how = fast(exclude=["regions", "last_passes"]) | {"dynamic": seed % 3 == 0}
+    report = compiled(loss, *inputs(batch=3), tolerance=1e-3, **how)
+    assert mixes or parts, reasons(report)
