@@ -7,9 +7,10 @@ the pick is made for a *stand-in*, which has the same samples in a fixed number,
 
 from dataclasses import replace
 from math import gcd, prod
-from typing import Any
 
 from heuristics.arithmetic import clamp
+from heuristics.model.geometry import Geometry
+from heuristics.params import ReductionParams
 from heuristics.problem import Problem
 from heuristics.problem.operand import Operand
 
@@ -21,7 +22,7 @@ STAND_IN_SAMPLES = 2048
 # Larger samples come in smaller batches, whose reductions must be split over blocks.
 MOST_STAND_IN_ELEMENTS = 1 << 26
 # Peeling follows a row's address. The others are legal, or pay, only for some numbers of samples.
-_TURNED_OFF = {"peeled": False, "staged": False, "row_fold": 1, "finishes_sums": False}
+TURNED_OFF = {"peeled": False, "staged": False, "row_fold": 1, "finishes_sums": False}
 
 
 def stand_in(problem: Problem) -> Problem:
@@ -29,14 +30,23 @@ def stand_in(problem: Problem) -> Problem:
     return _in_a_batch(problem, shares_late_inputs=True)
 
 
-def stand_in_pins(problem: Problem) -> dict[str, Any]:
-    """The vector must also be legal for one sample, where weights are as large as the data."""
-    return _TURNED_OFF | {"vectorize_factor": _in_a_batch(problem, False).max_vectorize_factor()}
+def narrowed(problem: Problem, params: ReductionParams) -> dict[str, int]:
+    """The fields of the stand-in's pick that must be smaller to serve every batch, with their values."""
+    # With one sample, weights are as large as the data, and so limit the vector.
+    geometry = Geometry(_in_a_batch(problem, shares_late_inputs=False), params)
+    most = {"vectorize_factor": geometry.problem.max_vectorize_factor()}
+    # Tiles must cut the groups of all samples alike. Only a gradient cannot do without groups.
+    if params.grouped and (rest := geometry.columns // _samples(problem) % geometry.keep_tile):
+        if not geometry.problem.fastest_dim:
+            most["tile_width"] = gcd(params.tile_width, rest)
+        elif not problem.needs_groups:
+            most["grouped"] = False
+    return {name: value for name, value in most.items() if value < vars(params)[name]}
 
 
-def sample_columns(problem: Problem) -> int:
-    """Of a grouped outer tile. If tiles divide them, they cut the groups of all samples alike."""
-    return problem.grouped_view.keep_size // prod(problem.extents[: problem.reduced.index(True)])
+def _samples(problem: Problem) -> int:
+    elements = prod(problem.extents[problem.reduced.index(True) :])
+    return clamp(MOST_STAND_IN_ELEMENTS // elements, 2, STAND_IN_SAMPLES)
 
 
 def _in_a_batch(problem: Problem, shares_late_inputs: bool) -> Problem:
@@ -52,10 +62,10 @@ def _in_a_batch(problem: Problem, shares_late_inputs: bool) -> Problem:
         return replace(operand, strides=(gcd(span, *outer), *inner))
 
     # Values for each result are left out, so that it makes no difference whether statistics are saved.
-    operands = sorted(map(batched, (*problem.tiled, *problem.summed) or problem.operands[:1]), key=_rank)
+    operands = sorted(map(batched, (*problem.tiled, *problem.summed)), key=_rank)
     return replace(
         problem,
-        extents=(clamp(MOST_STAND_IN_ELEMENTS // prod(extents), 2, STAND_IN_SAMPLES), *extents),
+        extents=(_samples(problem), *extents),
         reduced=(False, *problem.reduced[first:]),
         operands=tuple(operands),
         body=replace(problem.body, kept_itemsizes=None, regathered_bytes=0),

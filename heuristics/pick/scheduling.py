@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from math import gcd
 from typing import Any, NamedTuple
 
 from heuristics.device import Device
 from heuristics.params import FIELD_TYPES, ReductionParams, check_field_type
 from heuristics.pick.draft import Breach, Draft
 from heuristics.pick.exchange import choose_finishing
-from heuristics.pick.invariance import BATCH_INVARIANT, sample_columns, stand_in, stand_in_pins
+from heuristics.pick.invariance import BATCH_INVARIANT, TURNED_OFF, narrowed, stand_in
 from heuristics.pick.refitting import looping, refitted
 from heuristics.pick.regimes import Regime, classify, should_group, should_peel
 from heuristics.pick.solver import solve
@@ -56,20 +55,23 @@ def decide(problem: Problem, device: Device, pins: Mapping[str, Any]) -> Decisio
         raise ValueError(f"{BATCH_INVARIANT} must be True or False, not {invariant!r}")
     for name, value in pins.items():
         check_field_type(name, value)
-    return (_decide_for_any_batch if invariant else _decide_for_this_size)(problem, device, pins)
+    has_an_order = any(operand.is_read for operand in problem.tiled)
+    return (_decide_for_any_batch if invariant and has_an_order else _decide_for_this_size)(
+        problem, device, pins
+    )
 
 
 def _decide_for_any_batch(problem: Problem, device: Device, pins: Mapping[str, Any]) -> Decision:
-    usual, needed = stand_in(problem), stand_in_pins(problem)
-    for name, value in needed.items():
-        if pins.get(name, value) > value:
-            raise ValueError(f"with {name}={pins[name]}, a result's bits would depend on its batch")
     if "entrances" in pins:
         raise ValueError(f"entrances follow from the batch, so they cannot be pinned with {BATCH_INVARIANT}")
-    regime, params, reasons = _decide_for_this_size(usual, device, {**needed, **pins})
-    if params.grouped and not usual.grouped_view.fastest_dim:
-        needed["tile_width"] = gcd(params.tile_width, sample_columns(usual))
+    usual, needed = stand_in(problem), dict[str, Any]()
+    changes: Mapping[str, Any] = TURNED_OFF
+    while changes:
+        if name := next((name for name, value in changes.items() if pins.get(name, value) != value), None):
+            raise ValueError(f"with {name}={pins[name]}, a result's bits would depend on its batch")
+        needed |= changes
         regime, params, reasons = _decide_for_this_size(usual, device, {**needed, **pins})
+        changes = narrowed(problem, params)
     params = refitted(problem, device, looping(usual, params))
     reasons |= {name: "what a batch of any size allows" for name in needed if name not in pins}
     reasons |= dict.fromkeys(("reentrant", "entrances"), "only the grid follows the size of the batch")
