@@ -131,6 +131,10 @@ def _hook_in() -> None:
     inductor_hooks.amend_option(PRE_GRAD, _with_enabled)
     inductor_hooks.amend_option("pre_grad_pass_timing", _timing)
     inductor_hooks.amend_option("layout_optimization", lambda on: on and all(c.may_turn for c in _begun()))
+    # Otherwise a 16-bit value is rounded only if it is stored, and what autograd saves depends on the batch.
+    inductor_hooks.amend_option(
+        "emulate_precision_casts", lambda on: on or any(c.settings.batch_invariant for c in _begun())
+    )
     nested_graphs.before_pattern_passes(_on_the_whole)
     compiling.after_pattern_passes(_with_autograd, joint=True)
     inductor_hooks.run_last_after_autograd(_after_autograd, key=_key)

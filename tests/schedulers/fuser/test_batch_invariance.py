@@ -85,6 +85,16 @@ def test_compiled_rows_keep_their_bits():
     assert_close(whole, FUNCTIONS["log_probabilities"](*given))
 
 
+def test_what_autograd_saves_changes_no_bit():
+    def function(x, residual, weight):  # in training, the sum is saved in 16 bits
+        return F.layer_norm((x + residual + weight).float(), x.shape[-1:])
+
+    x, residual, weight = (randn(*shape, dtype=torch.bfloat16) for shape in [(3, 40), (3, 40), (40,)])
+    compiled = torch.compile(function, dynamic=False, **fast(batch_invariant=True))
+    sampled = compiled(x[:1], residual[:1], weight)
+    assert torch.equal(compiled(x.requires_grad_(), residual, weight)[:1], sampled)
+
+
 def test_inductors_option_turns_it_on():
     if "batch_invariant" not in torch._inductor.list_options():
         pytest.skip("this release of torch has no such option")
