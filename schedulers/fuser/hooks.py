@@ -47,8 +47,9 @@ class Backend:
     ) -> Callable[..., Any]:
         settings, inductors = self.settings.with_options(options or {})
         inductor = torch_internals.inductor(mode, inductors)
-        prepare(module, settings, inductors)
-        return inductor(module, example_inputs, **rest)
+        with compiling.in_a_compile():
+            prepare(module, settings, inductors)
+            return inductor(module, example_inputs, **rest)
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls this."""
@@ -138,8 +139,7 @@ def _hook_in() -> None:
     nested_graphs.before_pattern_passes(_on_the_whole)
     compiling.after_pattern_passes(_with_autograd, joint=True)
     inductor_hooks.run_last_after_autograd(_after_autograd, key=_key)
-    # Otherwise backward is compiled when it first runs, and a report would lack it until then.
-    inductor_hooks.rehearse_backward(when=lambda: bool(open_reports and _begun()))
+    inductor_hooks.before_backward(_before_backward)
 
 
 class _Compile(NamedTuple):
@@ -149,16 +149,16 @@ class _Compile(NamedTuple):
     settings: Settings
     """With the layers that are excluded in this graph."""
     record: Record
-    calls: frozenset[str]
-    """Dynamo's names for the graph's calls."""
     attempt: int
     may_turn: bool
     """Whether Inductor may turn its tensors channels-last."""
 
 
-# A backward graph may be compiled long after its forward, on another thread, and after `disable`. But torch
-# does that in the forward's context. DistributedDataParallel cuts one context's graph into several.
+# A backward graph may be compiled long after its forward, on another thread, and after `disable`. So all
+# is kept by torch's context for the compile. DistributedDataParallel cuts one context's graph into several.
 _compiles: WeakKeyDictionary[Any, list[_Compile]] = WeakKeyDictionary()
+# By Dynamo's number for the compile. A record outlives its context, since a kernel may fall back at any time.
+_records: dict[str, list[Record]] = {}
 
 
 def _begun() -> list[_Compile]:
@@ -166,15 +166,18 @@ def _begun() -> list[_Compile]:
     return _compiles.get(context, []) if context else []
 
 
-def _key() -> str:
-    return " ".join(each.record.key for each in _begun())
+def _current() -> _Compile | None:
+    return next(reversed(_begun()), None)
 
 
-def _compile_of(graph: fx.Graph) -> _Compile | None:
-    """For a graph that autograd has made."""
-    begun = _begun()
-    calls = set(map(compiling.source_call, graph.nodes)) if len(begun) > 1 else set()
-    return max(reversed(begun), key=lambda each: len(each.calls & calls), default=None)
+def _key() -> str | None:
+    return own.record.key if (own := _current()) else None
+
+
+def _before_backward(context: Any) -> bool:
+    """`context` is the backward's own. Returns whether to compile it at once, or a report would lack it."""
+    _compiles[context] = _begun()[-1:]
+    return bool(open_reports and _compiles[context])
 
 
 def prepare(module: fx.GraphModule, settings: Settings, options: Mapping[str, Any]) -> None:
@@ -190,7 +193,7 @@ def prepare(module: fx.GraphModule, settings: Settings, options: Mapping[str, An
 
 def _begin(module: fx.GraphModule, given: Settings, options: Mapping[str, Any]) -> _Compile:
     context, nodes = compiling.current_compile(), compiling.all_nodes(module)
-    assert context, "only Dynamo calls a backend"
+    assert context
     begun = _compiles.setdefault(context, [])
     while begun and begun[-1].attempt != context.attempt:
         begun.pop().record.withdraw()
@@ -203,8 +206,8 @@ def _begin(module: fx.GraphModule, given: Settings, options: Mapping[str, Any]) 
     # With dynamic shapes, Inductor does not turn a GPU's tensors channels-last. On a CPU it does,
     # and then fails on the views in our group norm.
     may_turn = not any(_is_dynamic_on_cpu(node, settings) for node in nodes)
-    calls = frozenset(map(compiling.source_call, nodes))
-    begun.append(_Compile(given, settings, record, calls, context.attempt, may_turn))
+    begun.append(_Compile(given, settings, record, context.attempt, may_turn))
+    _records[str(context.compile_id)] = [each.record for each in begun]
     return begun[-1]
 
 
@@ -224,14 +227,14 @@ def _before_autograd(graph: fx.Graph, settings: Settings, options: Mapping[str, 
 
 
 def _on_the_whole(graph: fx.Graph) -> None:
-    if (own := _compile_of(graph)) and not compiling.promise_in({}):
+    if (own := _current()) and not compiling.promise_in({}):
         visit = Visit(graph, own.settings)
         if (changes := pipeline.run(pipeline.ON_THE_WHOLE, visit)) or visit.findings:
             own.record.add("joint", Outcome(list(visit.findings.values()), changes))
 
 
 def _with_autograd(joint: fx.Graph) -> None:
-    own = _compile_of(joint)
+    own = _current()
     if not own or compiling.promise_in({}):
         return
     if changes := pipeline.run(pipeline.WITH_AUTOGRAD, Visit(joint, own.settings)):
@@ -239,7 +242,7 @@ def _with_autograd(joint: fx.Graph) -> None:
 
 
 def _after_autograd(graph: fx.Graph) -> None:
-    if own := _compile_of(graph):
+    if own := _current():
         outcome = pipeline.after_autograd(graph, own.settings)
         own.record.add("backward" if compiling.is_backward_graph(graph) else "forward", outcome)
 

@@ -80,7 +80,7 @@ class Layers:
         return own
 
     def _warn(self, entry: str, stages: Iterable[str]) -> None:
-        if frames.ends_in_a_break(self._graph) and hasattr(torch, entry):
+        if frames.ends_in_a_break(self._graph) and hasattr(torch, entry.rpartition(".")[2]):
             return  # an op outside any layer goes by its own name, and may be in the next graph
         layers = {name for name, _ in self._named} | {origins.within(self.prefix, n) for n in self._in_graph}
         near = get_close_matches(entry, [*stages, *sorted(layers)], n=1)

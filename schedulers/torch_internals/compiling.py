@@ -12,7 +12,7 @@ from typing import Any, cast
 import sympy
 import torch
 from torch import fx
-from torch._guards import CompileContext, detect_fake_mode
+from torch._guards import CompileContext, compile_context, detect_fake_mode
 from torch._inductor import config, inductor_prims, lowering
 from torch._inductor.codegen.triton import TritonOverrides
 from torch._inductor.fx_passes import joint_graph, post_grad
@@ -359,6 +359,11 @@ def after_pattern_passes(function: Callable[[fx.Graph], None], joint: bool = Fal
 def current_compile() -> CompileContext | None:
     """Of the frame that Dynamo is compiling. Its `attempt` counts how often it began anew."""
     return CompileContext.try_get()
+
+
+def in_a_compile() -> AbstractContextManager[Any]:
+    """For a backend that is called by other code than Dynamo's."""
+    return compile_context(CompileContext.try_get() or CompileContext(None))
 
 
 def all_nodes(module: fx.GraphModule) -> list[fx.Node]:

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import fx, nn
-from torch._dynamo import eval_frame
+from torch._dynamo import eval_frame, symbolic_convert
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import LocalSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
 
 # A method's own module, and the one that Dynamo's wrapper calls, as it does each of torch's own.
 _VARIABLES = ("self", "fn")
@@ -33,8 +32,10 @@ def _module_in(value: Any) -> Any:
 
 
 def owner() -> Owner | None:
-    values = InstructionTranslator.current_tx().f_locals
-    found = (Owner(_module_in(values.get(name)), name) for name in _VARIABLES)
+    """Failing those variables, the function's first argument."""
+    tracer: Any = getattr(symbolic_convert.tls, "current_tx", None)  # None for a compile ahead of time
+    names = (*_VARIABLES, *tracer.f_code.co_varnames[:1]) if tracer else ()
+    found = (Owner(_module_in(tracer.f_locals.get(name)), name) for name in names)
     return next((each for each in found if isinstance(each.module, nn.Module)), None)
 
 

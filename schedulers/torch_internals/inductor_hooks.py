@@ -4,11 +4,13 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from copy import copy
 from dataclasses import replace
 from typing import Any, cast
 
 from torch import fx
 from torch._functorch._aot_autograd import graph_compile
+from torch._guards import CompileContext, compile_context
 from torch._inductor import config, custom_graph_pass
 from torch._inductor.codegen import common
 from torch._inductor.utils import get_all_devices
@@ -71,22 +73,26 @@ class _DevicePass(custom_graph_pass.CustomGraphModulePass):
         return (earlier, own) if own else earlier
 
 
-def rehearse_backward(when: Callable[[], bool]) -> None:
-    """From now on, `when` it says so, a graph's backward is compiled at once, but that result is dropped.
+def before_backward(prepare: Callable[[CompileContext], bool]) -> None:
+    """From now on, each graph's backward is compiled in a context of its own, which `prepare` gets first.
 
-    So it is still compiled when it first runs, mostly from the cache. Only then does torch know whether the
-    graph is to be retained, and so whether backward may overwrite what was saved.
+    If that returns True, the backward is compiled at once, but that result is dropped. So it is still
+    compiled when it first runs, mostly from the cache. Only then does torch know whether the graph is to be
+    retained, and so whether backward may overwrite what was saved.
     """
     stages: Any = graph_compile
     compile_backward = stages._aot_stage2b_bw_compile
 
-    def rehearse(*arguments: Any, **named: Any) -> Any:
-        postponed, compiled = compile_backward(*arguments, **named)
-        if compiled is None and when():
-            given = inspect.signature(compile_backward).bind(*arguments, **named).arguments
-            at_once = replace(given["aot_config"], force_non_lazy_backward_lowering=True)
-            with suppress(Exception):  # the real compile will raise it, if backward is ever run
-                compile_backward(**given | {"aot_config": at_once})
+    def in_own_context(*arguments: Any, **named: Any) -> Any:
+        context = copy(CompileContext.try_get())
+        rehearses = context and prepare(context)
+        with compile_context(context):
+            postponed, compiled = compile_backward(*arguments, **named)
+            if compiled is None and rehearses:
+                given = inspect.signature(compile_backward).bind(*arguments, **named).arguments
+                at_once = replace(given["aot_config"], force_non_lazy_backward_lowering=True)
+                with suppress(Exception):  # the real compile will raise it, if backward is ever run
+                    compile_backward(**given | {"aot_config": at_once})
         return postponed, compiled
 
-    stages._aot_stage2b_bw_compile = rehearse
+    stages._aot_stage2b_bw_compile = in_own_context

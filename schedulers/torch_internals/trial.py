@@ -12,6 +12,7 @@ from torch._C._dynamo.eval_frame import reset_code
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame, eval_frame
 from torch._functorch import config as functorch_config
+from torch._inductor import list_mode_options
 
 
 @contextmanager
@@ -52,7 +53,8 @@ def compiled_with(model: Any) -> tuple[Any, dict[str, Any]]:
         if isinstance(context, eval_frame.OptimizeContext):
             wrapper: Any = eval_frame.innermost_backend(cast(Any, context.callback))
             if isinstance(wrapper, torch._TorchCompileWrapper):
-                return wrapper.compiler_fn, dict(wrapper.kwargs.get("options") or {})
+                mode, options = (wrapper.kwargs.get(name) for name in ("mode", "options"))
+                return wrapper.compiler_fn, dict(options or list_mode_options(mode or "default"))
             return "inductor", dict(getattr(wrapper, "config", {}))
     return None, {}
 

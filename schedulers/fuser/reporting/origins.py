@@ -42,11 +42,11 @@ def layer_of(node: Node) -> str:
 
 
 def source_line(node: Node) -> str:
-    """Such as "model.py:12": the innermost line of the call that is not in torch itself, if there is one."""
+    """Such as "model.py:12": the innermost line of the call that is not in torch itself."""
     frames = re.findall(r'File "(.*?)", line (\d+)', compiling.stack_trace(node))
     libraries = (Path(torch.__file__).parent, Path(compiling.__file__).parent)
     users = [frame for frame in frames if not any(map(Path(frame[0]).is_relative_to, libraries))]
-    return next((f"{Path(file).name}:{line}" for file, line in reversed(users or frames)), "")
+    return next((f"{Path(file).name}:{line}" for file, line in reversed(users)), "in torch")
 
 
 def within(outer: str, layer: str) -> str:

@@ -59,7 +59,7 @@ class Check:
         """Of its worst launch. None if it never ran."""
         if not self._errors:
             return None
-        ours, eagers, excess = max(self._errors, key=lambda errors: errors.excess)
+        ours, eagers, excess = max(self._errors, key=Errors.rank)
         shape = tuple(map(compiling.size_hint, self._shape))
         return RegionCheck(self._layer, self._op, shape, self._source, ours, eagers, excess <= 1)
 

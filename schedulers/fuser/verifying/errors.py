@@ -26,9 +26,12 @@ class Errors(NamedTuple):
     excess: float
     """Ours over what rounding explains, overall or in a single element. Above 1, the result is wrong."""
 
+    def rank(self) -> tuple[float, float]:
+        return max(self.excess, 1), self.ours
+
 
 def worst_errors(reference: Reference, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Errors:
-    """Of the result that comes nearest to being wrong."""
+    """Of the worst of a kernel's results."""
     exact, eager = reference.exact(inputs), reference.eager(inputs)
 
     @cache
@@ -42,7 +45,7 @@ def worst_errors(reference: Reference, inputs: Sequence[Tensor], results: Sequen
         _errors(ours, eager[n].to(ours.dtype).reshape(ours.shape), exact[n], partial(nearby, n))
         for n, ours in enumerate(results)
     ]
-    return max(found, key=lambda errors: (errors.excess, errors.ours))
+    return max(found, key=Errors.rank)
 
 
 def _errors(ours: Tensor, eager: Tensor, exact: Tensor, nearby: Callable[[], list[Tensor]]) -> Errors:

@@ -12,7 +12,9 @@ from torch._inductor.utils import fresh_cache
 
 import schedulers
 from schedulers import fuser
+from tests.conftest import DEVICE
 from tests.schedulers.fuser.support import assert_all_taken, assert_near, checked, randn, real
+from tests.schedulers.fuser.test_composition import _process_group  # noqa: F401
 
 PRE_GRAD, POST_GRAD = "pre_grad_custom_pass", "post_grad_custom_post_pass"
 STOCK = {"backend": "inductor"}
@@ -106,6 +108,22 @@ def test_a_backward_that_is_compiled_after_disable_follows_its_forward():
         found = torch.autograd.grad(y, x, x.detach())
     assert_near(found, torch.autograd.grad(softmax(x), x, x.detach()))
     assert [bool(decision.backward_params) for decision in report.decisions] == [True]
+
+
+@pytest.mark.usefixtures("_process_group")
+def test_each_graph_of_distributed_data_parallel_keeps_its_own_backward():
+    class Chain(nn.Sequential):
+        def forward(self, x):
+            for layer in self:
+                x = layer(x)
+            return x
+
+    layers = [each for _ in range(3) for each in (nn.Linear(600, 600, bias=False), nn.Softmax(1))]
+    parallel = nn.parallel.DistributedDataParallel(Chain(*layers).to(DEVICE), bucket_cap_mb=1)
+    y = torch.compile(parallel)(x := randn(2, 600))
+    with fuser.report() as report:
+        y.backward(x.detach())
+    assert [(d.layer, bool(d.backward_params)) for d in report.decisions] == [(n, True) for n in "531"]
 
 
 def test_the_backends_own_options_come_first_and_the_stages_run_once():

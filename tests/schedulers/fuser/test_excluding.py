@@ -24,13 +24,13 @@ pytestmark = pytest.mark.filterwarnings("error:there is no stage")
 class Block(nn.Module):
     def __init__(self, breaks):
         super().__init__()
-        self.first, self.second, self.breaks = nn.Softmax(1), nn.Softmax(0), breaks
+        self.first, self.second, self.breaks = nn.Softmax(1), nn.Softmax(1), breaks
 
     def forward(self, x):
-        x = self.first(x)
+        x = self.first(x @ x)  # the products keep the regions apart
         if self.breaks:
             torch._dynamo.graph_break()
-        return self.second(x)
+        return self.second(x @ x)
 
 
 class Model(nn.Module):
@@ -50,7 +50,7 @@ def launches_and_report(cut, exclude):
     for number, block in enumerate(model.blocks if cut == "blocks" else ()):
         model.blocks[number] = torch.compile(block, **how)
     compiled = model if cut == "blocks" else torch.compile(model, **how)
-    x = randn(4, 6, grad=False)
+    x = randn(6, 6, grad=False)
     with fuser.report() as report:
         torch.testing.assert_close(compiled(x), Model()(x))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
@@ -113,7 +113,7 @@ def test_the_caches_tell_excluded_blocks_from_the_others():
     for block in model.blocks:
         block.compile(**how)
     with fresh_cache(), fuser.report() as report:
-        assert_same_step(model, Model(), randn(4, 6, grad=False))
+        assert_same_step(model, Model(), randn(6, 6, grad=False))
     assert [(d.layer, d.taken) for d in report.decisions] == [
         ("blocks.0.first", True),
         ("blocks.0.second", True),
