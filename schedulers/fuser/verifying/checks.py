@@ -31,12 +31,12 @@ class Check:
         named, seed = editor.nodes.__getitem__, editor.nodes[edit.seed]
         self._layer, self._source = origins.within(prefix, origins.layer_of(seed)), origins.source_line(seed)
         self._op = origins.op_name(seed) + "_backward" * compiling.is_backward_graph(editor.graph)
-        self.call, self._sizes = edit.call, list(map(compiling.size_hint, edit.sizes))
-        inputs = list(map(named, edit.inputs))
+        self.call, inputs = edit.call, list(map(named, edit.inputs))
+        self._sizes = [*edit.sizes, *(size for node in inputs for size in aten.shape_of(node))]
         updates: dict[Any, Any] = {copy.args[0]: copy.args[1] for copy in map(named, edit.copies)}
         results = [*(updates[inputs[n]] for n in edit.call.updated), *map(named, edit.outputs)]
         self._reference = Reference(inputs, results)
-        self._shape = max((tuple(aten.value_of(node).shape) for node in inputs), key=_elements)
+        self._shape: tuple[int, ...] = ()
         self._errors: list[Errors] = []
 
     def run(self, launch: Site, read: list[Tensor], written: list[Tensor], sizes: list[int]) -> None:
@@ -44,7 +44,10 @@ class Check:
         spoiled = {tensor.untyped_storage().data_ptr() for tensor in written}
         inputs = [x.clone() if x.untyped_storage().data_ptr() in spoiled else x for x in inputs]
         launch(read, written, sizes)
-        if sizes == self._sizes:  # the reference has these built in
+        known = zip(self._sizes, (*sizes, *(size for x in inputs for size in x.shape)), strict=True)
+        self._reference.sizes = {traced: size for traced, size in known if not isinstance(traced, int)}
+        if all(tensor.numel() for tensor in written):
+            self._shape = self._shape or tuple(max(inputs, key=Tensor.numel).shape)
             self._errors.append(self._compared(inputs, written))
 
     def _compared(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Errors:
@@ -60,12 +63,7 @@ class Check:
         if not self._errors:
             return None
         ours, eagers, excess = max(self._errors, key=Errors.rank)
-        shape = tuple(map(compiling.size_hint, self._shape))
-        return RegionCheck(self._layer, self._op, shape, self._source, ours, eagers, excess <= 1)
-
-
-def _elements(shape: Sequence[Any]) -> int:
-    return torch.Size(map(compiling.size_hint, shape)).numel()
+        return RegionCheck(self._layer, self._op, self._shape, self._source, ours, eagers, excess <= 1)
 
 
 def make_checked(checks: list[Check], prefix: str, editor: Editor, edit: Replacement) -> Node:

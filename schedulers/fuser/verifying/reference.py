@@ -1,9 +1,11 @@
 """The ops that a region replaced, kept so that torch can run them one by one."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
@@ -17,6 +19,13 @@ _WIDENED = (*aten.SIXTEEN_BITS, torch.float32)
 _SCRAMBLE = 1234567.0
 
 
+@dataclass(frozen=True)
+class _Size:
+    """One that differs between launches, as the rows of a slab do."""
+
+    expression: Any
+
+
 class Reference:
     def __init__(self, inputs: Sequence[Node], results: Sequence[Node]) -> None:
         """Copies all that lies between them, before the graph is edited."""
@@ -26,8 +35,8 @@ class Reference:
             copies[node].meta["val"] = aten.value_of(node)
         while waiting:
             node = waiting.pop()
-            if isinstance(aten.value_of(node), torch.SymInt):
-                copies[node] = compiling.size_hint(aten.value_of(node))
+            if isinstance(aten.value_of(node), int | torch.SymInt):
+                copies[node] = _Size(compiling.expression(aten.value_of(node)))
             if node not in copies and node not in between:
                 if node.op != "call_function":
                     raise ValueError(f"its ops need {node.name}, which its kernel does not read")
@@ -36,23 +45,27 @@ class Reference:
         for node in sorted(between):
             copies[node] = self._graph.node_copy(node, copies.__getitem__)
         self._graph.output([copies[node] for node in results])
+        self.sizes: Mapping[Any, int] = {}
+        """What the symbolic ones are in the launch that is being checked."""
 
     def eager(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """In the types that were traced."""
-        return list(_Run(self._graph, inputs[0].device).run(*inputs))
+        return list(_Run(self._graph, inputs[0].device, self.sizes).run(*inputs))
 
     def exact(self, inputs: Sequence[Tensor], nudge: float = 0) -> list[Tensor]:
         """In float64. With a `nudge`, each input and each term of a sum is off by up to that share."""
-        run = _WideRun(self._graph, inputs[0].device, nudge)
+        run = _WideRun(self._graph, inputs[0].device, self.sizes, nudge)
         return list(run.run(*(run.nudged(x.double()) if x.dtype in _WIDENED else x for x in inputs)))
 
 
 class _Run(fx.Interpreter):
-    def __init__(self, graph: fx.Graph, device: torch.device) -> None:
+    def __init__(self, graph: fx.Graph, device: torch.device, sizes: Mapping[Any, int]) -> None:
         super().__init__(torch.nn.Module(), graph=graph)
-        self.extra_traceback, self._device = False, device
+        self.extra_traceback, self._device, self._sizes = False, device, sizes
 
     def translated(self, argument: Any) -> Any:
+        if isinstance(argument, _Size):
+            return int(sympy.sympify(argument.expression).subs(self._sizes))
         return self._device if isinstance(argument, torch.device) else argument
 
     def run_node(self, node: Node) -> Any:
@@ -74,8 +87,8 @@ class _Run(fx.Interpreter):
 
 
 class _WideRun(_Run):
-    def __init__(self, graph: fx.Graph, device: torch.device, nudge: float) -> None:
-        super().__init__(graph, device)
+    def __init__(self, graph: fx.Graph, device: torch.device, sizes: Mapping[Any, int], nudge: float) -> None:
+        super().__init__(graph, device, sizes)
         self._nudge = nudge
 
     def nudged(self, x: Tensor) -> Tensor:

@@ -10,13 +10,14 @@ from torch._inductor.async_compile import AsyncCompile
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import schedulers
+from heuristics import slabs
 from schedulers.fuser.lower.site import Site
 from schedulers.fuser.verifying import step as stepping
 from schedulers.fuser.verifying.errors import worst_errors
 from schedulers.fuser.verifying.reference import Reference
 from schedulers.fuser.verifying.results import RegionCheck, Verification
 from tests.conftest import DEVICE
-from tests.schedulers.fuser.support import assert_same_step, fast, images, randn
+from tests.schedulers.fuser.support import assert_same_step, fast, images, randn, real
 
 
 class Model(nn.Module):
@@ -118,6 +119,20 @@ def test_it_leaves_no_trace(as_function):
     assert model.norm.weight.grad is gradient
     assert gradient.tolist() == [1] * 8
     assert not torch._dynamo.eval_frame._debug_get_cache_entry_list(Restless.forward)
+
+
+@pytest.mark.slow
+def test_the_regions_inside_an_output_layers_slabs_are_checked(monkeypatch):
+    def loss(h, weight, labels):
+        return torch.nn.functional.cross_entropy(h @ weight.T, labels)
+
+    monkeypatch.setattr(slabs, "wanted_rows", lambda layer, card: 6)
+    monkeypatch.setattr(slabs, "fewest_rows", lambda layer, card: 12)
+    compiled = torch.compile(loss, **real())
+    result = schedulers.verify(compiled, randn(15, 4), randn(19, 4), torch.randint(19, (15,), device=DEVICE))
+    assert result.ok
+    of_slabs = {r.op for r in result.regions if r.shape[-1] == 19 and r.shape[0] < 15}
+    assert of_slabs == {"cross_entropy", "cross_entropy_backward"}
 
 
 def test_with_no_gpu_and_no_interpreter_it_says_what_to_do(monkeypatch):
