@@ -101,7 +101,7 @@ class Strides:
                 count = f"{index} // inside{term.axis}"
             else:
                 alike = self.along_vector(term.inside, in_vectors).divisor
-                count = f"quotient({index}, magic{term.axis}, shift{term.axis}, {alike})"
+                count = f"quotient({index}, magic{term.axis}, magic_shift{term.axis}, {alike})"
             parts.append(count if term.jump == 1 else f"{count} * {_factor(layout, term)}")
         return " + ".join(parts)
 
@@ -113,7 +113,7 @@ class Strides:
         # A position is divided for every load, so it is done by a multiplication. See `quotient`.
         shift = (term.inside - 1).bit_length()
         magic = -(-(INT32_LIMIT << shift) // term.inside) - 2 * INT32_LIMIT
-        return {f"magic{term.axis}": Size(magic), f"shift{term.axis}": Size(shift)}
+        return {f"magic{term.axis}": Size(magic), f"magic_shift{term.axis}": Size(shift)}
 
 
 def _table_axes(operand: Operand) -> list[tuple[int, int]]:
