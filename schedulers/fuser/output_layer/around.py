@@ -27,6 +27,14 @@ def undone(order: Sequence[int]) -> list[int]:
     return [order.index(dim) for dim in range(len(order))]
 
 
+def put_in_place_of(old: Node, size: Any) -> None:
+    """In all its uses. A size may be a node or a number."""
+    for user in list(old.users):
+        user.args, user.kwargs = torch.fx.map_arg(
+            (user.args, user.kwargs), lambda arg: size if arg is old else arg
+        )
+
+
 class Around:
     """Adds nodes before the node `at`, and as part of the same call in the user's model."""
 

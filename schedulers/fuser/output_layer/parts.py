@@ -17,6 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 from schedulers.fuser import aten
 from schedulers.fuser.aten import value_of
 from schedulers.fuser.lower.region_op import regions_in
+from schedulers.fuser.output_layer.around import put_in_place_of
 from schedulers.fuser.output_layer.maths import Input
 from schedulers.fuser.output_layer.members import reached
 from schedulers.fuser.reporting import origins
@@ -52,7 +53,11 @@ def compile_parts(maths: Maths, writes_code: bool) -> tuple[list[str], list[int]
             examples = [rows, *(_example(each, rows) for each in maths.inputs)]
         whole = Graph()
         whole.output(whole.graph_copy(maths.graph, {}))
+        count = whole.find_nodes(op="placeholder")[0]
+        if maths.is_static:
+            put_in_place_of(count, rows)
         nested_graphs.run_joint_passes(GraphModule({}, whole), examples)
+        count.meta["val"] = rows
         known, values = whole.find_nodes(op="placeholder"), list[Any](whole.output_node().args[0])  # type: ignore[arg-type]
         parts, code = _results_of_parts(whole, compiling.size_hint(rows) * maths.depth), []
         logits = sum(bool(each.row_stride) for each in maths.inputs)

@@ -3,7 +3,6 @@
 import operator
 from itertools import pairwise
 from math import prod
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -11,7 +10,7 @@ from torch.fx import Node
 from heuristics.slabs import slab_bounds
 from schedulers.fuser import aten
 from schedulers.fuser.aten import value_of
-from schedulers.fuser.output_layer.around import Around
+from schedulers.fuser.output_layer.around import Around, put_in_place_of
 from schedulers.fuser.output_layer.maths import Writer
 from schedulers.fuser.output_layer.members import Exit, Members, factors_of, reached, readers
 from schedulers.fuser.output_layer.parts import Maths
@@ -79,9 +78,9 @@ def replace_with_slabs(members: Members, scaling: Scaling, slab_rows: int) -> No
                 whole = around.call(_ATEN.mul.Tensor, around.widened(whole), scale)
         node.replace_all_uses_with(_finished(whole, node, exit, members, around))
     for node in members.nodes:
-        for query in set(node.users) - set(readers(node)):
+        for query in set(node.users) - set(readers(node)):  # the size of a tensor that will not exist
             around.at = query
-            _answer(query, around.size(compiling.expression(value_of(query))))
+            put_in_place_of(query, around.size(compiling.expression(value_of(query))))
     product.graph.eliminate_dead_code()
     return op
 
@@ -127,11 +126,3 @@ def _is_returned(node: Node) -> bool:
     return all(
         u.op == "output" or (on and _is_returned(u)) for u, on in zip(node.users, is_passed_on, strict=True)
     )
-
-
-def _answer(query: Node, size: Any) -> None:
-    """The size of a tensor that will not exist comes from the graph's inputs."""
-    for user in list(query.users):
-        user.args, user.kwargs = torch.fx.map_arg(
-            (user.args, user.kwargs), lambda arg: size if arg is query else arg
-        )

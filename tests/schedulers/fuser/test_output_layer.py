@@ -266,8 +266,9 @@ def test_the_report_says_why_the_logits_stay_whole(loss, reason):
 
 
 @slow
-def test_inductors_own_code_runs_the_slabs_also_from_its_cache():
-    arguments, reports = inputs(), []
+@pytest.mark.parametrize("length", [7, 10], ids=["uneven slabs", "equal slabs"])
+def test_inductors_own_code_runs_the_slabs_also_from_its_cache(length):
+    arguments, reports = inputs(length), []
     for _ in range(2):
         torch.compiler.reset()
         slab_op._parts.cache_clear()
