@@ -129,16 +129,16 @@ class Terms(NamedTuple):
 
 @cache
 def terms(kind: Terms) -> Fusion:
-    peak, total = reduce(EXPONENTIALS, x)
-    is_masked = peak.eq(-math.inf)  # all of these classes, which need not be all of the row's
-    peak, total = where(is_masked, 0, peak), where(is_masked, 0, total + (peak - peak))
+    largest, total = reduce(EXPONENTIALS, x)
+    is_masked = largest.eq(-math.inf)  # all of these classes, which need not be all of the row's
+    peak, total = where(is_masked, 0, largest), where(is_masked, 0, total + (largest - largest))
     gaps, masses = [], []
     if not kind.soft:
         gaps.append(where(target >= 0, kind.index_mass * (peak - x.gather(kind.axis, target.maximum(0))), 0))
         masses.append(where(target >= 0, kind.index_mass, 0))
     if (mass := kind.spread_mass) is not None:
-        gaps.append((mass * (peak - x)).sum())
         masses.append(mass.sum() if kind.soft or kind.weighted else mass / share)
+        gaps.append(where(is_masked, masses[-1] * math.inf, -(mass * (x - largest)).sum()))
     return Fusion(
         "cross_entropy_terms",
         total=total,

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from heuristics import slabs
+from schedulers import digest
 from schedulers.ops import reductions
 from schedulers.ops.base import Call
 from schedulers.ops.loss_operators import CROSS_ENTROPY, OVER_LOGITS, SCALED, TARGET_TYPES, mean_of
 from schedulers.ops.tensor_checks import check_dtype, result_dtype
 from schedulers.runtime.dispatch import card_of, check_runnable
 from schedulers.runtime.slabs import FP16_GRADIENT, Product, Result, run_in_slabs, sum_dtype
+from schedulers.torch_internals import key_compile_caches
 
 
 def saves_memory(x: Tensor, matrix: Tensor) -> bool:
@@ -134,5 +136,10 @@ def _backward(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]
     return *(t.to(ctx.dtype) if w else None for t, w in zip(found, wanted, strict=True)), *[None] * 7
 
 
-_in_slabs.register_fake(_allocate)
+@_in_slabs.register_fake
+def _fake(*arguments: Any) -> tuple[Tensor, ...]:
+    key_compile_caches("schedulers", digest.source_digest())  # as for every op: its gradient may have changed
+    return _allocate(*arguments)
+
+
 _in_slabs.register_autograd(_backward, setup_context=_save)

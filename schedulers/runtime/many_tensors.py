@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from heuristics import Device, ReductionParams
-from heuristics.arithmetic import cdiv
+from heuristics.arithmetic import cdiv, ceil_pow2
 from heuristics.device import KIB, MAX_ACCESS_BYTES
 from schedulers.codegen.addressing.listed import ROW_LIST
 from schedulers.codegen.device_library import INTERPRETED
@@ -23,6 +23,8 @@ from schedulers.torch_internals import is_capturing
 
 # The table crosses PCIe in every call. With rows this long, that takes under 2% of the time to read them.
 ROW_BYTES = 64 * KIB
+# Rows grow so that there are about this many at most. That fills any card, and a new table is quick to make.
+MOST_ROWS = 16_384
 # A training loop's gradients come back to the same few addresses.
 KEPT_TABLES = 16
 # These would address a row in another way.
@@ -75,7 +77,8 @@ def _listing(
     launches, parts, first = [], [], 0
     per_tensor = np.zeros((max(2, len(lengths)), 2), np.int64)
     for (dtype, alignment), numbers in alike.items():
-        longest, own = ROW_BYTES // dtype.itemsize, np.array([lengths[n] for n in numbers])
+        own = np.array([lengths[n] for n in numbers])
+        longest = _row_length(int(own.sum()), dtype)
         starts = np.array([(addresses[n] - addresses[numbers[0]]) // dtype.itemsize for n in numbers])
         counts = -(-own // longest)
         firsts = counts.cumsum() - counts
@@ -91,9 +94,13 @@ def _listing(
     return Listing(table.pin_memory() if pinned else table, launches, merging)
 
 
+def _row_length(elements: int, dtype: torch.dtype) -> int:
+    return max(ROW_BYTES // dtype.itemsize, ceil_pow2(cdiv(elements, MOST_ROWS)))
+
+
 def rows_in(lengths: Sequence[int], dtype: torch.dtype) -> Rows:
     """Those that aligned tensors of these lengths would have."""
-    longest = ROW_BYTES // dtype.itemsize
+    longest = _row_length(sum(lengths), dtype)
     return Rows(
         0, max(2, sum(cdiv(length, longest) for length in lengths)), longest, dtype, MAX_ACCESS_BYTES, 0
     )
