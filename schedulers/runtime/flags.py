@@ -7,15 +7,14 @@ sequence owns slices of a zeroed arena. A graph's slices are never reused, since
 A launch that faults destroys the CUDA context, and the flags with it.
 """
 
-import ctypes
 import threading
 from concurrent.futures import Future
-from functools import cache
 
 import torch
 
 from heuristics.arithmetic import cdiv
 from heuristics.device import LINE_BYTES
+from schedulers.runtime.driver import capture_id
 from schedulers.torch_internals import is_capturing
 
 LINE_WORDS = LINE_BYTES // 4
@@ -27,6 +26,7 @@ _lock = threading.Lock()
 _arenas: list[torch.Tensor] = []  # kept for good: graphs hold their addresses
 _unused: dict[int, range] = {}  # for each card; a range holds the addresses of flags
 _slices: dict[tuple[int, int, bool, int], tuple[int | None, range]] = {}
+_answers: dict[tuple[int, int, int, bool], int] = {}  # outside captures, and since a slice was last taken
 
 
 def flags_for(device: int, stream: int, words: int, in_step: bool) -> int | None:
@@ -34,9 +34,12 @@ def flags_for(device: int, stream: int, words: int, in_step: bool) -> int | None
 
     Flags that must stay `in_step` are shared only by launches that use exactly as many.
     """
+    # The default stream cannot be captured.
+    capture = capture_id(stream) if stream and is_capturing() else None
+    if capture is None and (address := _answers.get((device, stream, words, in_step))):
+        return address
     if words > MOST_SHARED_WORDS:
         return None
-    capture = _capture_id(stream) if is_capturing() else None
     key = (device, stream, capture is not None, words if in_step else 0)
     with _lock:
         # A capture cannot make an arena, so launches outside one keep enough in store.
@@ -47,6 +50,9 @@ def flags_for(device: int, stream: int, words: int, in_step: bool) -> int | None
             if not (taken := _take(device, words)):
                 return None
             _, flags = _slices[key] = (capture, taken)
+            _answers.clear()  # so that the next launch looks at the store
+        elif capture is None:
+            _answers[device, stream, words, in_step] = flags.start
         return flags.start
 
 
@@ -79,19 +85,3 @@ def _take(device: int, words: int) -> range | None:
     # Whole cache lines, so that one sequence's polling does not slow another's.
     _unused[device] = unused[cdiv(words, LINE_WORDS) * LINE_WORDS :]
     return unused[:words]
-
-
-@cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _capture_id(stream: int) -> int:
-    """Unique to one capture for the life of the process. torch does not expose it."""
-    status, capture = ctypes.c_int(), ctypes.c_uint64()
-    handle = ctypes.c_void_p(stream)
-    if error := _driver().cuStreamGetCaptureInfo_v2(
-        handle, ctypes.byref(status), ctypes.byref(capture), None, None, None
-    ):
-        raise RuntimeError(f"cuStreamGetCaptureInfo failed with CUDA error {error}")
-    return capture.value

@@ -206,11 +206,17 @@ def test_a_call_allocates_only_its_results_and_its_stated_workspace(name, view, 
     monkeypatch.setattr(base, "is_watched", lambda: False)
     monkeypatch.setattr("schedulers.runtime.launch.load_function", lambda *a: defaultdict(Mock))
     monkeypatch.setattr("schedulers.runtime.launch._fresh_flags", lambda *a: None)  # a GPU's are made once
-    for module in ("runtime.launch", "runtime.prepared"):  # on a GPU these would go unseen
-        monkeypatch.setattr(
-            f"schedulers.{module}.empty_here",
-            lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=x.device),
-        )
+    monkeypatch.setattr(  # on a GPU these two would go unseen
+        "schedulers.runtime.prepared.empty_here",
+        lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=x.device),
+    )
+    monkeypatch.setattr(
+        "schedulers.runtime.packed.allocate_bytes",
+        lambda size, stream: torch.empty_strided(
+            (size,), (1,), dtype=torch.uint8, device=x.device
+        ).data_ptr(),
+    )
+    monkeypatch.setattr("schedulers.runtime.packed.free_bytes", int)
     with Recorded() as mode:
         ours(name)(x, *rest)
     calls = [(op, args) for op, args in mode.calls if not op.is_view]
