@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from math import gcd
 from typing import Any
 
@@ -18,6 +19,7 @@ from schedulers.planning.tensors import Layout
 from schedulers.runtime.compiler import Unrunnable
 from schedulers.runtime.fallback import next_schedules
 from schedulers.runtime.launch import Launcher
+from schedulers.runtime.prepared import KEPT_CALLS
 from schedulers.runtime.probe import probe_device
 
 log = logging.getLogger("schedulers")
@@ -107,6 +109,12 @@ class Scheduled:
         pins = ", ".join(f"{name}={value}" for name, value in self._pins.items())
         tried = "the given params" if self._chosen else "any schedule" + (pins and f" with {pins}")
         raise Unrunnable(f"cannot run {self._problem} with {tried}: {cause}") from refusal
+
+
+@lru_cache(KEPT_CALLS)
+def shared_program(subject: Subject, params: ReductionParams, card: Device) -> Program:
+    """A model's layers repeat, and each was generated once already when its region was chosen."""
+    return generate(subject.resolved, subject.problem, params, card)
 
 
 def card_of(device: torch.device) -> Device:

@@ -14,19 +14,18 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from heuristics import Device, ReductionParams
 from heuristics.device import MAX_ACCESS_BYTES
 from heuristics.problem.axes import dense_strides
 from schedulers.codegen.device_library import INTERPRETED
-from schedulers.codegen.program import Program, generate
+from schedulers.codegen.program import Program
 from schedulers.fuser.lower.call import Call, Dims, axis_order, dim_order, turned
 from schedulers.fuser.lower.sharing import hosts_of_outputs
 from schedulers.fuser.lower.site import Site, site
 from schedulers.fuser.settings import Settings
 from schedulers.planning.plans import Plan
-from schedulers.planning.subject import Subject
 from schedulers.planning.tensors import TensorSpec
 from schedulers.runtime.compiler import compile_ahead
+from schedulers.runtime.dispatch import shared_program
 from schedulers.runtime.prepared import KEPT_CALLS
 from schedulers.torch_internals import compiling, inductor_call, inductor_ir
 
@@ -67,13 +66,7 @@ def regions_in(graph: Graph) -> list[tuple[Node, Taken]]:
 
 
 def program_of(plan: Plan) -> Program:
-    return _program(plan.subject, plan.params, plan.device)
-
-
-@lru_cache(KEPT_CALLS)
-def _program(subject: Subject, params: ReductionParams, card: Device) -> Program:
-    """A model's layers repeat."""
-    return generate(subject.resolved, subject.problem, params, card)
+    return shared_program(plan.subject, plan.params, plan.device)
 
 
 def spec_of(tensor: Tensor) -> TensorSpec:

@@ -19,7 +19,7 @@ from schedulers.planning.few_kernels import FewKernels
 from schedulers.planning.plans import Plan
 from schedulers.planning.tensors import TensorSpec
 from schedulers.runtime.compiler import Unrunnable, await_compiles
-from schedulers.runtime.dispatch import Scheduled, card_of, check_runnable
+from schedulers.runtime.dispatch import Scheduled, card_of, check_runnable, shared_program
 from schedulers.runtime.prepared import Kernel, LaunchCache, Prepared
 from schedulers.torch_internals import inductor_ir
 
@@ -72,6 +72,7 @@ class Site:
             # Which kernel a size shares, and so its last bits, depends on the sizes that came before it.
             alone = self._static or are_deterministic_algorithms_enabled()
             params, program = (plan.params, None) if alone else self._few.choose(plan)
+            program = program or shared_program(plan.subject, params, plan.device)
             kernel: Kernel = Scheduled(
                 plan.subject, device, params, call.pins, partial(self._note, sizes), program
             )
