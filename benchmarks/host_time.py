@@ -46,8 +46,9 @@ def calls(ops: Any, plain: Any, gradients: bool) -> dict[str, Callable[[], objec
 
 def compiled(name: str, **how: Any) -> Callable[[], object]:
     region, shape = REGIONS[name]
-    *inputs, weight = (torch.rand(size, device="cuda") for size in [shape] * REGIONS_A_CALL + [shape[-1:]])
-    return torch.compile(lambda: [region(x, weight) for x in inputs], dynamic=False, **how)
+    # Inductor would fuse regions that shared a weight.
+    inputs = [(torch.rand(shape).cuda(), torch.rand(shape[-1]).cuda()) for _ in range(REGIONS_A_CALL)]
+    return torch.compile(lambda: [region(x, weight) for x, weight in inputs], dynamic=False, **how)
 
 
 def row(name: str, kind: str, sides: Sequence[Callable[[], object]], each: int = 1) -> tuple[str, ...]:
