@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,6 +43,8 @@ def capture(
         hooks.prepare(module, settings, {})
         return inductor_ir.compile_without_code(module, examples, {})
 
+    if isinstance(function, partial):  # its tensors need twins too
+        function, args, kwargs = function.func, (*function.args, *args), function.keywords | kwargs
     with ExitStack() as stack:
         if _needs_an_absent_gpu(settings):
             precision = _autocast_type()

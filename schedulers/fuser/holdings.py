@@ -3,10 +3,11 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from schedulers.torch_internals.trial import tables_of
 
@@ -19,6 +20,8 @@ def _function_in(model: Any) -> Any:
 
 def held_by(model: Any) -> list[Any]:
     """A module itself; or for a function or a method, all that it names."""
+    if isinstance(model, partial):
+        return [*held_by(model.func), *tree_leaves((model.args, model.keywords))]
     if not inspect.isfunction(function := _function_in(model)):
         return [model]
     variables = inspect.getclosurevars(function)
@@ -33,23 +36,24 @@ def tables_in(value: Any) -> list[dict[str, Any]]:
 
 @contextmanager
 def swapped(model: Any, twin_of: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Inside, the model has a twin in the place of each tensor."""
+    """Inside, the model has a twin in the place of each tensor, also in its lists and dicts."""
+
+    def with_twins(value: Any) -> Any:
+        has_tensors = any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))
+        return tree_map_only(Tensor, twin_of, value) if has_tensors else value
+
     tables = {id(table): table for value in held_by(model) for table in tables_in(value)}
-    places = [(table, name) for table in tables.values() for name in table]
     with ExitStack() as stack:
         for table in tables.values():
             stack.callback(_put_back, table, dict(table))
+            table.update({name: with_twins(v) for name, v in table.items() if id(v) not in tables})
         if inspect.isfunction(function := _function_in(model)):
-            for name in inspect.getclosurevars(function).globals:
-                stack.callback(function.__globals__.__setitem__, name, function.__globals__[name])
-                places.append((function.__globals__, name))
+            named = inspect.getclosurevars(function).globals
+            stack.callback(function.__globals__.update, named)
+            function.__globals__.update({name: with_twins(value) for name, value in named.items()})
             for cell in function.__closure__ or ():
-                if isinstance(cell.cell_contents, Tensor):
-                    stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
-                    cell.cell_contents = twin_of(cell.cell_contents)
-        for table, name in places:
-            if isinstance(table[name], Tensor):
-                table[name] = twin_of(table[name])
+                stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
+                cell.cell_contents = with_twins(cell.cell_contents)
         yield
 
 

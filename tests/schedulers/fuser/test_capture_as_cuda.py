@@ -1,5 +1,7 @@
 """With no GPU, `capture` traces as the named card would."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -34,17 +36,18 @@ def test_keywords_autocast_and_cudnns_layouts():
 
 
 def test_a_function_may_hold_tensors_and_draws_dropout_in_its_region():
-    weight, norm = torch.randn(4096), nn.LayerNorm(4096)
+    weights, norm = [torch.randn(4096)], nn.LayerNorm(4096)
 
-    def function(x):
-        return norm(F.dropout(x * weight, 0.1))
+    def function(x, shift):
+        return norm(F.dropout(x * weights[0] + shift, 0.1))
 
+    function = partial(function, shift=torch.randn(4096))
     with torch.no_grad():
         (plan,) = schedulers.capture(
             function, torch.empty(8192, 4096, device="meta"), card="h100", force=True
         )
     assert "random" in {value.op for value in plan.fusion.values}
-    assert (weight.device.type, norm.weight.device.type) == ("cpu", "cpu")
+    assert (weights[0].device.type, norm.weight.device.type) == ("cpu", "cpu")
 
 
 @pytest.mark.skipif(HAS_GPU, reason="CUDA's autocast works there")
