@@ -83,6 +83,8 @@ def _in_turns(
     torch.cuda.empty_cache()  # a capture cannot free what earlier steps left in the cache
     make_timer = timer_factory(timer, "rotate")
     timers = {side: make_timer(own) for side, own in calls.items()}
+    for own in timers.values():
+        own.round_seconds()  # without a graph, the first round waits for the allocator
     is_long = {side: 1e3 * own.round_seconds() > TURN_MS / FEWEST_ROUNDS for side, own in timers.items()}
 
     def time_us(side: str) -> float:
