@@ -12,10 +12,12 @@ from heuristics.device import Device
 # cuBLAS works on tiles of this many rows, so a slab starts at a multiple of it.
 TILE_ROWS = 128
 # Every slab moves the whole matrix and its gradient through DRAM again. That may take this share of the time
-# of its products. About a quarter of it shows, and the rest hides behind their arithmetic.
+# of its products. About half of that shows, which is what our kernels gain on the loss.
 REPEATED_TRAFFIC = 0.11
 # In less time than this, a slab's ten or so launches, and the last wave of each, are no longer small change.
 SHORTEST_SLAB_US = 1500
+# Where memory allows, a slab is up to this many times as long as that asks for.
+ROOMY = 1.5
 # A slab's gradient takes the place of its logits, if the kernel allows. Memory is planned as if it did not.
 COPIES = 2
 SUM_ITEMSIZE = 4
@@ -54,17 +56,26 @@ def wanted_rows(layer: OutputLayer, card: Device) -> int:
 
 def fewest_rows(layer: OutputLayer, card: Device) -> int:
     """From this many rows on, slabs need less memory than whole logits, whatever `layer.rows` is."""
-    # Memory is in rows of logits here. The sum of the matrix's gradient is wider than torch's own result.
-    wider_sum = (
-        layer.depth * (SUM_ITEMSIZE - layer.itemsize) / layer.itemsize if layer.gradient_itemsize else 0
-    )
+    # Memory is in rows of logits here.
     final_gradient = layer.depth * layer.gradient_itemsize / layer.itemsize
     # Slabs are equal, so just above twice the wanted rows there are three, each of two thirds of it.
     wanted = wanted_rows(layer, card)
     rows = COPIES * wanted + 1
-    while rows < wider_sum + max(COPIES * cdiv(rows, cdiv(rows, wanted)), final_gradient):
+    while rows < _wider_sum(layer) + max(COPIES * (rows / cdiv(rows, wanted) + TILE_ROWS), final_gradient):
         rows += TILE_ROWS
     return rows
+
+
+def slab_rows(layer: OutputLayer, card: Device) -> int:
+    """The most for one slab, if `layer.rows` is fixed. It grows beyond the wanted only to the sum's size."""
+    wanted, in_the_sum = wanted_rows(layer, card), layer.depth * SUM_ITEMSIZE / layer.itemsize
+    roomy = min(wanted * ROOMY, in_the_sum, (layer.rows - _wider_sum(layer)) / COPIES)
+    return max(wanted, int(roomy) // TILE_ROWS * TILE_ROWS if layer.gradient_itemsize else 0)
+
+
+def _wider_sum(layer: OutputLayer) -> float:
+    """By how many rows of logits the sum of the matrix's gradient is larger than torch's own result."""
+    return layer.depth * (SUM_ITEMSIZE - layer.itemsize) / layer.itemsize if layer.gradient_itemsize else 0
 
 
 def slab_bounds(rows: int, wanted: int) -> list[int]:

@@ -12,7 +12,8 @@ from schedulers.codegen.addressing.listed import ROW_LIST
 from schedulers.formulas import x
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.value import Value, scalar, tensor, where
-from schedulers.runtime.many_tensors import listing_of, run_on_rows
+from schedulers.ops.tensor_checks import check_dtype
+from schedulers.runtime.many_tensors import Listing, known_kind, listing_of, new_kind, run_on_rows
 
 _has_elements, _order = Value("input", detail=ROW_LIST) > 0, scalar("order")
 _SCALING = Fusion("scale_each", x=x * where(_has_elements, tensor("factor"), 1))
@@ -39,35 +40,49 @@ def fusions_for(order: float) -> tuple[Fusion, Fusion]:
     return norm_fusions(order if order in (1, 2, math.inf) else None)
 
 
-def _dense(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def norms_of(tensors: Sequence[Tensor], listing: Listing, order: float, dtype: torch.dtype) -> Tensor:
+    table, (of_rows, of_each) = listing.table, fusions_for(order)
+    is_wide = dtype == torch.float64 or any(rows.dtype == torch.float64 for rows in listing.launches)
+    wide = torch.float64 if is_wide else torch.float32
+    partials = table.new_empty(max(1, listing.per_tensor.first), dtype=wide)
+    for rows in listing.launches:
+        run_on_rows(
+            of_rows,
+            rows,
+            table,
+            tensors[rows.origin],
+            order,
+            y=partials[rows.first :] if rows.first else partials,
+        )
+    norms = table.new_empty(listing.per_tensor.number, dtype=dtype)
+    run_on_rows(of_each, listing.per_tensor._replace(dtype=wide), table, partials, order, y=norms)
+    return norms if listing.per_tensor.number == len(tensors) else norms[: len(tensors)].clone()
+
+
+def scale(tensors: Sequence[Tensor], listing: Listing, factor: Tensor) -> None:
+    for rows in listing.launches:
+        run_on_rows(_SCALING, rows, listing.table, tensors[rows.origin], factor=factor)
+
+
+def _listed(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Listing]:
     """With a copy of each that has gaps or repeats. The order of its elements in memory does not matter."""
-    if all(map(Tensor.is_contiguous, tensors)):
-        return tensors
-    return [t if t.permute(memory_order(t.stride())).is_contiguous() else t.contiguous() for t in tensors]
+    if not (kind := known_kind(tensors)):
+        for each in tensors:
+            check_dtype("a tensor", each.dtype)
+        tensors = [
+            t if t.permute(memory_order(t.stride())).is_contiguous() else t.contiguous() for t in tensors
+        ]
+        kind = known_kind(tensors) or new_kind(tensors)
+    return tensors, listing_of(tensors, kind)
 
 
 def _norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
-    dense = _dense(tensors)
-    listing, (of_rows, of_each) = listing_of(dense), fusions_for(order)
-    is_wide = dtype == torch.float64 or any(rows.dtype == torch.float64 for rows in listing.launches)
-    wide, table = (
-        torch.float64 if is_wide else torch.float32,
-        listing.table.to(dense[0].device, non_blocking=True),
-    )
-    partials = table.new_empty(max(1, listing.per_tensor.first), dtype=wide)
-    for rows in listing.launches:
-        run_on_rows(of_rows, rows, table, dense[rows.origin], order, y=partials[rows.first :])
-    norms = table.new_empty(listing.per_tensor.number, dtype=dtype)
-    run_on_rows(of_each, listing.per_tensor._replace(dtype=wide), table, partials, order, y=norms)
-    return norms if len(norms) == len(tensors) else norms[: len(tensors)].clone()
+    return norms_of(*_listed(tensors), order, dtype)
 
 
 def _scale(tensors: Sequence[Tensor], factor: Tensor) -> None:
-    dense = _dense(tensors)
-    listing = listing_of(dense)
-    table = listing.table.to(factor.device, non_blocking=True)
-    for rows in listing.launches:
-        run_on_rows(_SCALING, rows, table, dense[rows.origin], factor=factor)
+    dense, listing = _listed(tensors)
+    scale(dense, listing, factor.to(listing.table.device))
     if dense is not tensors:
         for given, scaled in zip(tensors, dense, strict=True):
             if scaled is not given:

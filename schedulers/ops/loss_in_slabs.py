@@ -106,7 +106,7 @@ def _in_slabs(
     layer = slabs.OutputLayer(
         len(x), x.shape[1], len(matrix), x.itemsize, 1 + sum(wanted[:2]), matrix.itemsize * wanted[1]
     )
-    bounds = slabs.slab_bounds(len(x), slabs.wanted_rows(layer, card_of(x.device)))
+    bounds = slabs.slab_bounds(len(x), slabs.slab_rows(layer, card_of(x.device)))
     results = [result for result, is_wanted in zip(results, [True, *wanted], strict=True) if is_wanted]
     with torch.autocast(x.device.type, enabled=False):
         run_in_slabs([Product(x, matrix.t(), bias)], maths, results, bounds)

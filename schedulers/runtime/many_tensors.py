@@ -1,6 +1,8 @@
 """Runs a fusion on many tensors in one launch. Each is cut into rows, and a table lists where those lie."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -17,9 +19,9 @@ from schedulers.ir.fusion import Fusion
 from schedulers.planning import preferences
 from schedulers.planning.subject import Subject
 from schedulers.planning.tensors import Layout
-from schedulers.runtime.dispatch import Scheduled, card_of, check_runnable
+from schedulers.runtime.dispatch import Scheduled, card_of, check_runnable, common_device
 from schedulers.runtime.prepared import KEPT_CALLS
-from schedulers.torch_internals import is_capturing
+from schedulers.torch_internals import is_capturing, matcher
 
 # The table crosses PCIe in every call. With rows this long, that takes under 2% of the time to read them.
 ROW_BYTES = 64 * KIB
@@ -46,29 +48,53 @@ class Rows(NamedTuple):
 
 class Listing(NamedTuple):
     table: Tensor
-    """On the host: a length and an offset for each row. The rows of `per_tensor` come last."""
+    """A length and an offset for each row. The rows of `per_tensor` come last."""
     launches: Sequence[Rows]
     per_tensor: Rows
     """Of a tensor that has a number for each of the rows above. Its type is still to be set."""
 
 
-def listing_of(tensors: Sequence[Tensor]) -> Listing:
-    """They must be dense, and on one device."""
-    device = tensors[0].device
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """All about some dense tensors but their addresses."""
+
+    lengths: Sequence[int]
+    dtypes: Sequence[torch.dtype]
+    device: torch.device
+    matches: Callable[..., bool]
+
+
+_kinds: deque[Kind] = deque(maxlen=KEPT_TABLES)
+
+
+def known_kind(tensors: Sequence[Tensor]) -> Kind | None:
+    """That of a recent call. Asking each tensor in Python would take longer than the GPU's work."""
+    return next((k for k in tuple(_kinds) if len(k.lengths) == len(tensors) and k.matches(*tensors)), None)
+
+
+def new_kind(tensors: Sequence[Tensor]) -> Kind:
+    """They must be dense."""
+    device = common_device({f"tensor {number}": tensor for number, tensor in enumerate(tensors)})
     check_runnable(device)
     if INTERPRETED and device.type != "cpu":
         raise RuntimeError("Triton's interpreter cannot reach many CUDA tensors by their addresses")
-    addresses, lengths = tuple(map(Tensor.data_ptr, tensors)), tuple(map(Tensor.numel, tensors))
-    dtypes = tuple([tensor.dtype for tensor in tensors])
+    _kinds.appendleft(
+        kind := Kind([t.numel() for t in tensors], [t.dtype for t in tensors], device, matcher(tensors))
+    )
+    return kind
+
+
+def listing_of(tensors: Sequence[Tensor], kind: Kind) -> Listing:
+    """With its table on their device."""
     # A CUDA graph copies the table in every replay. torch never reuses what a capture has pinned.
-    make = _listing.__wrapped__ if device.type == "cuda" and is_capturing() else _listing
-    return make(addresses, lengths, dtypes, device.type == "cuda")
+    make = _listing.__wrapped__ if kind.device.type == "cuda" and is_capturing() else _listing
+    table, launches, per_tensor = make(tuple(map(Tensor.data_ptr, tensors)), kind)
+    return Listing(table.to(kind.device, non_blocking=True), launches, per_tensor)
 
 
 @lru_cache(KEPT_TABLES)
-def _listing(
-    addresses: Sequence[int], lengths: Sequence[int], dtypes: Sequence[torch.dtype], pinned: bool
-) -> Listing:
+def _listing(addresses: Sequence[int], kind: Kind) -> Listing:
+    lengths, dtypes, pinned = kind.lengths, kind.dtypes, kind.device.type == "cuda"
     alike: dict[tuple[torch.dtype, int], list[int]] = {}
     for number, (address, length, dtype) in enumerate(zip(addresses, lengths, dtypes, strict=True)):
         is_whole = (address | length * dtype.itemsize) % MAX_ACCESS_BYTES == 0

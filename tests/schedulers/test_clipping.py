@@ -71,6 +71,15 @@ def test_each_norm_sees_only_its_own_elements(order):
     )
 
 
+def test_a_later_call_takes_a_short_cut_only_for_gradients_of_the_same_kind():
+    for seed, step in enumerate([1, 1, 1, 2, 2]):
+        gradients = [randn(300 * step, seed=seed)[::step], randn(3, 5, dtype=torch.float16, seed=seed)]
+        twins = [gradient.double() for gradient in gradients]
+        assert not seed or bool(many_tensors.known_kind(gradients)) == (step == 1)
+        for found, right in zip([ours(*gradients), *gradients], [torchs(*twins), *twins], strict=True):
+            assert_close(found, right, torch.float16)
+
+
 def test_small_gradients_stay_and_bad_ones_are_named():
     small = randn(5) / 100
     assert ours(kept := small.clone()).shape == ()

@@ -1,12 +1,13 @@
 """Cross-entropy of class probabilities, and of a linear layer in slabs."""
 
 import math
+from itertools import pairwise
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from heuristics import slabs
+from heuristics import Device, slabs
 from schedulers import functional
 from tests.conftest import DEVICE
 from tests.schedulers.support import assert_close, pinning, randn
@@ -160,7 +161,18 @@ def test_a_linear_layers_loss_names_bad_input():
 @pytest.mark.parametrize("rows", [1, 127, 3584, 3585, 7169, 100_001])
 def test_slabs_cover_the_rows_evenly_and_start_at_whole_tiles(rows):
     bounds = slabs.slab_bounds(rows, 3584)
-    lengths = [end - start for start, end in zip(bounds, bounds[1:], strict=False)]  # noqa: RUF007
+    lengths = [end - start for start, end in pairwise(bounds)]
     assert (bounds[0], bounds[-1], len(lengths)) == (0, rows, math.ceil(rows / 3584))
     assert max(lengths) <= min(3584, min(lengths) + 2 * slabs.TILE_ROWS)
     assert not any(start % slabs.TILE_ROWS for start in bounds[:-1])
+
+
+@pytest.mark.parametrize("card", ["a100", "h100", "h200", "b200", "rtx4090"])
+@pytest.mark.parametrize(("depth", "width"), [(64, 50_257), (768, 50_257), (2048, 151_936), (8192, 128_256)])
+@pytest.mark.parametrize("gradient_itemsize", [2, 4])
+def test_slabs_need_less_memory_than_whole_logits(card, depth, width, gradient_itemsize):
+    layer, card = slabs.OutputLayer(0, depth, width, 2, 3, gradient_itemsize), Device.named(card)
+    for rows in range(fewest := slabs.fewest_rows(layer, card), 3 * fewest, 97):
+        for most in (slabs.wanted_rows(layer, card), slabs.slab_rows(layer._replace(rows=rows), card)):
+            longest = max(end - start for start, end in pairwise(slabs.slab_bounds(rows, most)))
+            assert 4 * depth + max(2 * 2 * longest, gradient_itemsize * depth) <= 2 * rows + 2 * depth

@@ -44,7 +44,8 @@ def put_in_slabs(visit: Visit) -> Iterator[Node]:
             _check(members)
             # With dynamic shapes this is a guard, so the graph is compiled again when a length crosses it.
             if count >= (fewest := slabs.fewest_rows(layer, card)):
-                yield replace_with_slabs(members, scaling, slabs.wanted_rows(layer, card))
+                choose = slabs.slab_rows if isinstance(count, int) else slabs.wanted_rows
+                yield replace_with_slabs(members, scaling, choose(layer, card))
                 continue
             reason = f"with fewer than {fewest:,} rows, slabs would be slower or need more memory"
         except Unsuited as refusal:
