@@ -18,7 +18,6 @@ INNER_BASE_REGISTERS = 24  # an inner tile has one index for its row, and not on
 DIVISION_REGISTERS = 4  # for an index that is split over several axes
 PEELING_REGISTERS = 8  # a row's own start and end, and the elements of its two ends
 MOST_TEMPORARIES = 2
-TRANSPOSING_TEMPORARIES = 2
 TRANSPOSED_ADDRESS_REGISTERS = 3  # each tile also has a pointer and a mask in the other order
 RESERVED_SHARED_BYTES = KIB  # the driver's share of each block
 SHARED_GRANULE = 128  # a block's shared memory is allocated in pieces of this size
@@ -78,8 +77,6 @@ def _fixed_registers(problem: Problem, params: ReductionParams) -> int:
     indexing = DIVISION_REGISTERS * (sum(problem.reduced) > 1 or problem.group_size > 1)
     # A long chain of arithmetic is interleaved over a vector's elements, each with temporaries of its own.
     values += min(MOST_TEMPORARIES, cdiv(problem.body.extra_instructions, LIGHT_INSTRUCTIONS))
-    # A transposed tile is in registers twice as it changes hands, and has addresses of its own.
-    values += TRANSPOSING_TEMPORARIES * bool(problem.transposed)
     ends = PEELING_REGISTERS * problem.peeled
     return base + indexing + ends + late + values * _vector_registers(params, problem.accumulator_itemsize)
 

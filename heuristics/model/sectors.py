@@ -1,10 +1,12 @@
 """How much of each sector a tile uses, where a problem's large tensors lie in two orders."""
 
-from heuristics.arithmetic import ceil_pow2
 from heuristics.device import SECTOR_BYTES
 from heuristics.model.geometry import Geometry
 from heuristics.problem import Problem
 from heuristics.problem.operand import Operand
+
+# The L2 merges a part of a sector with the rest, which takes as long as a read and a write.
+PARTIAL_WRITE_COST = 2
 
 
 def lies_across(problem: Problem, operand: Operand) -> bool:
@@ -13,16 +15,12 @@ def lies_across(problem: Problem, operand: Operand) -> bool:
     return operand in problem.transposed and operand.strides[others[-1]] == 1
 
 
-def fewest_rows(problem: Problem) -> int:
-    """The height from which a tile has whole sectors of all that lies across it."""
-    sizes = [operand.itemsize for operand in problem.transposed if lies_across(problem, operand)]
-    rows = problem.keep_size if problem.fastest_dim else problem.reduce_size
-    return min(SECTOR_BYTES // min(sizes), ceil_pow2(rows)) if sizes else 1
-
-
 def touched_share(geometry: Geometry, operand: Operand) -> float:
     """The bytes in the sectors that a tile touches, for each byte that it uses. At best it is 1."""
     problem, left = geometry.problem, {False: geometry.keep_tile, True: geometry.reduce_tile}
+    if operand in problem.transposed and not lies_across(problem, operand):
+        # A warp's lanes then lie along the tile. What other warps use of a sector, they move again.
+        return min(operand.strides[-1], SECTOR_BYTES // operand.itemsize)
     box = []  # the stride of each axis, and how far a tile reaches along it
     for axis in reversed(range(len(problem.extents))):
         extent, kind = problem.extents[axis], problem.reduced[axis]
@@ -41,6 +39,6 @@ def wasted_bytes(geometry: Geometry) -> float:
     problem, wasted = geometry.problem, 0.0
     for operand in problem.transposed:
         again = (problem.passes - 1) * geometry.streamed_steps / geometry.steps
-        times = operand.output + operand.is_read * (1 + again * (not operand.late))
+        times = PARTIAL_WRITE_COST * operand.output + operand.is_read * (1 + again * (not operand.late))
         wasted += times * (touched_share(geometry, operand) - 1) * operand.itemsize
     return wasted * problem.keep_size * problem.reduce_size

@@ -1,8 +1,11 @@
 """The questions that rules ask about a problem, and the sizes that several regimes share."""
 
-from heuristics.arithmetic import cdiv
-from heuristics.device import KIB, MAX_ACCESS_BYTES, Device
+from typing import NamedTuple
+
+from heuristics.arithmetic import cdiv, ceil_pow2
+from heuristics.device import KIB, MAX_ACCESS_BYTES, SECTOR_BYTES, WARP_SIZE, Device
 from heuristics.model.resources import REGISTER_BYTES
+from heuristics.model.sectors import lies_across
 from heuristics.problem import Problem
 
 # Three sizes of block. Smaller ones cannot fill an SM, which holds only 16 to 32 blocks.
@@ -62,6 +65,24 @@ def is_narrow(problem: Problem, vector: int) -> bool:
 def is_widest(problem: Problem, vector: int) -> bool:
     """Whether a load moves 16 bytes, the most that one can."""
     return vector * problem.itemsize == MAX_ACCESS_BYTES
+
+
+class Across(NamedTuple):
+    """The tile that a transposed operand needs."""
+
+    rows: int
+    widest: int
+
+
+def tile_across(problem: Problem, vector: int) -> Across | None:
+    """Two sectors tall in a medium block. Narrow loads make a small tile, so they get one, in a large one."""
+    sizes = [operand.itemsize for operand in problem.transposed if lies_across(problem, operand)]
+    if not sizes:
+        return None
+    sectors, warps = (1, LARGE_WARPS) if is_narrow(problem, vector) else (2, MEDIUM_WARPS)
+    available = ceil_pow2(problem.keep_size if problem.fastest_dim else problem.reduce_size)
+    rows = min(sectors * SECTOR_BYTES // min(sizes), WARP_SIZE, available)
+    return Across(rows, warps * WARP_SIZE * vector // rows)
 
 
 def halving_masks_less(length: int, batch: int) -> bool:

@@ -75,7 +75,9 @@ def groups_in_waves(draft: Draft) -> None:
     """A large input, taken a few groups at a time. Each wave stays in registers, so memory is read once."""
     draft.choose("vectorize_factor", *outer_tile.widest_vector(draft))
     reason = "one cache line, and no wider, so that a wave's columns fit on chip"
-    _choose_width(draft, LINE_BYTES // draft.problem.itemsize, reason)
+    if draft.problem.transposed:
+        reason = "half a cache line, so that the tile is tall enough for whole lines of a transposed operand"
+    _choose_width(draft, _wave_width(draft.problem), reason)
     reason = "few threads with many registers make the largest waves"
     outer_tile.choose_warps(draft, MEDIUM_WARPS, reason)
     draft.choose("register_limit", MAX_REGISTERS_PER_THREAD, reason)
@@ -139,12 +141,16 @@ def can_run_in_waves(draft: Draft) -> bool:
         return False
     geometry = draft.geometry.varied(
         vectorize_factor=draft.pins.get("vectorize_factor", draft.problem.max_vectorize_factor()),
-        tile_width=draft.pins.get("tile_width", LINE_BYTES // draft.problem.itemsize),
+        tile_width=draft.pins.get("tile_width", _wave_width(draft.problem)),
         num_warps=MEDIUM_WARPS,
         register_limit=MAX_REGISTERS_PER_THREAD,
     )
     waves = waves_for(draft, geometry)
     return waves is not None and (waves.splits <= MOST_SPLITS_IN_A_WAVE or "persistent" in draft.pins)
+
+
+def _wave_width(problem: Problem) -> int:
+    return LINE_BYTES // problem.itemsize // (2 if problem.transposed else 1)
 
 
 def _pays_for_waves(draft: Draft) -> bool:

@@ -16,7 +16,6 @@ from heuristics.device import (
 )
 from heuristics.display import counted
 from heuristics.model.resources import can_pipeline, resident_blocks
-from heuristics.model.sectors import fewest_rows
 from heuristics.params import varied
 from heuristics.pick.clusters import WAVE_LOADS
 from heuristics.pick.draft import Draft
@@ -33,6 +32,7 @@ from heuristics.pick.facts import (
     is_narrow,
     is_plain,
     is_variance,
+    tile_across,
     writes_elements,
 )
 from heuristics.pick.outer_tile import LEAST_FILL, fills
@@ -241,14 +241,13 @@ def _choose_width(draft: Draft, most_warps: int) -> None:
     available = problem.keep_size * length // vector // (draft.device.sm_count * SMALL_WARPS * WARP_SIZE)
     loads = clamp(available, FEWEST_PLAIN_LOADS if is_plain(problem) else 1, wanted)
 
-    narrowest, rows = _narrowest_width(draft), fewest_rows(problem)
+    narrowest, across = _narrowest_width(draft), tile_across(problem, vector)
     widest = draft.pins.get("num_warps", most_warps) * WARP_SIZE * vector
-    if rows > 1:
-        widest = max(narrowest, min(widest, LARGE_WARPS * WARP_SIZE * vector) // rows)
+    widest = max(narrowest, across.widest) if across else widest
     width = clamp(ceil_pow2(cdiv(length, loads)), narrowest, widest)
     if width > narrowest and loads == wanted and _fits_one_warp(problem, width, vector):
         width, reason = width // 2, "a row stays within one warp, whose lanes merge with no barrier"
-    elif width * loads < length and rows > 1:
+    elif width * loads < length and across:
         reason = "the widest that leaves a tile several rows, which a transposed operand needs"
     elif width * loads < length:
         reason = "long rows: a whole block reads along one"
@@ -335,8 +334,8 @@ def _suits_small_blocks(draft: Draft, vector: int) -> bool:
 def _choose_warps(draft: Draft, shared_by_rows: int) -> None:
     """As many as one row takes. Short rows share a block of up to `shared_by_rows` warps."""
     lanes = draft.params.tile_width // draft.params.vectorize_factor
-    if (rows := fewest_rows(draft.problem)) > 1:
-        warps = clamp(lanes * rows // WARP_SIZE, SMALL_WARPS, LARGE_WARPS)
+    if across := tile_across(draft.problem, draft.params.vectorize_factor):
+        warps = clamp(lanes * across.rows // WARP_SIZE, SMALL_WARPS, LARGE_WARPS)
         draft.choose(
             "num_warps", warps, "a transposed operand needs a tile of several rows, for whole sectors"
         )

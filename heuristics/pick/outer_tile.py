@@ -4,14 +4,13 @@ from math import gcd
 
 from heuristics.arithmetic import ceil_pow2, is_pow2
 from heuristics.device import LINE_BYTES, MAX_ACCESS_BYTES, SECTOR_BYTES, WARP_SIZE
-from heuristics.model.sectors import fewest_rows
 from heuristics.pick.draft import Draft
 from heuristics.pick.facts import (
-    LARGE_WARPS,
     SMALL_WARPS,
     fits_on_chip,
     is_plain,
     is_widest,
+    tile_across,
 )
 
 # With fewer loads for each thread, a block takes longer to start and to merge than to read.
@@ -62,10 +61,10 @@ def width_for(draft: Draft, wanted_bytes: int, reason: str, may_fold: bool = Tru
 
 
 def choose_width(draft: Draft, width: int, reason: str) -> None:
-    """At least a vector, and no more than leaves a large block's tile the rows that it needs."""
-    vector, rows = draft.params.vectorize_factor, fewest_rows(draft.problem)
-    if rows > 1 and width > (most := LARGE_WARPS * WARP_SIZE * vector // rows):
-        width, reason = most, f"the widest that leaves a tile {rows} rows, for a transposed operand's sectors"
+    """At least a vector, and no more than leaves the tile the rows that a transposed operand needs."""
+    vector = draft.params.vectorize_factor
+    if (across := tile_across(draft.problem, vector)) and width > across.widest:
+        width, reason = across.widest, f"the widest that leaves a transposed operand {across.rows} rows"
     draft.choose("tile_width", max(vector, width), reason)
 
 
@@ -97,9 +96,9 @@ def choose_fold(draft: Draft) -> None:
 
 def choose_warps(draft: Draft, warps: int, reason: str) -> None:
     """This completes an outer tile."""
-    p, rows = draft.params, fewest_rows(draft.problem)
-    if rows > 1 and warps < (least := rows * p.tile_width // (p.vectorize_factor * WARP_SIZE)):
-        warps, reason = least, f"a tile of {rows} rows has whole sectors of a transposed operand"
+    p, across = draft.params, tile_across(draft.problem, draft.params.vectorize_factor)
+    if across and warps < (least := across.rows * p.tile_width // (p.vectorize_factor * WARP_SIZE)):
+        warps, reason = least, f"a tile of {across.rows} rows has whole sectors of a transposed operand"
     draft.choose("num_warps", warps, reason)
     draft.choose("rows_per_thread", 1, "an outer tile's rows are reduced, so unrolling gives a thread more")
 

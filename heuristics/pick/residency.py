@@ -239,6 +239,8 @@ def choose_pipeline(draft: Draft) -> None:
         draft.choose("num_stages", 1, _NO_COPIES)
     elif _stores_hide_loads(draft.problem):
         draft.choose("num_stages", 1, "a tall tile's stores already leave one input's loads time to land")
+    elif draft.problem.transposed:
+        draft.choose("num_stages", 1, "a transposed tile passes through shared memory already")
     elif draft.problem.is_elementwise:
         draft.choose("num_stages", 1, "a pipeline pays only for several tiles a block, beyond the L2's size")
     elif draft.geometry.steps < FEWEST_PIPELINED_STEPS:
@@ -327,7 +329,7 @@ def _wants_pipeline(draft: Draft) -> bool:
     problem, steps = draft.problem, draft.geometry.steps
     if not can_pipeline(problem, draft.device, draft.params):
         return False
-    if _stores_hide_loads(problem):
+    if _stores_hide_loads(problem) or problem.transposed:
         return False
     if problem.is_elementwise:  # no load moves above a store, so a loop would wait for each batch in turn
         return steps >= PIPELINE_STAGES and problem.input_bytes > draft.device.l2_bytes

@@ -8,7 +8,7 @@ import torch
 
 from heuristics import Device, Operand, Problem, predicted_us, schedule
 from heuristics.model.geometry import Geometry
-from heuristics.model.sectors import touched_share, wasted_bytes
+from heuristics.model.sectors import PARTIAL_WRITE_COST, touched_share, wasted_bytes
 from heuristics.problem.axes import dense_strides
 from schedulers import Fusion, TensorSpec, plan, tensor
 from schedulers.ir.value import moments
@@ -61,7 +61,7 @@ def test_the_model_counts_the_sectors_that_a_tile_touches():
     problem = Problem.fused((4096, 4096), (1,), [rows, columns])
     pick, flat = schedule(problem, H100), schedule(problem, H100, tile_width=512, num_warps=4)
     assert [touched_share(Geometry(problem, flat), operand) for operand in problem.operands] == [1, 8]
-    assert wasted_bytes(Geometry(problem, flat)) == 7 * 2 * 4096 * 4096
+    assert wasted_bytes(Geometry(problem, flat)) == PARTIAL_WRITE_COST * 7 * 2 * 4096 * 4096
     assert predicted_us(problem, H100, flat) > 2 * predicted_us(problem, H100, pick)
 
 
