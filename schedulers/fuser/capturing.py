@@ -44,7 +44,8 @@ def capture(
         return inductor_ir.compile_without_code(module, examples, {})
 
     if isinstance(function, partial):  # its tensors need twins too
-        function, args, kwargs = function.func, (*function.args, *args), function.keywords | kwargs
+        args, kwargs = (*function.args, *args), function.keywords | kwargs
+        function = function.func
     with ExitStack() as stack:
         if _needs_an_absent_gpu(settings):
             precision = _autocast_type()
