@@ -13,7 +13,7 @@ from torch.fx import Node
 from heuristics.problem.operand import ANY_ITEMSIZE
 from schedulers.fuser import largest
 from schedulers.ir.value import Value, where
-from schedulers.torch_internals import compiling
+from schedulers.torch_internals import compiling, max_pool
 
 aten, prims = torch.ops.aten, compiling.prims()
 DTYPES = frozenset(getattr(torch, name) for name in ANY_ITEMSIZE)
@@ -130,6 +130,7 @@ SECOND_REDUCERS: dict[Any, Callable[..., Value]] = {
 _INLINING = """cat constant_pad_nd index _unsafe_index gather embedding slice_scatter select_scatter flip
     repeat avg_pool2d _adaptive_avg_pool2d max_pool2d_with_indices copy copy_"""
 INLINING = frozenset({*(getattr(aten, name) for name in _INLINING.split()), *compiling.pooling_prims()})
+INLINING |= {max_pool.WINNERS.overloadpacket}
 CONVOLUTIONS = frozenset({aten.convolution, aten.convolution_backward})
 MATRIX_PRODUCTS = frozenset({aten.mm, aten.addmm, aten.bmm})
 

@@ -26,7 +26,7 @@ from schedulers.fuser.reporting import origins
 from schedulers.fuser.reporting.decisions import Change, Outcome
 from schedulers.fuser.settings import Settings
 from schedulers.fuser.visit import Visit
-from schedulers.fuser.with_autograd import logits, softmax_sums, stacks, temperatures, top_k
+from schedulers.fuser.with_autograd import logits, pooling, softmax_sums, stacks, temperatures, top_k
 from schedulers.torch_internals import compiling
 
 
@@ -56,6 +56,8 @@ WITH_AUTOGRAD = (
     Stage("losses", softmax_sums.add_up_in_the_forward),
     Stage("losses", logits.save_only_logits),
     Stage("top_k", top_k.spell_by_rank),
+    Stage("pooling", pooling.forget_averaged_inputs),
+    Stage("pooling", pooling.add_up_at_the_maxima),
     Stage("rounding", roundings.mark_across),
 )
 # On the forward, on the backward, or on a graph that needs no gradient.

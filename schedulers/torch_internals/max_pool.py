@@ -46,6 +46,16 @@ def differentiable_unpool(
     return dx
 
 
+def _winners(
+    x: Tensor, offsets: Tensor, kernel: Pair, stride: Pair, padding: Pair, ceil_mode: bool
+) -> Tensor:
+    """The element of `x` at each window's offset."""
+    window = (stride, padding, UNDILATED)
+    indices = inductor_prims._low_memory_max_pool_offsets_to_indices(offsets, kernel, x.shape[-2:], *window)
+    picked = x.flatten(-2).gather(-1, indices.flatten(-2))
+    return torch.empty_like(offsets, dtype=x.dtype).copy_(picked.view(offsets.shape))
+
+
 def _within(places: Sequence[Any], extents: Sequence[Any]) -> Any:
     found = ops.constant(True, torch.bool)
     for place, extent in zip(places, extents, strict=True):
@@ -90,6 +100,21 @@ def _lower_pool(x: Any, kernel: Pair, stride: Pair, padding: Pair, ceil_mode: bo
     )
 
 
+def _lower_winners(x: Any, offsets: Any, kernel: Pair, stride: Pair, padding: Pair, ceil_mode: bool) -> Any:
+    def winner(index: Sequence[Any]) -> Any:
+        found, offset = (
+            ops.constant(0, x.get_dtype()),
+            ops.to_dtype(offsets.make_loader()(index), torch.int32),
+        )
+        for number, steps in enumerate(product(*map(range, kernel))):
+            places = [index[n - 2] * stride[n] + steps[n] - padding[n] for n in (0, 1)]
+            value = _read(x, [*index[:-2], *places], _within(places, x.get_size()[-2:]), 0.0)
+            found = ops.where(ops.eq(offset, ops.constant(number, torch.int32)), value, found)
+        return found
+
+    return _each(x, x.get_dtype(), offsets.get_size()[-2:], winner)
+
+
 def _lower_unpool(
     dy: Any, offsets: Any, image: Pair, kernel: Pair, stride: Pair, padding: Pair, ceil_mode: bool
 ) -> Any:
@@ -113,6 +138,9 @@ def _lower_unpool(
 
 _WINDOW = "int[] kernel, int[] stride, int[] padding, bool ceil_mode"
 POOL = _define(f"max_pool(Tensor x, {_WINDOW}) -> (Tensor, Tensor)", _pool, _lower_pool)
+WINNERS = _define(
+    f"max_pool_winners(Tensor x, Tensor offsets, {_WINDOW}) -> Tensor", _winners, _lower_winners
+)
 UNPOOL = _define(
     f"max_pool_backward(Tensor dy, Tensor offsets, SymInt[] image, {_WINDOW}) -> Tensor",
     differentiable_unpool,

@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, shape_of
-from schedulers.fuser.lower.spots import Arithmetic, Digit, Index, Spot, axes_in
+from schedulers.fuser.lower.spots import Arithmetic, Index, Spot
 from schedulers.fuser.regions import moves
 from schedulers.fuser.regions.domain import Extent
 from schedulers.fuser.regions.moves import Span
@@ -46,6 +46,12 @@ class Pooling:
         op = op_of(self._node)
         if op in moves.MAX_POOLS:
             return self._largest(spot)
+        if op is moves.WINNERS:
+            offset, (first, *others) = self._at(self._given["offsets"], spot), self._elements(spot)
+            found = self._at(self._source, first[0])
+            for at, _, step in others:
+                found = where(offset.eq(step), self._at(self._source, at), found)
+            return found
         if op is aten.aten.avg_pool2d:
             terms = (
                 chosen(exists, self._at(self._source, at), 0.0) for at, exists, _ in self._elements(spot)
@@ -103,7 +109,7 @@ class Pooling:
 
         def taps(index: Index, span: Span, count: Extent) -> Iterator[Tap]:
             reach = math.prod(digit.extent for digit in index) + span.padding
-            padded = (Digit(reach, axes_in(index), arithmetic.number(index) + span.padding),)
+            padded, _ = arithmetic.shifted(index, reach, 1, span.padding)
             last, rest = arithmetic.divided(padded, span.stride, (reach - 1) // span.stride + 1)
             for back in range(-(-span.length // span.stride)):
                 window, exists = arithmetic.shifted(last, count, 1, -back)

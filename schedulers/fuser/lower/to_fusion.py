@@ -35,12 +35,8 @@ class Lowering:
 
     def __init__(self, region: Region, boundary: Boundary) -> None:
         self.region, self.boundary, self._table_axes = region, boundary, 0
-        self._computed: dict[Node, set[int]] = {
-            node: set()
-            for node, place in boundary.inputs
-            if (at := moved(place)) and at.repeated and at.large
-        }
-        """Of what is read several times over, the dimensions with a computed index in any of those reads.
+        self._computed: dict[Node, set[int]] = {}
+        """Of what is read in a window, the dimensions with a computed index in any of those reads.
         They all go through one operand, so that the cost model sees one tensor."""
         self._begin()
 
@@ -57,7 +53,7 @@ class Lowering:
         self._values: dict[Node, Any] = {}
         self._elsewhere: dict[tuple[Node, Spot], Any] = {}
         self._tables: dict[int, Tables] = {}
-        self._arithmetic = Arithmetic(self.axes, self._integer)
+        self._arithmetic, self._in_a_window = Arithmetic(self.axes, self._integer), False
 
     def call(self, name: str, cooperative: bool) -> Call:
         while True:
@@ -118,7 +114,8 @@ class Lowering:
     def _load(self, node: Node, spot: Spot) -> Value:
         """Along each dimension whose index only counts, and never past its end, this is a plain read."""
         computed = [dim for dim, index in enumerate(spot.indices) if not spot.is_plain(dim)]
-        known = self._computed.get(node, set(computed))
+        known = self._computed.setdefault(node, set()) if self._in_a_window else self._computed.get(node)
+        known = set(computed) if known is None else known
         if len(computed) > self._table_axes or not known.issuperset(computed):
             known.update(computed)
             self._table_axes = max(self._table_axes, len(known))
@@ -204,12 +201,15 @@ class Lowering:
                 factors = {k: int(v) if isinstance(v, float) else v for k, v in factors.items()}
             named = {k: self._argument(node, v) for k, v in factors.items()}
             return aten.POINTWISE[op](*given, **named)
-        is_move = op in moves.MOVES and all(map(moved, member.arguments.values()))
+        is_move = op in moves.POOLS or (op in moves.MOVES and all(map(moved, member.arguments.values())))
         if not (spot or is_move):
             return self._in_its_row(node)
         spot = spot or Spot.of(member.place)
         if op in moves.POOLS:
-            return Pooling(node, self._arithmetic, self._at).value(spot)
+            outside, self._in_a_window = self._in_a_window, True
+            pooled = Pooling(node, self._arithmetic, self._at).value(spot)
+            self._in_a_window = outside
+            return pooled
         return Moving(self._arithmetic, self._at, _element).value(node, spot)
 
     def _in_its_row(self, node: Node) -> Value:

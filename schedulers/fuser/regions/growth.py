@@ -356,10 +356,11 @@ class _Growth:
         every, unsummed = self.domain.axes, [axis for axis in self.domain.reduced if axis not in axes]
         if len(unsummed) == len(self.domain.reduced):
             return compiling.size_hint(self.domain.reduce_size) <= LONGEST_SUMMED_ROW
-        # It may keep reduced axes that carry on from a kept one, as a group's channels do from the groups.
+        # It may keep reduced axes that carry on from a kept one, as a group's channels do from the groups,
+        # or from the batch if there is one group.
         first = every.index(unsummed[0]) if unsummed else 1
         adjacent = list(every[first : first + len(unsummed)]) == unsummed
-        return not unsummed or (first > 0 and adjacent and every[first - 1] not in axes)
+        return not unsummed or (first > 0 and adjacent and not every[first - 1].reduced)
 
     def _refuse(self, node: Node) -> None:
         self.refused.add(node)
@@ -509,7 +510,8 @@ class _Growth:
             and not all(map(aten.is_stored, moves.sources_of(node)))
         ):
             return None  # Inductor writes those parts straight into it
-        return _elsewhere(node, large, repeated=False)
+        found = _elsewhere(node, large, repeated=False)
+        return found | {node.all_input_nodes[1]: place} if op_of(node) is moves.WINNERS else found
 
     def _behind_a_move(self, node: Node, place: Place, is_shared: bool) -> Places | None:
         """If it `is_shared`, Inductor will work it out as well."""

@@ -19,8 +19,8 @@ _ATEN = aten.aten
 MOST_PARTS, LARGEST_WINDOW = 4, 9
 
 MAX_POOLS = frozenset(compiling.pooling_prims())
-UNPOOL = max_pool.UNPOOL.overloadpacket
-POOLS = MAX_POOLS | {UNPOOL, _ATEN.avg_pool2d, _ATEN.avg_pool2d_backward}
+UNPOOL, WINNERS = max_pool.UNPOOL.overloadpacket, max_pool.WINNERS.overloadpacket
+POOLS = MAX_POOLS | {UNPOOL, WINNERS, _ATEN.avg_pool2d, _ATEN.avg_pool2d_backward}
 INDEXING = frozenset({_ATEN.index, _ATEN._unsafe_index, _ATEN.embedding, _ATEN.gather})
 PADS = frozenset({_ATEN.slice_scatter, _ATEN.constant_pad_nd})
 MOVES = POOLS | INDEXING | PADS | aten.WINDOWS | {_ATEN.cat}

@@ -1,13 +1,21 @@
 """Regions take in the ops that move elements."""
 
+import math
+import os
+from random import Random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+import schedulers
 from schedulers.fuser.lower.region_op import OPS
+from schedulers.planning.plans import plan_for
+from schedulers.runtime.evaluating import evaluate
 from tests.conftest import DEVICE
-from tests.schedulers.fuser.support import checked, fast, images, randn, trained
+from tests.schedulers.fuser.support import assert_near, checked, fast, images, randn, real, trained
+from tests.schedulers.test_random_params import quick_params
 
 
 def left_in(graphs):
@@ -120,3 +128,62 @@ def test_average_pooling_runs_with_the_norms_beside_it():
     graphs = []
     trained(PoolMixer(), images(size=5), **fast(graphs))
     assert not left_in(graphs) & {"avg_pool2d", "avg_pool2d_backward"}
+
+
+def test_ties_nans_and_infinities_win_a_window_as_in_torch():
+    def function(x):
+        return F.max_pool2d(F.group_norm(x, 8) + 0, 3, 2, 1), F.max_pool2d(x * 2, (3, 2), 2, 1).softmax(1)
+
+    x, graphs = torch.randint(-2, 3, (2, 8, 7, 6), device=DEVICE).float(), []
+    x[0, 0], x[1, 1, 2:4, 3] = -math.inf, math.nan
+    checked(function, x, **fast(graphs))
+    assert not [name for name in left_in(graphs) if "pool" in name]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("exclude", [[], ["regions"]])
+def test_a_stem_takes_the_same_step_through_inductor(exclude):
+    layers = nn.Conv2d(8, 8, 3, bias=False), nn.BatchNorm2d(8), nn.LeakyReLU(), nn.MaxPool2d(3, 2, 1)
+    x, how = images(layout=torch.contiguous_format, size=9), real(**{"schedulers.exclude": exclude})
+    trained(nn.Sequential(*layers), x, layout=torch.contiguous_format, **how)
+
+
+def rolled_and_joined(x):
+    joined = torch.cat([x.roll(2, 1), F.pad(x, (1, -1))], 1)
+    return F.batch_norm(joined, None, None, training=True), F.pad(x, (0, 0, 2, 1)).softmax(-1)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: nn.Sequential(nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
+        PoolMixer,
+        lambda: rolled_and_joined,
+    ],
+    ids=["stem", "mixer", "joined"],
+)
+def test_moves_give_the_same_under_any_schedule(model):
+    random, plans = (
+        Random(os.environ.get("PROPERTY_SEED", 0)),
+        schedulers.capture(model(), images(size=6).cpu(), force=True),
+    )
+    assert any(operand.table for plan in plans for operand in plan.problem.operands)
+    for plan in plans:
+        fusion, subject = plan.fusion, plan.subject
+        inputs = {
+            t.name: (torch.rand(t.span, device=DEVICE) * 8 + 0.5)
+            .to(getattr(torch, t.dtype))
+            .as_strided(t.shape, t.strides)
+            for t in plan.layouts
+            if t.name in fusion.inputs
+        }
+        expected = evaluate(fusion, subject.axis_sets, inputs, {}, torch.float64, subject.shape)
+        for _ in range(int(os.environ.get("PROPERTY_EXAMPLES", 24)) // 8):
+            params = quick_params(random, plan.problem, plan.device)
+            given = {
+                name: tensor.clone() if name in fusion.outputs else tensor for name, tensor in inputs.items()
+            }
+            found = plan_for(subject, plan.device, params, {}).run(**given)
+            assert_near(
+                list(found.values()), [expected[n].expand_as(t).to(t.dtype) for n, t in found.items()]
+            )

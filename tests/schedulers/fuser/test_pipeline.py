@@ -48,6 +48,7 @@ def test_each_stage_is_reported_and_can_be_excluded():
     assert found == set(pipeline.NAMES) - {
         "dropout",
         "one_hot_scatters",
+        "pooling",
         "sizes",
         "output_layer",
         "crowded_scatters",
