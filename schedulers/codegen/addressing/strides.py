@@ -33,7 +33,8 @@ class Strides:
 
     def along_vector(self, value: int, applies: bool = True) -> Size:
         """A size that the compiler may know to be a multiple of a vector's length."""
-        return Size(value, gcd(value, self._vector) if applies else 1)
+        # Peeled rows show their alignment by other means, so one kernel serves them all.
+        return Size(value, gcd(value, self._vector) if applies and not self._problem.peeled else 1)
 
     def sizes(self) -> dict[str, Size]:
         sizes = {}
