@@ -1,6 +1,7 @@
 """Which candidate to take, if any."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from torch.fx import Node
@@ -10,6 +11,8 @@ from heuristics.model.sectors import wasted_bytes
 from schedulers.fuser import aten
 from schedulers.fuser.partition import costs
 from schedulers.fuser.partition.candidates import Candidate, Refusal
+from schedulers.fuser.partition.inductor_time import dram_us
+from schedulers.fuser.regions.moves import MOVES
 from schedulers.fuser.settings import Settings
 from schedulers.torch_internals import compiling
 
@@ -52,7 +55,7 @@ def choose(
     """The first that can run and that pays. `verify` is slow, so only a candidate that would win gets it."""
     verdict: Verdict | None = None
     refusals = []
-    for candidate in candidates:
+    for candidate in candidates if force else _with_moves_only_if_faster(candidates):
         if isinstance(candidate, Refusal):
             refusals.append(candidate)
         elif not force and (reason := _no_gain(candidate, verdict.left if verdict else None)):
@@ -64,6 +67,30 @@ def choose(
         else:
             return Verdict(candidate)
     return verdict or Verdict(None, refusals[0].reason)
+
+
+def _with_moves_only_if_faster(candidates: Iterable[Candidate | Refusal]) -> Iterator[Candidate | Refusal]:
+    """Loads at computed indices may cost us more than a kernel of Inductor's for them would."""
+    rest = iter(candidates)
+    for first in islice(rest, 1):
+        if isinstance(first, Refusal) or not _moves_in(first):
+            yield first
+        elif isinstance(second := next(rest, None), Candidate) and _is_the_same_but_faster(second, first):
+            yield second
+        else:
+            yield from filter(None, (first, second))
+    yield from rest
+
+
+def _moves_in(candidate: Candidate) -> bool:
+    return any(
+        aten.op_of(node) in MOVES and not aten.half_taken(node) for node in candidate.boundary.computed
+    )
+
+
+def _is_the_same_but_faster(smaller: Candidate, larger: Candidate) -> bool:
+    reductions = [set(filter(aten.is_reduction, each.boundary.computed)) for each in (smaller, larger)]
+    return reductions[0] == reductions[1] and smaller.cost.us < larger.cost.us
 
 
 def _no_gain(candidate: Candidate, larger: Candidate | None) -> str | None:
@@ -92,9 +119,7 @@ def _cannot_be_beaten(candidate: Candidate) -> bool:
 def is_worth_a_pass(candidate: Candidate) -> bool:
     """For a region with no reduction, which moves the same bytes here as in Inductor's kernel."""
     problem, device = candidate.replacement.plan.problem, candidate.replacement.plan.device
-    extra, gain = candidate.cost.parted_bytes, LAST_PASS_GAIN * costs.dram_us(problem.moved_bytes, device)
+    extra, gain = candidate.cost.parted_bytes, LAST_PASS_GAIN * dram_us(problem.moved_bytes, device)
     is_heavy = problem.body.instructions >= HEAVY_PASS_INSTRUCTIONS and problem.accumulator_itemsize == 4
     wasted = wasted_bytes(Geometry(problem, candidate.replacement.plan.params))
-    return (
-        is_heavy and gain > costs.dram_us(extra + wasted, device) + (1 + bool(extra)) * device.costs.launch_us
-    )
+    return is_heavy and gain > dram_us(extra + wasted, device) + (1 + bool(extra)) * device.costs.launch_us

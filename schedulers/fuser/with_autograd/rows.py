@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from schedulers.fuser import aten
-from schedulers.fuser.partition.costs import LONGEST_HELD_ROW
+from schedulers.fuser.partition.inductor_time import LONGEST_HELD_ROW
 from schedulers.fuser.visit import Visit
 from schedulers.torch_internals import compiling
 
