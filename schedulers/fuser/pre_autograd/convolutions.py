@@ -1,6 +1,7 @@
 """Spare a pass over a convolution's input or result."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -37,7 +38,24 @@ def part_from_bias(visit: Visit) -> Iterator[Node]:
 def _has_a_bias(node: Node) -> bool:
     if name_of(node) not in _CONVOLUTIONS or len(node.args) < 3 or tensor_of(node.args[2]) is None:
         return False
-    return bool(example_of(node).dim() == int(name_of(node)[4]) + 2)  # or else it has no batch
+    is_batched = bool(example_of(node).dim() == int(name_of(node)[4]) + 2)
+    return is_batched and not _is_gated_later(node)
+
+
+def _is_gated_later(node: Node) -> bool:
+    """As in squeeze and excitation. Where a sum is used on both sides of another convolution, autograd saves
+    what the second use gives as well. For a convolution's own result it does not."""
+    first, last = min(node.users, default=node), max(node.users, default=node)
+    if name_of(last) not in ("mul", "imul", "mul_"):
+        return False
+    between = takewhile(lambda other: other is not last, _from(first))
+    return any(name_of(other) in (*_CONVOLUTIONS, "linear") for other in between)
+
+
+def _from(node: Node) -> Iterator[Node]:
+    while True:
+        yield node
+        node = node.next
 
 
 def keep_channels_last(visit: Visit) -> Iterator[Node]:

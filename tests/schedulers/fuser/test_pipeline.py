@@ -52,6 +52,7 @@ def test_each_stage_is_reported_and_can_be_excluded():
         "sizes",
         "output_layer",
         "crowded_scatters",
+        "many_tensors",
         "equal_casts",
     }
     assert "\nstage group_norm: 1 place\n" in str(report)

@@ -63,3 +63,11 @@ def test_a_batch_norm_of_changing_size_is_one_kernel_each_way():
         if aten.is_pointwise(node) and aten.elements_of(node) >= images(3).numel()
     ]
     assert full_size == []
+
+
+def test_a_convolution_that_gates_itself_keeps_its_bias():
+    def excited(x, kernel, bias):
+        h = F.conv2d(x, kernel, bias)
+        return F.silu(h * F.conv2d(h.mean((2, 3), True), kernel).sigmoid())
+
+    assert "convolution_bias" not in stages_in(excited, images(), randn(8, 8, 1, 1), randn(8))
