@@ -26,7 +26,15 @@ from schedulers.fuser.reporting import origins
 from schedulers.fuser.reporting.decisions import Change, Outcome
 from schedulers.fuser.settings import Settings
 from schedulers.fuser.visit import Visit
-from schedulers.fuser.with_autograd import logits, pooling, softmax_sums, stacks, temperatures, top_k
+from schedulers.fuser.with_autograd import (
+    logits,
+    pooling,
+    row_picks,
+    softmax_sums,
+    stacks,
+    temperatures,
+    top_k,
+)
 from schedulers.torch_internals import compiling
 
 
@@ -51,6 +59,7 @@ BEFORE_AUTOGRAD = (
 ON_THE_WHOLE = (Stage(output_layer.NAME, output_layer.put_in_slabs),)
 # On the graph of ATen ops that has both the forward and the backward, if there is one.
 WITH_AUTOGRAD = (
+    Stage("losses", row_picks.spell_as_gathers),
     Stage("losses", temperatures.keep_one_form),
     Stage("losses", stacks.take_apart),
     Stage("losses", softmax_sums.add_up_in_the_forward),

@@ -192,9 +192,9 @@ class Addressing:
             offsets = with_promises(offsets, self.geometry, self.strides)
         for name, source in offsets.items():
             self.code.let(**{name: source})
-        at, name, tiled = self.code.names, self.strides.name, self.problem.tiled
-        located = (o for o in operands if o in tiled and (name(o) in offsets or not o.table))
-        return Tile(shape, at.mask, {o: at[name(o)] for o in located})
+        at, name_of, tiled = self.code.names, self.strides.name, self.problem.tiled
+        located = (o for o in operands if o in tiled and (name_of(o) in offsets or not o.table))
+        return Tile(shape, at.mask, {o: at[name_of(o)] for o in located})
 
     def _offsets(self, operands: Sequence[Operand], position: str, in_vectors: bool = True) -> dict[str, str]:
         offsets, keep = {}, self.per_result(self.code.names.keep)

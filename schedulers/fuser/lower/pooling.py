@@ -29,7 +29,7 @@ NO_OFFSET = 256
 class Tap(NamedTuple):
     """An element and a window that holds it, along one dimension."""
 
-    index: Index
+    place: Index
     """Of whichever of the two is read."""
     exists: Value
     step: Value
@@ -53,10 +53,10 @@ class Pooling:
                 found = where(offset.eq(step), self._at(self._source, at), found)
             return found
         if op is aten.aten.avg_pool2d:
-            terms = (
+            values = (
                 chosen(exists, self._at(self._source, at), 0.0) for at, exists, _ in self._elements(spot)
             )
-            return reduce(add, terms) * self._share(spot, shape_of(self._source))
+            return reduce(add, values) * self._share(spot, shape_of(self._source))
         terms = []
         for at, exists, step in self._windows(spot):
             gradient = self._at(self._source, at)
@@ -125,5 +125,5 @@ class Pooling:
         sides = map(taps, spot.indices[-2:], self._spans, shape_of(self._source)[-2:])
         for row, column in product(*sides):
             exists = both(row.exists, column.exists)
-            at = spot.replaced(-2, row.index).replaced(-1, column.index, exists)
+            at = spot.replaced(-2, row.place).replaced(-1, column.place, exists)
             yield at, exists, row.step * self._spans[1].length + column.step

@@ -138,8 +138,9 @@ class Lowering:
             return self._argument(node, node, None)
         if (node, spot) not in self._elsewhere:
             value = self._lowered(node, spot) if node in self.region.members else self._load(node, spot)
-            is_typed = isinstance(value, tuple) or node not in self.region.members
-            self._elsewhere[node, spot] = value if is_typed else self._typed(node, value)
+            if isinstance(value, Value) and node in self.region.members:
+                value = self._typed(node, value)
+            self._elsewhere[node, spot] = value
         return self._elsewhere[node, spot]
 
     def _integer(self, number: Extent) -> Value:

@@ -66,6 +66,7 @@ MOVES = """torch.cat([{0}, {0}[:1] * 2], 0); torch.cat([{0}[..., 1:], {0}.abs(),
     ({0} * 2)[..., :-1, :].log_softmax(-1); {0}.roll((1, -2), (0, -1)); {0}[..., {1} - {0}.shape[-1]];
     {0}.index_select(-1, {1}); F.embedding({1}, {0}.flatten(0, -2).T); {0}[{1} * 0, ..., {1}];
     {0}.gather(-1, {1}.expand(*{0}.shape[:-1], 3)); {0}.slice_scatter({0}[1::2] * 2, 0, 1, None, 2);
+    {0}[torch.arange(len({0}), device=device), {1}[:1].repeat(len({0})) - 1];
     {0}.gather(-1, {1}[:1].expand(*{0}.shape[:-1], 1)); F.avg_pool2d({0}, 3, 1, 1, count_include_pad=False);
     F.avg_pool2d({0}.relu(), 2, ceil_mode=True); F.avg_pool2d({0}, (3, 2), (2, 3), 1, True);
     F.avg_pool2d({0}, (1, 3), 2, divisor_override=2); F.max_pool2d({0}, 2, 1, 1);

@@ -54,6 +54,17 @@ def test_shifted_logits_are_read_in_place_and_their_gradient_is_written_whole(lo
     assert loss is chosen_less_total or not left_in(graphs) & {"slice_scatter", "exp"}
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_indexing_each_row_by_its_target_is_a_gather(dynamic):
+    def loss(x, targets):
+        batch, place = (torch.arange(n, device=DEVICE) for n in targets.shape)
+        return x.log_softmax(-1)[batch[:, None], place, targets]
+
+    graphs = []
+    checked(loss, randn(3, 6, 37), places(3, 6, below=37) - 20, **fast(graphs), dynamic=dynamic)
+    assert not left_in(graphs) & {"index", "index_put", "scatter_add", "exp"}
+
+
 PRODUCERS = {
     "cat": lambda x, ids: torch.cat([x, x[:, :3] * 2, -x], 1),
     "constant_pad_nd": lambda x, ids: F.pad(x + 1, (2, -1, 1, 2), value=0.5),
