@@ -19,12 +19,24 @@ MOST_FOLLOWED = 32
 
 
 def forget_averaged_inputs(visit: Visit) -> Iterator[Node]:
-    """torch saves an average pool's input only for its shape, which the gradient may have too."""
+    """torch saves an average pool's input only for its shape and strides, which a blank tensor has too."""
     for node in visit.graph.find_nodes(op="call_function", target=_ATEN.avg_pool2d_backward.default):
-        gradient, image = tuple[Any, ...](node.args[:2])
-        if shape_of(gradient) == shape_of(image) and not visit.settings.wrong_device(value_of(node).device):
-            node.update_arg(1, gradient)
-            yield node
+        image, sizes = value_of(node.args[1]), compiling.SizeNodes(visit.graph)
+        if not compiling.is_plain_fake(image) or visit.settings.wrong_device(image.device):
+            continue
+        try:
+            lists = [
+                [sizes.builder(compiling.expression(n)) for n in ns] for ns in (image.shape, image.stride())
+            ]
+        except ValueError:  # they do not follow from the graph's inputs
+            continue
+        with visit.graph.inserting_before(node):
+            layout = [[build() for build in builders] for builders in lists]
+        blank = Builder(node).call(
+            _ATEN.empty_strided.default, *layout, dtype=image.dtype, device=image.device
+        )
+        node.update_arg(1, blank)
+        yield node
 
 
 def add_up_at_the_maxima(visit: Visit) -> Iterator[Node]:
