@@ -90,7 +90,12 @@ def _sum_registers(problem: Problem, params: ReductionParams) -> int:
         each = problem.accumulator_itemsize // REGISTER_BYTES
     # Single elements lie at small, fixed distances from one address.
     addresses = 2 * len(problem.kept_itemsizes) if params.vectorize_factor > 1 else 0
-    return addresses + len(problem.summed) * each
+    # Weights are loaded once, and then stay widened. The estimate for one was read from such kernels.
+    weights = [
+        o for o in problem.tiled if o.is_read and not (o.late or o.table) and o not in problem.full_size
+    ]
+    widening = sum(each - _vector_registers(params, o.itemsize) for o in weights[1:] if problem.fastest_dim)
+    return addresses + len(problem.summed) * each + max(0, widening)
 
 
 def adds_vectors_up(problem: Problem) -> bool:

@@ -1,24 +1,33 @@
 """How much of each sector a tile uses, where a problem's large tensors lie in two orders."""
 
-from heuristics.device import SECTOR_BYTES
+from itertools import compress
+from math import prod
+
+from heuristics.device import KIB, SECTOR_BYTES
 from heuristics.model.geometry import Geometry
 from heuristics.problem import Problem
 from heuristics.problem.operand import Operand
 
 # The L2 merges a part of a sector with the rest, which takes as long as a read and a write.
 PARTIAL_WRITE_COST = 2
+# A broadcast tensor whose sectors fit in this much is fetched only once for each SM.
+L1_BYTES = 128 * KIB
+
+
+def row_axis(problem: Problem) -> int:
+    """The axis along which a tile's rows follow each other."""
+    return max(axis for axis, reduced in enumerate(problem.reduced) if reduced != problem.fastest_dim)
 
 
 def lies_across(problem: Problem, operand: Operand) -> bool:
     """Whether a transposed operand is contiguous from one row of a tile to the next."""
-    others = [axis for axis, reduced in enumerate(problem.reduced) if reduced != problem.fastest_dim]
-    return operand in problem.transposed and operand.strides[others[-1]] == 1
+    return operand in problem.transposed and operand.strides[row_axis(problem)] == 1
 
 
 def touched_share(geometry: Geometry, operand: Operand) -> float:
     """The bytes in the sectors that a tile touches, for each byte that it uses. At best it is 1."""
     problem, left = geometry.problem, {False: geometry.keep_tile, True: geometry.reduce_tile}
-    if operand in problem.transposed and not lies_across(problem, operand):
+    if operand.strides[-1] > 1 and not lies_across(problem, operand):
         # A warp's lanes then lie along the tile. What other warps use of a sector, they move again.
         return min(operand.strides[-1], SECTOR_BYTES // operand.itemsize)
     box = []  # the stride of each axis, and how far a tile reaches along it
@@ -35,10 +44,18 @@ def touched_share(geometry: Geometry, operand: Operand) -> float:
 
 
 def wasted_bytes(geometry: Geometry) -> float:
-    """What the transposed operands' sectors hold beside the elements that a tile wants of them."""
+    """What sectors hold beside the elements that a tile wants, in tensors that lie in another order."""
     problem, wasted = geometry.problem, 0.0
-    for operand in problem.transposed:
-        again = (problem.passes - 1) * geometry.streamed_steps / geometry.steps
-        times = PARTIAL_WRITE_COST * operand.output + operand.is_read * (1 + again * (not operand.late))
-        wasted += times * (touched_share(geometry, operand) - 1) * operand.itemsize
+    again = (problem.passes - 1) * geometry.streamed_steps / geometry.steps
+    for operand in problem.tiled if problem.operands[0].strides[-1] == 1 else ():
+        if operand.strides[-1] > 1 and not (
+            operand.virtual or operand.table or _stays_in_l1(problem, operand)
+        ):
+            times = PARTIAL_WRITE_COST * operand.output + operand.is_read * (1 + again * (not operand.late))
+            wasted += times * (touched_share(geometry, operand) - 1) * operand.itemsize
     return wasted * problem.keep_size * problem.reduce_size
+
+
+def _stays_in_l1(problem: Problem, operand: Operand) -> bool:
+    elements = prod(compress(problem.extents, operand.strides))
+    return operand not in problem.full_size and elements * SECTOR_BYTES <= L1_BYTES

@@ -70,6 +70,7 @@ HELD_SHARE = 0.6
 ROWS_FOR_SMALL_BLOCKS = 8
 # Half of the usual, so that an SM holds 32 warps.
 LEAN_REGISTER_LIMIT = 64
+_ALL_REGISTERS = {"register_limit": MAX_REGISTERS_PER_THREAD}
 
 
 def elementwise_rows(draft: Draft) -> None:
@@ -192,7 +193,7 @@ def rows_with_a_second_sum(draft: Draft) -> None:
 
     holds_a_row = draft.geometry.max_splits <= most_held_tiles(problem, draft.params)
     lean = varied(draft.params, {"register_limit": LEAN_REGISTER_LIMIT})
-    roomy = varied(draft.params, {"register_limit": MAX_REGISTERS_PER_THREAD})
+    roomy = varied(draft.params, _ALL_REGISTERS)
     if narrow and draft.geometry.max_splits <= most_held_tiles(problem, lean):
         draft.choose(
             "register_limit", LEAN_REGISTER_LIMIT, "narrow loads need many threads to keep enough in flight"
@@ -237,6 +238,8 @@ def _choose_width(draft: Draft, most_warps: int) -> None:
     """A row's length over the loads that a thread should have, between a sector or two and a whole block."""
     problem, vector = draft.problem, draft.params.vectorize_factor
     length, wanted = problem.tiled_length(vector), _wanted_loads(problem, vector)
+    if problem.sums_across:
+        wanted = min(wanted, most_held_tiles(problem, varied(draft.params, _ALL_REGISTERS)))
     # On a small input time is latency. Threads then take fewer loads, so that every SM gets a small block.
     available = problem.keep_size * length // vector // (draft.device.sm_count * SMALL_WARPS * WARP_SIZE)
     loads = clamp(available, FEWEST_PLAIN_LOADS if is_plain(problem) else 1, wanted)

@@ -18,6 +18,7 @@ from heuristics.model.resources import (
     tile_registers,
     tile_room,
 )
+from heuristics.model.sectors import row_axis
 from heuristics.params import ReductionParams
 from heuristics.pick.draft import Draft
 from heuristics.pick.facts import (
@@ -120,8 +121,7 @@ def hold_all_tiles(draft: Draft) -> None:
         stages = min(1 + ahead, p.entrances - 1)
         if not problem.fastest_dim:  # several blocks share the SM, and its shared memory
             stages = min(stages, 3)
-        room = draft.device.shared_memory_per_sm
-        while stages > 2 and shared_bytes(geometry.varied(num_stages=stages)) > room:
+        while stages > 1 and _spare_shared_bytes(draft, draft.geometry.varied(num_stages=stages)) < 0:
             stages -= 1
         draft.choose("num_stages", stages, "the next rows load while these are reduced")
     elif (
@@ -239,8 +239,8 @@ def choose_pipeline(draft: Draft) -> None:
         draft.choose("num_stages", 1, _NO_COPIES)
     elif _stores_hide_loads(draft.problem):
         draft.choose("num_stages", 1, "a tall tile's stores already leave one input's loads time to land")
-    elif draft.problem.transposed:
-        draft.choose("num_stages", 1, "a transposed tile passes through shared memory already")
+    elif obstacle := _obstacle_to_a_pipeline(draft):
+        draft.choose("num_stages", 1, obstacle)
     elif draft.problem.is_elementwise:
         draft.choose("num_stages", 1, "a pipeline pays only for several tiles a block, beyond the L2's size")
     elif draft.geometry.steps < FEWEST_PIPELINED_STEPS:
@@ -323,13 +323,25 @@ def _pauses_between_batches(draft: Draft) -> bool:
     return starts_together and geometry.steps > MOST_STEPS_IN_BATCHES
 
 
+def _obstacle_to_a_pipeline(draft: Draft) -> str | None:
+    problem = draft.problem
+    # Only an outer tile's many running values leave so few registers for loads that it still pays.
+    if problem.transposed and (problem.fastest_dim or not any(o.is_read for o in problem.transposed)):
+        return "a transposed tile passes through shared memory already"
+    down = row_axis(problem)
+    repeats = any(o.is_read and o.strides[-1] and not (o.strides[down] or o.table) for o in problem.tiled)
+    if repeats and draft.geometry.tile_elements > draft.params.tile_width:
+        return "a tile's rows share an input, and copies skip the L1, so they would queue for it in the L2"
+    return None
+
+
 def _wants_pipeline(draft: Draft) -> bool:
     if "num_stages" in draft.pins:
         return draft.params.num_stages > 1
     problem, steps = draft.problem, draft.geometry.steps
     if not can_pipeline(problem, draft.device, draft.params):
         return False
-    if _stores_hide_loads(problem) or problem.transposed:
+    if _stores_hide_loads(problem) or _obstacle_to_a_pipeline(draft):
         return False
     if problem.is_elementwise:  # no load moves above a store, so a loop would wait for each batch in turn
         return steps >= PIPELINE_STAGES and problem.input_bytes > draft.device.l2_bytes
