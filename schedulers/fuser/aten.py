@@ -83,6 +83,9 @@ VIEWS = RESHAPES | {aten.permute, aten.expand}
 WINDOWS = frozenset({aten.slice, aten.select})
 CONSTANTS = frozenset({aten.full, aten.scalar_tensor})
 
+# In a node's meta: it is an exponential whose subnormal results may become 0.
+MAY_FLUSH = "schedulers_may_flush"
+
 # A tensor with more users is read from memory, so that the work for one region has a bound.
 MOST_USERS = 64
 
@@ -193,6 +196,15 @@ def is_constant(node: Node) -> bool:
 def is_pointwise(node: Node) -> bool:
     plain = not (node.kwargs.get("rounding_mode") or "decimals" in node.kwargs)
     return op_of(node) in POINTWISE and plain
+
+
+def spelling(node: Node) -> Callable[..., Value]:
+    """Of a pointwise op."""
+    return (
+        (lambda a: Value("quick_exp", (a,)))
+        if MAY_FLUSH in node.meta and op_of(node) is aten.exp
+        else POINTWISE[op_of(node)]
+    )
 
 
 def is_light(node: Node) -> bool:

@@ -103,6 +103,7 @@ POINTWISE = {
     "floating": Function(Kind.REAL, "{}", lambda a: a, 0),
     "div": _real("div", "{} / {}", 4),
     "exp": _real("exp", "tl.exp({})", 4),
+    "quick_exp": Function(Kind.REAL, "quick_exp({})", _method("exp"), 2),  # with no subnormal results
     "exp2": _real("exp2", "power_of_two({})", 4),
     "log2": _real("log2", "log2({})", 20),
     "expm1": _real("expm1", "expm1({})", 20),
@@ -115,6 +116,7 @@ POINTWISE = {
     "tanh": _real("tanh", "tanh({})", 14),
     "erf": _real("erf", "tl.erf({})", 24),
     "sigmoid": _real("sigmoid", "sigmoid({})", 4),
+    "logaddexp": _real("logaddexp", "logaddexp({}, {})", 9),
     "gaussian": Function(Kind.REAL, "gaussian({})", lambda z: (z * z * -0.5).exp(), 3),
     "normal_cdf": Function(Kind.REAL, "normal_cdf({})", lambda z: (z * -math.sqrt(0.5)).erfc() / 2, 13),
     "floordiv": Function(Kind.INTEGER, "floor_divide({}, {})", operator.floordiv, 20),

@@ -40,6 +40,10 @@ class Reducer:
         return len(self.state) - (self.counter is not None)
 
 
+# A vector is masked as a whole, so it is enough to keep the old state where it is not `live`.
+LIVE = ("live", "largest(vectors({mask}.to(tl.int32), {vector}), 2) != 0")
+AS_VECTORS = (LIVE, ("terms", "vectors(tl.broadcast({value}, {mask})[0], {vector})"))
+
 SUM = Reducer(
     name="sum",
     state=("total",),
@@ -47,7 +51,7 @@ SUM = Reducer(
     update=(("total", "tl.where({mask}, {total} + {value}, {total})"),),
     merge=(("total", "{total_a} + {total_b}"),),
     on_integers="as int64",
-    by_vector=(("total", "{total} + tl.sum(vectors(tl.where({mask}, {value}, 0), {vector}), 2)"),),
+    by_vector=(*AS_VECTORS, ("total", "tl.where({live}, {total} + tl.sum({terms}, 2), {total})")),
 )
 
 PRODUCT = Reducer(
@@ -113,8 +117,8 @@ MAX = Reducer(
     merge=(("peak", "maximum({peak_a}, {peak_b})"),),
     on_integers="as they are",
     by_vector=(
-        ("terms", "vectors(tl.where({mask}, {value}, repeat({peak}, {vector})), {vector})"),
-        ("peak", "maximum({peak}, largest({terms}, 2))"),
+        *AS_VECTORS,
+        ("peak", "tl.where({live}, maximum({peak}, largest({terms}, 2)), {peak})"),
     ),
 )
 
@@ -158,14 +162,14 @@ EXPONENTIALS = Reducer(
     ),
     # One rescaling serves a whole vector, which halves the instructions of a long row.
     by_vector=(
-        ("terms", 'vectors(tl.where({mask}, {value}, float("-inf")), {vector})'),
+        *AS_VECTORS,
         ("highest", "maximum({peak}, largest({terms}, 2))"),
         ("base", 'tl.where(tl.abs({highest}) == float("inf"), 0.0, {highest})'),
         (
-            "total",
+            "more",
             "{total} * quick_exp({peak} - {base}) + tl.sum(quick_exp({terms} - {base}[:, :, None]), 2)",
         ),
-        ("peak", "{highest}"),
+        ("total, peak", "tl.where({live}, {more}, {total}), tl.where({live}, {highest}, {peak})"),
     ),
     rescales=True,
     instructions=7,

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from schedulers.ir.reducers import Reducer, Template
+from schedulers.ir.reducers import LIVE, Reducer, Template
 from schedulers.ir.value import Value, constant, where
 
 # Gaps are kept times this power of two. Then no sum of them overflows, even among logits that are masked
@@ -81,8 +81,7 @@ class SoftmaxSums(NamedTuple):
         return f"sum{self.moments.index(moment)}_"
 
     def _update(self) -> Iterator[tuple[str, str]]:
-        """A vector is masked as a whole, so it is enough to keep the old state there."""
-        yield "live", "largest(vectors({mask}.to(tl.int32), {vector}), 2) != 0"
+        yield LIVE
         for n in range(self.arguments):
             yield f"given{n}", f"vectors(tl.broadcast({{value{n}}}, {{mask}})[0], {{vector}})"
         for n in range(self.logits):

@@ -107,7 +107,7 @@ class Expander:
                 (divisor,) = self.terms(last)
                 inverse = Term(1 / divisor.number, None if divisor.row is None else 1 / divisor.row)
                 return _multiplied(self.terms(first), (inverse,))
-            case "exp":
+            case "exp" | "quick_exp":
                 return (_exponential(self.terms(first)),)
             case "log":
                 weighted = _probability(self.terms(first))

@@ -24,6 +24,11 @@ def is_from_a_pattern(node: fx.Node) -> bool:
     return "seq_nr" not in node.meta
 
 
+def is_part_of(node: fx.Node, op: Any) -> bool:
+    """Whether it comes from decomposing that ATen op."""
+    return getattr(node.meta.get("original_aten"), "overloadpacket", None) is op
+
+
 def sources_of(node: fx.Node) -> dict[str, Any]:
     """What names the call in the user's model that the node is part of."""
     return {key: node.meta[key] for key in ("source_fn_stack", "fwd_source_fn_stack") if key in node.meta}

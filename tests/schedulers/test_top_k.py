@@ -82,3 +82,13 @@ def test_bits_and_shifts():
     assert "cannot be viewed as int16" in schedulers.why_not(
         Fusion("f", y=(x * 2).view("int16")), {"x": floats}
     )
+
+
+@pytest.mark.parametrize("pins", [{}, {"vectorize_factor": 1}], ids=["vectors", "elements"])
+def test_tanh_is_accurate_near_zero_and_far_from_it(pins):
+    near, far = torch.linspace(-0.54, 0.54, 4096), torch.linspace(-12, 12, 4096)
+    rows = torch.stack([near, far, near * 1e-20, near * 1.2]).to(DEVICE)
+    rows[3, :4] = torch.tensor([nan, inf, -inf, -0.0])
+    found = schedulers.plan(Fusion("f", y=x.tanh()), {"x": rows}, dims=1, **pins).run(x=rows)["y"]
+    torch.testing.assert_close(found, rows.double().tanh().float(), rtol=4e-7, atol=0, equal_nan=True)
+    assert found[3, 3].signbit()

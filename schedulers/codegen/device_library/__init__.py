@@ -14,3 +14,4 @@ from schedulers.codegen.device_library.lanes import *
 from schedulers.codegen.device_library.shared_runs import *
 from schedulers.codegen.device_library.shared_tiles import *
 from schedulers.codegen.device_library.tagged_words import *
+from schedulers.codegen.device_library.tangents import *

@@ -40,6 +40,9 @@ if INTERPRETED:
     def rounded(product: tl.tensor) -> tl.tensor:
         return product
 
+    def laid_out_like(number: tl.tensor, tile: tl.tensor) -> tl.tensor:
+        return number
+
 else:
 
     @triton.jit
@@ -70,6 +73,16 @@ else:
         """
         arguments = [tile, tl.full(tile.shape, zero, tl.int32)]
         return tl.inline_asm_elementwise("add.u32 $0, $1, $2;", "=r,r,r,r", arguments, tile.dtype, False, 2)
+
+    @triton.jit
+    def laid_out_like(number: tl.tensor, tile: tl.tensor) -> tl.tensor:
+        """The low 32 bits of `number`, in the threads that have the same elements of a loaded tile.
+
+        Triton spreads what follows from no load over the threads in its own way. If that is costly to work
+        out again, as a random number is, it then moves each result through shared memory.
+        """
+        arguments = [number.to(tl.int32), tile.to(tl.float32)]
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", arguments, tl.int32, True, 1)
 
     @triton.jit
     def rounded(product: tl.tensor) -> tl.tensor:

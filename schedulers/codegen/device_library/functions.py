@@ -10,7 +10,9 @@ from schedulers.codegen.device_library.interpreter import INTERPRETED, device_fu
 
 if INTERPRETED:
     expm1, log1p, log2, power = map(from_numpy, (np.expm1, np.log1p, np.log2, np.power))
-    rint, tanh, trunc = map(from_numpy, (np.rint, np.tanh, np.trunc))
+    rint, trunc = map(from_numpy, (np.rint, np.trunc))
+
+    log2_near_one = log2
 
     def ratio(a: tl.tensor, b: tl.tensor) -> tl.tensor:
         return a / b
@@ -31,16 +33,21 @@ else:
         return libdevice.log2(x)
 
     @triton.jit
+    def log2_near_one(x: tl.tensor) -> tl.tensor:
+        """From 1 to 2, the GPU's own instruction is off by at most two roundings of 1."""
+        if x.dtype == tl.float32:
+            result = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1)
+        else:
+            result = libdevice.log2(x)
+        return result
+
+    @triton.jit
     def power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
         return libdevice.pow(x, y)
 
     @triton.jit
     def rint(x: tl.tensor) -> tl.tensor:
         return libdevice.rint(x)
-
-    @triton.jit
-    def tanh(x: tl.tensor) -> tl.tensor:
-        return libdevice.tanh(x)
 
     @triton.jit
     def trunc(x: tl.tensor) -> tl.tensor:
@@ -174,6 +181,12 @@ def decay(gap: tl.tensor) -> tl.tensor:
 def quick_exp(z: tl.tensor) -> tl.tensor:
     """A subnormal result becomes 0."""
     return tl.exp2(z * tl.full((), 1.4426950408889634, z.dtype))
+
+
+@device_function
+def logaddexp(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    total = 1.0 + decay(tl.where(a == b, 0.0, a - b))
+    return maximum(a, b) + log2_near_one(total) * tl.full((), 0.6931471805599453, total.dtype)
 
 
 @device_function

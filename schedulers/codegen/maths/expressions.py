@@ -1,6 +1,6 @@
 """Pointwise nodes as source, either once for each result or once for each element of a tile."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from heuristics import Operand
@@ -58,6 +58,8 @@ class Expressions:
         self._written: set[Value] = set()
         self._worked_out: set[Value] = set()
         """Those of the latest tile whose arguments are in variables too."""
+        self._loaded: str | None = None
+        """A large input's part of that tile."""
 
     def forget(self) -> None:
         """For when `keep` has other results than those of the values written so far."""
@@ -109,6 +111,10 @@ class Expressions:
         """`given` are in registers already. The `tile` has the offsets of all other operands."""
         needed = self.liveness.needed(roots, given)
         self._worked_out = set(needed).difference(given)
+        large = self.addressing.problem.full_size
+        self._loaded = next(
+            (converted(*given[v], "float32") for v in needed if v in given and self.operand(v) in large), None
+        )
         for value in needed:
             operand, held = self.operand(value), self.types.held(value)
             if value in given:
@@ -162,6 +168,14 @@ class Expressions:
     def _filled(self, number: str, dtype: str) -> str:
         return f"tl.full(({self._length},), {number}, {triton_type(dtype)})"
 
+    def _in_32_bits(self, values: Sequence[Value], sources: list[str]) -> list[str]:
+        """If they are an element's place and one number for its row, such as a target."""
+        is_place = [operand is not None and operand.virtual for operand in map(self.operand, values)]
+        if sorted(is_place) != [False, True] or values[is_place.index(False)] in self.tiled:
+            return sources
+        place, number = (sources[is_place.index(wanted)] for wanted in (True, False))
+        return [f"{place}.to(tl.int32)", f"tl.where(({number} >> 31) == 0, {number}, -1).to(tl.int32)"]
+
     def _computed(self, value: Value, tile: Tile | None) -> str:
         taken, stored, held = self.types.arguments[value], self.types.stored[value], self.types.held(value)
         name = self.in_tile if tile else self.name
@@ -175,6 +189,10 @@ class Expressions:
                 too_large = f"tl.abs({arguments[0]}) > {OVERFLOWS[stored][0]!r}"
                 return f"tl.where({too_large}, {arguments[0]} * {arguments[1]}, {source})"
             return source
+        if value.op in ("eq", "ne") and tile and taken[0] == "int64" and not self.addressing.grid.wide:
+            arguments = self._in_32_bits(value.args, arguments)
+        if value.op == "random" and tile and self._loaded:
+            arguments[1] = f"laid_out_like({arguments[1]}, {self._loaded})"
         if value.op == "view":
             given = self.types.stored[value.args[0]]
             bits = self._narrowed(value.args[0], arguments[0], given)

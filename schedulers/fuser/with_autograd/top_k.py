@@ -7,6 +7,7 @@ so does what is made of them, such as a router's renormalized weights. They are 
 import operator
 from collections.abc import Iterator
 from heapq import heappop, heappush
+from itertools import chain
 from typing import Any
 
 import torch
@@ -64,6 +65,7 @@ class _Spelling:
         self._chosen = list(self._rows)
         self._chosen[self._dim] = given["k"]
         self._places: set[Node] = set()
+        self._replaced: list[Node] = []
 
     def run(self) -> None:
         parts, build, k = self._parts, Builder(self._node), self._parts.count
@@ -78,26 +80,26 @@ class _Spelling:
                 seen.add(node)
                 for user in self._follow(node):
                     heappush(waiting, user)
-        for whole in sorted(parts.known, reverse=True):
-            if whole.users and whole in seen | set(self._node.users):
-                joined = Builder(whole).call(_ATEN.cat.default, parts.known[whole], self._dim)
-                whole.replace_all_uses_with(joined)
-            erase_unused([whole, *parts.known[whole]] if not whole.users else [])
-        erase_unused(items)
+        for whole in [whole for whole in parts.known if whole in seen or whole in self._node.users]:
+            whole.replace_all_uses_with(Builder(whole).call(_ATEN.cat.default, parts.known[whole], self._dim))
+        joined = [user for each in parts.known.values() for user in each[0].users]
+        erase_unused([*self._replaced, *parts.known, *chain(*parts.known.values()), *joined, *items])
 
     def _follow(self, node: Node) -> list[Node]:
         """Spells it by parts if it can. Returns the nodes that may be next."""
         parts, users = self._parts, list(node.users)
         if is_fold(node, self._dim):
             parts.fold(node)
-            erase_unused([node])
+            self._replaced.append(node)
             return users
         if self._is_at_the_places(node) and op_of(node) is _ATEN.gather:
             build = Builder(node)
-            parts.known[node] = [build.again((*node.args[:2], each)) for each in parts.known[node.args[2]]]
+            parts.known[node] = [
+                build.again((*node.args[:2], each)) for each in parts.known[node.all_input_nodes[1]]
+            ]
         elif self._is_at_the_places(node):
             node.replace_all_uses_with(self._choices(node))
-            erase_unused([node])
+            self._replaced.append(node)
             return []
         elif (
             aten.is_pointwise(node) and value_of(node).is_floating_point() and shape_of(node) == self._chosen
@@ -136,7 +138,8 @@ class _Spelling:
             sources = list(self._parts.of(source, scatter))
         if compiling.is_backward(scatter):
             sources[0] = build.as_a_reduction(sources[0], self._rows, self._dim)
-        numbers, result = build.numbers(self._rows[self._dim], self._dim, like.device), base
+        numbers = build.numbers(self._rows[self._dim], self._dim, like.device)
+        result: Node = base
         is_zero = aten.is_constant(base) and not base.args[-1]
         for place, each in zip(self._parts.known[places], sources, strict=True):
             here = build.call(_ATEN.eq.Tensor, numbers, build.converted(place, torch.int32))

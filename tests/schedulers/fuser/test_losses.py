@@ -100,3 +100,12 @@ def test_changing_lengths():
         x, *rest = inputs(shape)
         found, right = (torch.autograd.grad(f(x, *rest), x) for f in (compiled, ONE_READ["soft_labels"]))
         torch.testing.assert_close(found, right)
+
+
+def test_a_logsumexp_that_takes_a_softmaxs_results_keeps_its_infinities():
+    def function(x):
+        return (x / 0.7).logsumexp(-1), (x / 0.7).softmax(-1)[..., 0]
+
+    x = inputs()[0].detach()
+    x[0, 0], x[0, 1, 3], x[0, 2, :5], x[1, 0, 0] = -inf, inf, -inf, torch.nan
+    checked(function, x, widen=True)
