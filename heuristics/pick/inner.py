@@ -47,6 +47,7 @@ from heuristics.pick.residency import (
 )
 from heuristics.pick.splits import choose_splits_by_model, choose_waves_if_any
 from heuristics.problem import Problem
+from heuristics.problem.body import LIGHT_INSTRUCTIONS
 
 # These are counts of a thread's loads in one row. A thread adds up its own loads, which is quick. Then the
 # row's lanes merge by shuffles, which is slow. So more loads, and fewer lanes, are better up to a point.
@@ -143,9 +144,22 @@ def long_rows(draft: Draft) -> None:
     # Blocks that share a row wait for each other, so two share an SM, and one loads while the other waits.
     _choose_tile(draft, most_warps=LARGE_WARPS if one_block_a_row else MEDIUM_WARPS)
     choose_usual_registers(draft)
-    _choose_splits(draft)
+    if hides_a_second_read(draft):
+        draft.choose("grid_splits", 1, "arithmetic hides a second read, but not the waits of an exchange")
+    else:
+        _choose_splits(draft)
     choose_exchange(draft)
     choose_residency(draft)
+
+
+def hides_a_second_read(draft: Draft) -> bool:
+    """Whether many rows take much arithmetic and give only results, as in a Jensen-Shannon divergence."""
+    problem = draft.problem
+    is_heavy = problem.body.extra_instructions >= LIGHT_INSTRUCTIONS and not writes_elements(problem)
+    is_free = draft.pins.keys().isdisjoint(
+        {"grid_splits", "persistent", "cooperative", "clustered", "reentrant"}
+    )
+    return is_heavy and is_free and problem.keep_size >= ROWS_FOR_SMALL_BLOCKS * draft.device.sm_count
 
 
 def clustered_rows(draft: Draft) -> None:

@@ -62,7 +62,7 @@ def _inner_regime(draft: Draft) -> Regime:
         return Regime("elementwise rows", inner.elementwise_rows, f"nothing is reduced along {row}")
     if is_plain(problem):
         return Regime("plain rows", inner.plain_rows, f"each element of {row} is used once")
-    if rows_suit_clusters(draft):
+    if rows_suit_clusters(draft) and not inner.hides_a_second_read(draft):
         why = f"{row} would take a whole SM's registers, and leave it idle while it merges"
         return Regime("clustered rows", inner.clustered_rows, why)
     longest = inner.longest_row_held(draft, vector, MEDIUM_WARPS)

@@ -29,6 +29,7 @@ from schedulers.fuser.visit import Visit
 from schedulers.fuser.with_autograd import (
     logits,
     pooling,
+    probabilities,
     row_picks,
     softmax_sums,
     stacks,
@@ -62,6 +63,8 @@ WITH_AUTOGRAD = (
     Stage("losses", row_picks.spell_as_gathers),
     Stage("losses", temperatures.keep_one_form),
     Stage("losses", stacks.take_apart),
+    Stage("losses", probabilities.work_out_once),
+    Stage("losses", probabilities.flush_the_tiniest),
     Stage("losses", softmax_sums.add_up_in_the_forward),
     Stage("losses", logits.save_only_logits),
     Stage("top_k", top_k.spell_by_rank),

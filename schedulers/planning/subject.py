@@ -1,7 +1,7 @@
 """A fusion with its axes and its tensors' layouts: all that a schedule is picked for."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from heuristics import Operand, Problem
@@ -85,18 +85,21 @@ class Subject:
     @cached_property
     def in_stages(self) -> Fusion:
         """With each sum in a stage after the softmax that it needs, as other compilers run it."""
+        return self._by_results(always=True)
+
+    @cached_property
+    def _placed(self) -> Fusion:
         return self.resolver.resolve(self.fusion, self.dtypes)
+
+    def _by_results(self, always: bool) -> Fusion:
+        collapsed = [t.name for t in self.layouts if t.name in self._placed.summed and self._is_per_result(t)]
+        return self.resolver.by_results(self._placed, self.axis_sets[1:], collapsed, always)
 
     @cached_property
     def resolved(self) -> Fusion:
         """The same maths, as the generator takes it."""
-        fusion = self.in_stages
-        collapsed = [t.name for t in self.layouts if t.name in fusion.summed and self._is_per_result(t)]
-        by_results = partial(self.resolver.by_results, fusion, self.axis_sets[1:], collapsed)
-        shorter = in_fewer_passes(
-            by_results(always=True), Types(self.fusion, self.dtypes), self.resolver.varies
-        )
-        return shorter or by_results()
+        shorter = in_fewer_passes(self.in_stages, Types(self.fusion, self.dtypes), self.resolver.varies)
+        return shorter or self._by_results(always=False)
 
     @cached_property
     def problem(self) -> Problem:

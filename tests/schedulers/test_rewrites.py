@@ -81,7 +81,7 @@ def test_a_rule(number, pins):
     rule, outputs = rewrites.RULES[number], {}
     for name, term in TERMS.items():
         patterns = {f"y_{name}": rule.pattern} | ({f"also_{name}": rule.also[0]} if rule.also else {})
-        outputs |= substituted(patterns, {rewrites.a: term})
+        outputs |= substituted(patterns, {rewrites.a: term, rewrites.b: where(w > 0, x, w)})
     planned = assert_as_written(outputs, troublesome(), **pins)
     assert planned.subject.resolved.outputs["y_plain"] is not outputs["y_plain"]
 

@@ -201,7 +201,7 @@ class Lowering:
             if not value_of(node).is_floating_point():  # torch cuts a factor down to the result's type
                 factors = {k: int(v) if isinstance(v, float) else v for k, v in factors.items()}
             named = {k: self._argument(node, v) for k, v in factors.items()}
-            return aten.POINTWISE[op](*given, **named)
+            return aten.spelling(node)(*given, **named)
         is_move = op in moves.POOLS or (op in moves.MOVES and all(map(moved, member.arguments.values())))
         if not (spot or is_move):
             return self._in_its_row(node)
