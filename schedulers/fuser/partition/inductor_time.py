@@ -28,6 +28,8 @@ SHORT_SLOWDOWN = 1.6
 # In a loop, it updates a variance or a softmax for each element by itself, with a division or two
 # exponentials. That takes as long as this many of the cost model's values.
 LOOPED_STATE_VALUES = 32
+# For a sum that needs no data, as in a loss's gradient, it still steps along the row while memory idles.
+IDLE_LOOP_SLOWDOWN = 1.35
 # It leaves a top-k to torch, which selects two bits at a time with a block for each row, and then sorts.
 TOP_K_LAUNCHES, TOP_K_SLOWDOWN = 2, 4
 
@@ -42,6 +44,8 @@ class Traits(NamedTuple):
     pools: bool = False
     """It would write a pooling's gradient in a kernel of its own."""
     length_varies: bool = False
+    spared_sum: bool = False
+    """It would run a reduction for which our kernel takes no pass."""
     more_passes: int = 0
     """Than our kernel takes, where that has sums in a softmax's own pass."""
 
@@ -63,7 +67,7 @@ def inductors_estimate(problem: Problem, device: Device, own: Prediction, traits
     is_held, padding = _is_held(problem, traits), _padding(problem)
     # They overlap, as in the model of our own kernels.
     busy = hypot(dram_us(traffic, device), own.arithmetic * (padding if is_held else 1))
-    busy *= _slowdown(problem, traits)
+    busy *= max(_slowdown(problem, traits), IDLE_LOOP_SLOWDOWN if traits.spared_sum and not is_held else 1)
     if not is_held and (traits.softmax or problem.body.variance):
         lanes = device.sm_count * SCHEDULERS_PER_SM * WARP_SIZE
         busy = max(busy, elements * padding * LOOPED_STATE_VALUES * device.costs.element_us / lanes)
