@@ -123,6 +123,7 @@ class _Call(ir.ExternKernel):
     def _allocate(self, number: int, wrapper: Any) -> Any:
         """Returns the input's buffer whose memory the result takes, if any."""
         buffer = self._results[number]
+        V.graph.removed_buffers.discard(buffer.get_name())  # the kernel writes it even if nothing reads it
         for tensor in self._hosts.get(number, ()):
             host = self._spent(tensor.get_name(), wrapper)
             if host and tensor.get_layout().offset == 0 and wrapping.can_match_buffer_size(host, buffer):
