@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import cache, reduce
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
@@ -298,9 +299,12 @@ def _sources(node: fx.Node) -> list[Any]:
 
 
 def _origin(node: fx.Node) -> fx.Node:
-    """A node that one of Inductor's patterns put in may know nothing of the model. Its first user does."""
-    for _ in range(LONGEST_PATTERN):
-        node = node if _sources(node) else next(iter(node.users), node)
+    """A node that one of Inductor's patterns put in may know nothing of the model. Its nearest user does."""
+    near = [node]
+    for _ in range(LONGEST_PATTERN + 1):
+        if known := next(filter(_sources, near), None):
+            return known
+        near = list(islice((user for each in near for user in each.users), LONGEST_PATTERN))
     return node
 
 

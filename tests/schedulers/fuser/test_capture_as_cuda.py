@@ -50,6 +50,21 @@ def test_a_function_may_hold_tensors_and_draws_dropout_in_its_region():
     assert (weights[0].device.type, norm.weight.device.type) == ("cpu", "cpu")
 
 
+def test_a_softmax_that_inductor_has_respelled_keeps_its_name_and_can_be_excluded():
+    def loss(hidden, weight, labels):
+        logits = hidden @ weight.T
+        return F.cross_entropy(logits.float().view(-1, 32000), labels), logits
+
+    with torch.device("meta"):
+        tensors = [torch.empty(n, 64, dtype=torch.bfloat16, requires_grad=True) for n in (8192, 32000)]
+        labels = torch.zeros(8192, dtype=torch.int64)
+    names = [
+        [plan.fusion.name for plan in schedulers.capture(loss, *tensors, labels, exclude=exclude)]
+        for exclude in ([], ["cross_entropy"])
+    ]
+    assert (names[0][0], names[1]) == ("fused_cross_entropy", [])
+
+
 @pytest.mark.skipif(HAS_GPU, reason="CUDA's autocast works there")
 @pytest.mark.filterwarnings("ignore:.*Disabling")
 def test_an_autocast_that_torch_turned_off_gets_a_warning():

@@ -1,6 +1,7 @@
 """A public pretrained language model. Real weights have outliers, which random ones lack."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -45,15 +46,30 @@ def logits_and_gradients(model, forward, batch):
     return {"logits": output.logits.detach()} | {name: p.grad for name, p in model.named_parameters()}
 
 
+def in_float64(model, input_ids, labels, **rest):
+    """The model's own loss would round the logits to float32."""
+    output = model(input_ids, **rest)
+    output.loss = torch.nn.functional.cross_entropy(output.logits[0, :-1], labels[0, 1:])
+    return output
+
+
 def test_enable_gives_eagers_logits_and_gradients(model, batch):
     wide = copy.deepcopy(model).double()
-    expected = logits_and_gradients(wide, wide, batch)
+    exact = logits_and_gradients(wide, partial(in_float64, wide), batch)
+    eager = logits_and_gradients(model, model, batch)
     with schedulers.fuser.report() as report:
         found = logits_and_gradients(model, torch.compile(model), batch)
     taken = {decision.op for decision in report.decisions if decision.taken and decision.backward_params}
     assert taken >= {"layer_norm", "softmax", "cross_entropy"}
-    errors = {name: float((found[name] - right).norm() / right.norm()) for name, right in expected.items()}
-    assert {name: error for name, error in errors.items() if not error < 1e-4} == {}
+    errors = {
+        name: [float((each[name] - right).norm() / right.norm()) for each in (found, eager)]
+        for name, right in exact.items()
+    }
+    print("The largest errors, ours and eager's:", *map(max, zip(*errors.values(), strict=True)))
+    # Rounding alone makes one tensor's error several times another's.
+    allowed = 2 * max(eagers for _, eagers in errors.values())
+    assert allowed < 1e-3
+    assert {name: ours for name, (ours, _) in errors.items() if not ours < allowed} == {}
 
 
 @pytest.mark.parametrize("mixed", [False, True])
