@@ -66,10 +66,8 @@ def test_enable_gives_eagers_logits_and_gradients(model, batch):
         for name, right in exact.items()
     }
     print("The largest errors, ours and eager's:", *map(max, zip(*errors.values(), strict=True)))
-    # Rounding alone makes one tensor's error several times another's.
-    allowed = 2 * max(eagers for _, eagers in errors.values())
-    assert allowed < 1e-3
-    assert {name: ours for name, (ours, _) in errors.items() if not ours < allowed} == {}
+    assert max(eagers for _, eagers in errors.values()) < 1e-3
+    assert [name for name, (ours, eagers) in errors.items() if not ours < max(2 * eagers, 5e-5)] == []
 
 
 @pytest.mark.parametrize("mixed", [False, True])
