@@ -13,7 +13,7 @@ from torch.fx import Node
 from heuristics.problem.operand import ANY_ITEMSIZE
 from schedulers.fuser import largest
 from schedulers.ir.value import Value, where
-from schedulers.torch_internals import compiling, max_pool
+from schedulers.torch_internals import compiling, joint_graphs, max_pool
 
 aten, prims = torch.ops.aten, compiling.prims()
 DTYPES = frozenset(getattr(torch, name) for name in ANY_ITEMSIZE)
@@ -229,6 +229,13 @@ def is_part_of_a_softmax(node: Node) -> bool:
         return False
     is_total = op_of(node) is aten.sum and op_of(node.all_input_nodes[0]) is aten.exp
     return is_total or op_of(node) in (aten.amax, prims.prepare_softmax_online)
+
+
+def belongs_to_a_softmax(node: Node) -> bool:
+    """As `is_part_of_a_softmax`, or the sum in its gradient."""
+    gradients = (aten._softmax_backward_data, aten._log_softmax_backward_data)
+    is_gradient = op_of(node) is aten.sum and any(joint_graphs.is_part_of(node, op) for op in gradients)
+    return is_gradient or is_part_of_a_softmax(node)
 
 
 def reduced_dims(node: Node) -> list[int]:

@@ -24,7 +24,8 @@ def in_fewer_passes(fusion: Fusion, types: Types, is_tiled: Callable[[Value], bo
         return None
 
     def uncast(value: Value) -> Value | None:
-        is_idle = value.op == "cast" and value.detail == types.of(value.args[0]) == "bool"
+        is_idle = value.op == "cast" and value.detail == types.of(value.args[0]) in ("bool", "float32")
+        is_idle = is_idle and types.real == "float32"  # beside fp64, it may be what rounds a number
         return value.args[0] if is_idle else None
 
     fusion = Fusion(fusion.name, **rebuilt(fusion.outputs, uncast))
@@ -33,7 +34,8 @@ def in_fewer_passes(fusion: Fusion, types: Types, is_tiled: Callable[[Value], bo
         with suppress(NeedsAPass, RecursionError):
             terms = expander.terms(node.args[0])
             # For a sum with no softmax in it, multiplying out would only lose digits.
-            if any(term.weight or term.gap is not None for term in terms):
+            is_bounded = all(term.weight is None or term.weight[1] > 0 for term in terms)
+            if is_bounded and any(term.weight or term.gap is not None for term in terms):
                 sums[Value("state", (node,), 0)] = terms
     if not sums:
         return None

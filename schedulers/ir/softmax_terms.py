@@ -33,7 +33,7 @@ class Term(NamedTuple):
     factor: Value | None = None
     """It varies along the row, and waits for no reduction. The same goes for `only`."""
     weight: tuple[Value, float] | None = None
-    """A logit, and a positive number by which its gap is multiplied in the exponent."""
+    """A logit, and a number by which its gap is multiplied in the exponent."""
     gap: Value | None = None
     """That of this logit."""
     only: Value | None = None
@@ -104,9 +104,9 @@ class Expander:
             case "mul":
                 return self._product(first, last)
             case "div" if not self._is_tiled(last):
-                (divisor,) = self.terms(last)
-                inverse = Term(1 / divisor.number, None if divisor.row is None else 1 / divisor.row)
-                return _multiplied(self.terms(first), (inverse,))
+                return _multiplied(self.terms(first), (_inverse(*self.terms(last)),))
+            case "div":
+                return _multiplied(self.terms(first), (_inverse(_probability(self.terms(last))),))
             case "exp" | "quick_exp":
                 return (_exponential(self.terms(first)),)
             case "log":
@@ -218,12 +218,22 @@ def _is_magnitude(value: Value) -> bool:
     if value.op != "mul" or value.args[0].op != "where":
         return False
     (condition, plus, minus), number = value.args[0].args, value.args[1]
-    return condition is (number >= 0) and _is_constant(plus, 1) and _is_constant(minus, -1)
+    return (
+        condition is (number >= 0)
+        and _is_constant(plus, 1)
+        and minus in (constant(-1), constant(-1.0), -plus)
+    )
 
 
 def _gap(logit: Value, origin: Value) -> Terms:
     """`logit - origin`. The row value also makes it NaN wherever an infinite peak would."""
     return Term(gap=logit), Term(row=logit.amax() - origin)
+
+
+def _inverse(term: Term) -> Term:
+    """Of a row value or a probability. The gradient of log p divides by p, and a softmax's undoes that."""
+    weight = term.weight and (term.weight[0], -term.weight[1])
+    return Term(1 / term.number, None if term.row is None else 1 / term.row, weight=weight)
 
 
 def _negated(terms: Terms) -> Terms:
@@ -248,14 +258,17 @@ def _multiplied(first: Terms, second: Terms) -> Terms:
 
 
 def _times(a: Term, b: Term) -> Term:
-    if (a.weight and b.weight) or (a.gap is not None and b.gap is not None):
+    if (a.weight and b.weight and a.weight[0] is not b.weight[0]) or (
+        a.gap is not None and b.gap is not None
+    ):
         raise NeedsAPass
     a, b = _beside(a, b), _beside(b, a)
+    weight = (a.weight[0], a.weight[1] + b.weight[1]) if a.weight and b.weight else a.weight or b.weight
     return Term(
         a.number * b.number,
         _joined("mul", a.row, b.row),
         _joined("mul", a.factor, b.factor),
-        a.weight or b.weight,
+        weight if weight and weight[1] else None,
         b.gap if a.gap is None else a.gap,
         _joined("and", a.only, b.only),
         _joined("and", a.only_rows, b.only_rows),
@@ -303,7 +316,12 @@ def _exponential(terms: Terms) -> Term:
 
 def _probability(terms: Terms) -> Term:
     """The one term of a weight times a row value."""
-    if len(terms) != 1 or terms[0].weight is None or not terms[0]._replace(weight=None).is_row:
+    if (
+        len(terms) != 1
+        or terms[0].weight is None
+        or terms[0].weight[1] < 0
+        or not terms[0]._replace(weight=None).is_row
+    ):
         raise NeedsAPass
     return terms[0]
 
@@ -311,7 +329,7 @@ def _probability(terms: Terms) -> Term:
 def _without_masked(terms: Terms, logit: Value) -> Terms:
     """Leaves out the elements whose logit is -inf. Any other that has no weight must add 0 by itself."""
     for term in terms:
-        has_own_weight = term.weight is not None and term.weight[0] is logit
+        has_own_weight = term.weight is not None and term.weight[0] is logit and term.weight[1] > 0
         if not has_own_weight or term.factor is not None or term.gap not in (None, logit):
             raise NeedsAPass
     return tuple(term if term.gap is None else _confined(term, "only", logit.ne(-math.inf)) for term in terms)

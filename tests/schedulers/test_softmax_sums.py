@@ -37,6 +37,7 @@ ONE_PASS = {
     "xlogy": (where(q.isnan(), nan, where(q.eq(0), 0, q * q.log())) - q * logs).sum(),
     "positive": where(p > 0, p * logs, 0).sum(),
     "entr": where(p.isnan(), p, where(p > 0, -p * p.log(), where(p.eq(0), 0, -inf))).sum(),
+    "collisions": (p * p).sum(),
     "clamped": (logs.maximum(LEAST) * p).sum(),
 }
 AS_WRITTEN = {
@@ -45,6 +46,7 @@ AS_WRITTEN = {
     "shared_mask": where(q > 0, q * (teachers_logs - logs), 0).sum(),
     "rounded": (p.to("bfloat16") * y).sum(),
     "negative_scale": ((x - x.amax()) * -0.01).exp().sum(),
+    "inverse": (y / p).sum(),
     "no_softmax": ((x - x.mean()) * y).sum(),
 }
 STREAMED = {"persistent": False, "cached_tiles": 0, "num_warps": 1}

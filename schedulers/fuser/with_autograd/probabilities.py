@@ -29,6 +29,10 @@ class _Softmax(NamedTuple):
 def work_out_once(visit: Visit) -> Iterator[Node]:
     """A logsumexp beside a softmax of the same logits takes that one's results, and so does its gradient."""
     totals = [total for total in sums_of_long_rows(visit) if aten.is_part_of_a_softmax(total)]
+    for total in totals:
+        if (result := _logsumexp_from(total)) is not None:
+            alike = [each for each in totals if aten.reduced_dims(each) == aten.reduced_dims(total)]
+            _skip_normalizing(result, _gaps_of(total).all_input_nodes[0], alike)
     softmaxes = {_softmax_of(total): total for total in reversed(totals) if _is_in_the_forward(total)}
     for total in totals:
         if (result := _logsumexp_from(total)) is None:
@@ -37,6 +41,22 @@ def work_out_once(visit: Visit) -> Iterator[Node]:
         if other := softmaxes.get(_Softmax(*_unscaled(logits), aten.reduced_dims(total)[0])):
             yield total
             _share(result, logits, other)
+
+
+def _skip_normalizing(logsumexp: Node, logits: Node, totals: list[Node]) -> None:
+    """The softmax of logits less their logsumexp, as in a `Categorical`, is that of the logits themselves."""
+    for total in filter(_is_in_the_forward, totals):
+        gaps, softmax = _gaps_of(total), _softmax_of(total)
+        if (
+            softmax
+            and not softmax.scale
+            and softmax.logits is gaps.args[0]
+            and softmax.logits in _differences(logsumexp, logits, shape_of(total))
+        ):
+            build = Builder(gaps)
+            peak = build.call(_ATEN.amax.default, logits, [softmax.dim], True)
+            gaps.replace_all_uses_with(build.call(_ATEN.sub.Tensor, logits, peak))
+            erase_unused([gaps])
 
 
 def _share(logsumexp: Node, logits: Node, total: Node) -> None:
@@ -49,7 +69,9 @@ def _share(logsumexp: Node, logits: Node, total: Node) -> None:
         if logsumexp < node:
             logsumexp.prepend(node)
     logarithm = build.call(_ATEN.log.default, total)
-    for node in _gradients_of(logsumexp, logits, shape_of(total)):
+    for node in filter(
+        compiling.is_backward, _users(_differences(logsumexp, logits, shape_of(total)), _ATEN.exp)
+    ):
         old, node.args = node.all_input_nodes, (Builder(node).call(_ATEN.sub.Tensor, gaps, logarithm),)
         erase_unused(old)
     if gaps is not _unscaled(gaps)[0]:
@@ -144,9 +166,8 @@ def _logsumexp_from(total: Node) -> Node | None:
     return ends[0] if all(joint_graphs.is_part_of(n, _ATEN.logsumexp) for n in (total, ends[0])) else None
 
 
-def _gradients_of(logsumexp: Node, logits: Node, rows: list[Any]) -> list[Node]:
-    """Each exp(logits - logsumexp) in backward."""
+def _differences(logsumexp: Node, logits: Node, rows: list[Any]) -> list[Node]:
+    """Each logits - logsumexp, where that has the shape `rows`."""
     views = reached([logsumexp], lambda node: (user for user in node.users if op_of(user) in aten.RESHAPES))
-    differences = _users([view for view in views if shape_of(view) == rows], _ATEN.sub)
-    found = _users([node for node in differences if node.args[0] is logits], _ATEN.exp)
-    return list(filter(compiling.is_backward, found))
+    found = _users([view for view in views if shape_of(view) == rows], _ATEN.sub)
+    return [node for node in found if node.args[0] is logits]

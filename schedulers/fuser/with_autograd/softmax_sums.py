@@ -131,6 +131,7 @@ class _Mover:
             rest = build.call(
                 _ATEN.sum.dim_IntList, build.shaped(_ATEN.expand.default, rest, shape), [dim], True
             )
+            rest.meta = self._total.meta | rest.meta  # it is still the gradient's sum
             new = build.call(_ATEN.add.Tensor, rest, rows)
         new = build.shaped(_ATEN.view.default, new, shape_of(self._total))
         return build.converted(new, value_of(self._total).dtype)

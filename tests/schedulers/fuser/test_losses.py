@@ -37,6 +37,31 @@ def a_mix(x, teacher, labels):
     return soft + F.cross_entropy(x, labels.flatten(), label_smoothing=0.1)
 
 
+def entropy_of_probabilities(x, teacher, labels):
+    p = x.softmax(-1)
+    return (p * p.log()).sum(-1)
+
+
+def entropy_by_entr(x, teacher, labels):
+    return torch.special.entr(x.softmax(-1)).sum(-1)
+
+
+def temperature_of_each_row(x, teacher, labels):
+    logs = (x / (teacher[..., :1].abs() + 0.5)).log_softmax(-1)
+    return (logs.exp() * logs).sum(-1)
+
+
+def categorical(x, teacher, labels):
+    distribution = torch.distributions.Categorical(logits=x, validate_args=False)
+    return distribution.log_prob(labels), distribution.entropy()
+
+
+def shifted_distillation(x, teacher, labels):
+    x, teacher = x[:, :-1], teacher[:, :-1]
+    hard = F.cross_entropy(x.flatten(0, 1), labels[:, 1:].flatten())
+    return hard + F.kl_div((x / 2).log_softmax(-1), (teacher / 2).softmax(-1), reduction="batchmean")
+
+
 def chosen_probability(x, teacher, labels):
     return x.softmax(-1).gather(-1, labels[..., None])
 
@@ -57,6 +82,11 @@ ONE_READ |= {
         masked_distillation,
         a_mix,
         chosen_probability,
+        entropy_of_probabilities,
+        entropy_by_entr,
+        temperature_of_each_row,
+        categorical,
+        shifted_distillation,
     )
 }
 
