@@ -83,9 +83,15 @@ class Subject:
         return Resolver({layout.name: layout.shape for layout in self.layouts}, self.shape, self.dims)
 
     @cached_property
-    def in_stages(self) -> Fusion:
-        """With each sum in a stage after the softmax that it needs, as other compilers run it."""
-        return self._by_results(always=True)
+    def spared_passes(self) -> int:
+        """Those that other compilers take for the sums which we add up in a softmax's own pass."""
+        return len(self._by_results(always=True).stages) - len(self._shorter.stages) if self._shorter else 0
+
+    @cached_property
+    def _shorter(self) -> Fusion | None:
+        return in_fewer_passes(
+            self._by_results(always=True), Types(self.fusion, self.dtypes), self.resolver.varies
+        )
 
     @cached_property
     def _placed(self) -> Fusion:
@@ -98,8 +104,7 @@ class Subject:
     @cached_property
     def resolved(self) -> Fusion:
         """The same maths, as the generator takes it."""
-        shorter = in_fewer_passes(self.in_stages, Types(self.fusion, self.dtypes), self.resolver.varies)
-        return shorter or self._by_results(always=False)
+        return self._shorter or self._by_results(always=False)
 
     @cached_property
     def problem(self) -> Problem:

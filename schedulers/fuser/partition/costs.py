@@ -40,7 +40,7 @@ def cost_of(plan: Plan, region: Region, boundary: Boundary) -> Cost:
         pools=bool(ops & moves.POOLS and problem.accumulators),
         length_varies=not isinstance(region.domain.reduce_size, int),
         spared_sum=bool(plan.fusion.stages) and not problem.accumulators,
-        more_passes=max(0, len(plan.subject.in_stages.stages) - problem.passes),
+        more_passes=plan.subject.spared_passes,
     )
     theirs = inductors_estimate(problem, plan.device, own, traits)
     parted = [2 * aten.bytes_of(node) for node in (*before, *parting.outputs(region, boundary))]

@@ -90,7 +90,11 @@ def _moves_in(candidate: Candidate) -> bool:
 
 def _is_the_same_but_faster(smaller: Candidate, larger: Candidate) -> bool:
     reductions = [set(filter(aten.is_reduction, each.boundary.computed)) for each in (smaller, larger)]
-    return reductions[0] == reductions[1] and smaller.cost.us < larger.cost.us
+    # A pad of the result, as for shifted logits, would be one more read and write, which no cost has.
+    pads = any(
+        aten.op_of(node) in MOVES for node in larger.boundary.outputs.keys() - set(smaller.boundary.computed)
+    )
+    return reductions[0] == reductions[1] and not pads and smaller.cost.us < larger.cost.us
 
 
 def _no_gain(candidate: Candidate, larger: Candidate | None) -> str | None:

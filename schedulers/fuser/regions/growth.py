@@ -210,7 +210,7 @@ def _ends_a_reduction(node: Node) -> bool:
     """Whether it follows, element by element, from a reduction that is still in the graph."""
     waiting, seen = [node], set[Node]()
     while waiting and len(seen) < MOST_RECOMPUTED:
-        if aten.is_reduction(source := waiting.pop()) and not aten.is_part_of_a_softmax(source):
+        if aten.is_reduction(source := waiting.pop()) and not aten.belongs_to_a_softmax(source):
             return True
         follows = op_of(source) is operator.getitem or aten.is_view(source) or aten.is_pointwise(source)
         if follows and source not in seen:
@@ -470,7 +470,7 @@ class _Growth:
         is_wanted = (
             self.members and self.limits.reach < Reach.NO_MORE_INPUTS and self.reductions < MOST_REDUCTIONS
         )
-        if not (is_wanted and aten.is_part_of_a_softmax(reduction) and self.domain.is_per_result(place)):
+        if not (is_wanted and aten.belongs_to_a_softmax(reduction) and self.domain.is_per_result(place)):
             return None
         source, dims = reduction.all_input_nodes[0], aten.reduced_dims(reduction)
         along = regrouped(self.domain.reduced, [aten.shape_of(source)[dim] for dim in dims])
