@@ -107,6 +107,8 @@ class Editor:
     def _brought_before(self, anchor: Node, node: Node) -> Node:
         """A slice may come later than the tensor that it is of."""
         if compiling.is_seed_lookup(node):  # as a view, it takes no kernel of its own
+            if not (seeds := node.all_input_nodes[0]) < anchor:  # they are drawn just before their first use
+                anchor.prepend(seeds)
             view = self.graph.call_function(aten.aten.select.int, (node.args[0], 0, node.args[1]))
             view.meta["val"] = compiling.fake_result(view)
             return view

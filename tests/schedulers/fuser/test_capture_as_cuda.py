@@ -50,6 +50,15 @@ def test_a_function_may_hold_tensors_and_draws_dropout_in_its_region():
     assert (weights[0].device.type, norm.weight.device.type) == ("cpu", "cpu")
 
 
+def test_a_region_may_start_before_the_seeds_of_its_dropout_are_drawn():
+    def attend(scores, values):
+        return F.dropout(scores.softmax(-1), 0.1) @ values, F.dropout(values, 0.1) @ values
+
+    scores, values = (torch.empty(2048, 2048, device="meta", requires_grad=True) for _ in range(2))
+    plan = schedulers.capture(attend, scores, values, card="h100", force=True)[0]
+    assert "random" in {value.op for value in plan.fusion.values}
+
+
 def test_a_softmax_that_inductor_has_respelled_keeps_its_name_and_can_be_excluded():
     def loss(hidden, weight, labels):
         logits = hidden @ weight.T
