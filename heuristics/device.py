@@ -71,6 +71,8 @@ class Costs:
     """Each partial result that a thread reads in an exchange."""
     crowding_us: float = 0.000542
     """Each block that takes part in an exchange."""
+    fetch_us: float = 0.001
+    """Each instruction of unrolled code, which an SM must fetch once. Fitted to the zoo on an H200."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -21,6 +21,11 @@ SCHEDULERS_PER_SM = 4
 INSTRUCTIONS_PER_VALUE = 2
 # Words that go from SM to SM take this share of the time of a store to L2 and a poll for it.
 CLUSTER_SHARE = 0.5
+# A transposed tile changes hands between two barriers, which take this share of a wait for loads.
+TURNING_WAITS = 0.75
+# A staged element has an address in shared memory, an access there, and a share in its run's copy.
+STAGING_VALUES = 4
+SUMMING_VALUES = 2  # a second sum masks its term, and adds it
 
 
 class Work(NamedTuple):
@@ -45,6 +50,8 @@ class Work(NamedTuple):
     values: int
     merged_values: int
     """That a thread works out for its elements, and that it merges with other lanes."""
+    unrolled_instructions: int
+    """Roughly, the length of the code."""
     block_barriers: int
     exchange: Exchange
     exchanges: int
@@ -97,6 +104,8 @@ def work_of(geometry: Geometry, device: Device) -> Work:
     each_element = problem.passes * len(problem.loaded_itemsizes) + sum(problem.accumulators)
     elements = p.vectorize_factor * p.rows_per_thread
     state = sum(problem.accumulators)
+    turned = TURNING_WAITS * tiles * len(problem.transposed)
+    unrolled = p.held_tiles + (not p.persistent) * p.unroll_factor
     lanes = p.tile_width // p.vectorize_factor if problem.fastest_dim else geometry.threads
     turns = p.entrances if p.cooperative else 1
     merged = problem.keep_size if exchange == "last_arriver" and p.row_fold > 1 else geometry.merged_results
@@ -110,14 +119,16 @@ def work_of(geometry: Geometry, device: Device) -> Work:
         run_bytes=problem.input_bytes if geometry.tiles == 1 else run,
         dram_us_per_byte=1e6 / device.dram_bandwidth,
         rounds=cdiv(blocks, max(1, blocks_per_sm(device, p.num_warps, registers, shared))) * p.entrances,
-        waits=(problem.passes * batches + bool(p.tiles_on_chip)) / max(1, p.num_stages - 1),
+        waits=(problem.passes * batches + bool(p.tiles_on_chip)) / max(1, p.num_stages - 1) + turned,
         warps=blocks * p.entrances * p.num_warps,
         lines=tiles
         * len(problem.full_size)
         * max(1, WARP_SIZE * elements * problem.itemsize / min(run, LINE_BYTES)),
         values=tiles
         * (elements + 1)
-        * (each_element + problem.body.extra_instructions // INSTRUCTIONS_PER_VALUE),
+        * (each_element + problem.body.extra_instructions // INSTRUCTIONS_PER_VALUE)
+        + tiles * elements * _handled_values(geometry),
+        unrolled_instructions=unrolled * elements * problem.body.instructions,
         merged_values=state * (p.rows_per_thread if problem.fastest_dim else p.vectorize_factor),
         block_barriers=len(problem.accumulators) * (lanes > WARP_SIZE),
         exchange=exchange,
@@ -130,8 +141,18 @@ def work_of(geometry: Geometry, device: Device) -> Work:
     )
 
 
+def _handled_values(geometry: Geometry) -> int:
+    """What an element's other operands take, counted as values that it works out."""
+    problem = geometry.problem
+    broadcast = sum(o.is_read and o not in problem.full_size for o in problem.tiled)
+    gathered = sum(o.loads for o in problem.tiled if o.table)
+    staged = len(problem.in_runs) if geometry.params.staged else 0
+    return broadcast + gathered + SUMMING_VALUES * len(problem.summed) + STAGING_VALUES * staged
+
+
 def predict(work: Work, costs: Costs) -> Prediction:
     launch = costs.launch_us + (work.launches - 1) * costs.next_launch_us
+    launch += work.unrolled_instructions * costs.fetch_us
     waiting = {"mailbox": costs.poll_us, "barrier": costs.grid_barrier_us, "last_arriver": costs.arrival_us}
     wait = waiting.get(work.exchange, 0) * (CLUSTER_SHARE if work.clustered else 1)
     each = wait + work.relayed * costs.relay_us

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 
-from heuristics import Costs, Device, Problem, candidates, explain, predicted_us, schedule
+from heuristics import Body, Costs, Device, Problem, candidates, explain, predicted_us, schedule
 from tests.heuristics.test_heuristic import any_extent
 from tests.strategies import devices, problems
 
@@ -30,7 +30,8 @@ def test_no_prediction_beats_the_launch_and_one_read_at_full_bandwidth(problem, 
 @pytest.mark.parametrize("name", vars(Costs()))
 def test_every_cost_changes_some_prediction(name):
     cheaper = priced(**{name: getattr(H100.costs, name) / 2})
-    cases = [(p, params) for p in (LONG_ROWS, batch_norm(256, 56)) for params in candidates(p, H100)]
+    fused = replace(LONG_ROWS, body=Body(instructions=30))
+    cases = [(p, params) for p in (fused, batch_norm(256, 56)) for params in candidates(p, H100)]
     assert any(predicted_us(p, cheaper, params) != predicted_us(p, H100, params) for p, params in cases)
 
 
