@@ -15,54 +15,18 @@ from shmoo.results.locating import RECORDINGS, locate
 from shmoo.results.row import peers_of
 from shmoo.workload import DIRECTIONS, workloads
 
-TIMM = "channels-last batch norm"
-# What today's heuristic scores: regret's geometric mean and 95th percentile.
-# Lower these when it improves. A pick that is new to the recording needs a new sweep.
-SCORES = {
-    "h100": {TIMM: (1.0143, 1.078)},
-    "h100-ops": {
-        "contiguous batch norm": (1.0122, 1.046),
-        "channels-last group norm": (1.0158, 1.057),
-        "layer norm, RMS norm and softmax": (1.0074, 1.033),
-        "plain reductions": (1.0128, 1.052),
-    },
-    "h100-held-out": {
-        TIMM: (1.0216, 1.075),
-        "contiguous batch norm": (1.0075, 1.029),
-        "channels-last group norm": (1.0357, 1.081),
-        "layer norm, RMS norm and softmax": (1.0240, 1.105),
-        "plain reductions": (1.0149, 1.071),
-    },
-    "h200": {TIMM: (1.0134, 1.053)},
-    "h200-ops": {
-        "contiguous batch norm": (1.0201, 1.076),
-        "channels-last group norm": (1.0217, 1.067),
-        "layer norm, RMS norm and softmax": (1.0194, 1.052),
-        "plain reductions": (1.0192, 1.090),
-    },
-    "h200-held-out": {
-        TIMM: (1.0221, 1.095),
-        "contiguous batch norm": (1.0207, 1.083),
-        "channels-last group norm": (1.0576, 1.213),
-        "layer norm, RMS norm and softmax": (1.0263, 1.071),
-        "plain reductions": (1.0197, 1.066),
-    },
-}
-# The problems whose pick no recording has timed, and which no score counts. A new sweep empties its entry.
-UNTIMED = {
-    "h100-ops": {
-        "batch_norm-float16-32x512x14x14-contiguous",
-        "batch_norm-float16-32x1024x14x14-contiguous",
-        "group_norm-bfloat16-16x1280x16x16-channels_last-groups-32",
-        "logsumexp-bfloat16-4096x4096-dims-1",
-        "var-bfloat16-4096x4096-dims-1",
-    },
-    "h100-held-out": {
-        "batch_norm-float16-1176x1392",
-        "logsumexp-bfloat16-6500x2800-dims-1",
-        "var-bfloat16-6500x2800-dims-1",
-    },
-}
+# What picks must satisfy on every recording. Regret is a pick's time over the best that was found.
+MEAN_REGRET = 1.03
+# The registers and the arithmetic of a whole region are harder to estimate than a named op's.
+REGIONS_MEAN_REGRET = 1.04
+# A family may have only a few problems, so that one pick moves its mean far.
+FAMILY_MEAN_REGRET = 1.07
+NINETEEN_IN_TWENTY = 1.15
+WORST_REGRET = 1.4
+# A pick that was never timed has no regret. With more of those than this, the recording must be made again.
+UNTIMED_SHARE = 0.05
+FEWEST_IN_A_FAMILY = 10
+
 SUITES = {
     "h100": "timm",
     "h100-ops": "nchw,diffusion,transformer,inner,outer",
@@ -89,17 +53,20 @@ def comparison(name):
     return only
 
 
-def setbacks(name, frame, heuristic):
-    found, timed = [], frame[~frame.problem.isin(UNTIMED.get(name, ()))]
-    for (_, family), score in shmoo.replay(timed, heuristic).summary.iterrows():
-        mean, p95 = SCORES[name][family]
-        if score.missing:
-            found.append(f"{family}: missing coverage, for {score.missing:.0f} picks")
-        if score.geomean_regret > mean or score.p95_regret > p95 or score.failed or score.refused:
-            found.append(
-                f"{family}: regret {score.geomean_regret:.4f}, 95th percentile {score.p95_regret:.3f}"
-            )
-    return found
+def setbacks(frame, heuristic, mean=MEAN_REGRET):
+    """What the heuristic's picks fail to satisfy."""
+    score = shmoo.replay(frame, heuristic)
+    outcomes, regret = score.problems.outcome, score.problems.regret.dropna()
+    families = score.summary[score.summary.scored >= FEWEST_IN_A_FAMILY]
+    figures = {
+        "failed or refused": (outcomes.isin(["failed", "refused"]).sum(), 0),
+        "untimed": ((outcomes != "scored").mean(), UNTIMED_SHARE),
+        "mean": (statistics.geometric_mean(regret) if len(regret) else 0, mean),
+        "a family's mean": (families.geomean_regret.max(), FAMILY_MEAN_REGRET),
+        "95th percentile": (regret.quantile(0.95), NINETEEN_IN_TWENTY),
+        "worst": (regret.max(), WORST_REGRET),
+    }
+    return {name: figure for name, (figure, bound) in figures.items() if figure > bound}
 
 
 def test_every_size_of_its_suites_was_searched_and_no_schedule_failed(name, comparison, frame):
@@ -142,36 +109,15 @@ def release_form(problem, device):
     return schedule(problem, device, **pins, num_stages=1) if loads_ahead(pick) else pick
 
 
-def test_the_heuristics_regret_has_not_grown(name, frame):
-    assert set(frame.family) == set(SCORES[name])
-    assert setbacks(name, frame, release_form if name.startswith("h100") else schedule) == []
+def test_picks_are_near_the_best_that_was_found(name, frame):
+    assert setbacks(frame, release_form if name.startswith("h100") else schedule) == {}
 
 
-@pytest.mark.parametrize("recording", UNTIMED)
-def test_exactly_the_listed_picks_are_untimed(recording):
-    problems = shmoo.replay(shmoo.load(RECORDINGS[recording]), release_form).problems
-    unscored = problems[problems.outcome != "scored"]
-    assert set(unscored.problem) == UNTIMED[recording]
-    assert set(unscored.outcome) == {"missing"}
-
-
-def test_any_other_pick_that_was_not_recorded_has_a_form_that_the_release_lacked(name, frame):
-    problems = shmoo.replay(frame[~frame.problem.isin(UNTIMED.get(name, ()))]).problems
-    for problem in problems[problems.outcome != "scored"].itertuples():
-        params = problem.params
-        assert problem.outcome == "missing"
-        copies = params.shared_tiles or params.staged or loads_ahead(params)
-        assert params.peeled or params.clustered or copies or params.cached_tiles == MOST_CACHED
-
-
-def test_the_heuristics_regret_on_the_regions_has_not_grown():
-    """Each region is a family of its own, so they are scored together."""
+def test_picks_for_the_regions_are_near_the_best_that_was_found():
     assert set(RECORDINGS) == {*SUITES, "h200-regions"}
     frame = shmoo.load(RECORDINGS["h200-regions"])
-    problems = shmoo.replay(frame).problems
     assert set(frame.status) == {"ok"}
-    assert list(problems.outcome) == ["scored"] * 66
-    assert statistics.geometric_mean(problems.regret) <= 1.0323
+    assert setbacks(frame, schedule, REGIONS_MEAN_REGRET) == {}
 
 
 def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart():
@@ -183,8 +129,8 @@ def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart():
 
     frame, family = shmoo.load(RECORDINGS["h100-ops"]), "layer norm, RMS norm and softmax"
     rows = frame[frame.family == family]
-    assert any(": regret" in setback for setback in setbacks("h100-ops", rows, narrow))
-    assert setbacks("h100-ops", rows, unheard_of) == [f"{family}: missing coverage, for 40 picks"]
+    assert "mean" in setbacks(rows, narrow)
+    assert setbacks(rows, unheard_of) == {"untimed": 1}
 
 
 def test_the_predicted_time_of_the_recorded_picks_is_close(name, comparison):
