@@ -18,6 +18,8 @@ from shmoo.workload import Workload
 LEFT_OUT_EVERY = 3
 # Two finals of the same schedules differ by about this much.
 REGRET_NOISE = 1.003
+# Twice the model's error on the cards that it suits. Beyond it, the costs are of another kind of card.
+WRONG_MODEL_ERROR = 0.2
 
 
 def left_out(workloads: Iterable[Workload]) -> set[Workload]:
@@ -50,10 +52,13 @@ class Calibration:
 
     @property
     def device(self) -> Device:
-        """What the profile holds: the fitted costs if they pick better, or as well and predict better."""
+        """What the profile holds: the fitted costs if they pick better, or as well and mend a wrong model.
+
+        Slightly truer times are not enough, since a fit to some ops can pick worse for others.
+        """
         change = self.after.geomean_regret / self.before.geomean_regret
-        truer = self.after.model_error < self.before.model_error
-        return self.fitted if change <= (REGRET_NOISE if truer else 1 / REGRET_NOISE) else self.start
+        mended = self.after.model_error < WRONG_MODEL_ERROR <= self.before.model_error
+        return self.fitted if change <= (REGRET_NOISE if mended else 1 / REGRET_NOISE) else self.start
 
     def __str__(self) -> str:
         rows = [
@@ -68,7 +73,7 @@ class Calibration:
         if self.missing_problems:
             lines.append(f"{self.missing_problems} more have a pick that was never timed, and no score.")
         if self.device is not self.fitted:
-            lines.append("The fit is no better, so the profile keeps the costs from before.")
+            lines.append("The fit picks no better, so the profile keeps the costs from before.")
         return "\n".join([*lines, f"Wrote {self.path}"])
 
 

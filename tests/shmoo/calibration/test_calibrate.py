@@ -55,20 +55,20 @@ def test_a_fit_that_picks_worse_is_not_kept(sums_only, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("regret", "error", "kept"),
+    ("regret", "old_error", "error", "kept"),
     [
-        (1.01, 0.09, True),
-        (1.026, 0.05, True),
-        (1.026, 0.08, False),
-        (1.023, 0.08, False),
-        (1.04, 0.01, False),
+        (1.01, 0.07, 0.09, True),
+        (1.026, 0.5, 0.05, True),
+        (1.024, 0.07, 0.01, False),
+        (1.023, 0.5, 0.4, False),
+        (1.04, 0.5, 0.01, False),
     ],
 )
-def test_a_fit_must_pick_better_or_as_well_with_truer_times(regret, error, kept, tmp_path):
+def test_a_fit_must_pick_better_or_as_well_and_mend_a_wrong_model(regret, old_error, error, kept, tmp_path):
     start = Device.named("h200")
     fitted = replace(start, costs=Costs(arrival_us=50))
     found = Calibration(
-        start, fitted, 26, 14, 0, Score(1.024, 1.1, 0.07), Score(regret, 1.1, error), tmp_path
+        start, fitted, 26, 14, 0, Score(1.024, 1.1, old_error), Score(regret, 1.1, error), tmp_path
     )
     assert found.device == (fitted if kept else start)
 
