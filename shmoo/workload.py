@@ -117,14 +117,16 @@ def _problem(workload: Workload) -> Problem:
     return workload.size.problem(workload.op, workload.dtype) if workload.size else workload.subject().problem
 
 
-def workloads(inputs: Iterable[Size | Plan], directions: Sequence[str], dtype: str | None) -> list[Workload]:
+def workloads(
+    inputs: Iterable[Size | Plan | Workload], directions: Sequence[str], dtype: str | None
+) -> list[Workload]:
     """One for each distinct problem, smallest first. A plan has its own types, and no direction."""
     found = []
     for size in inputs:
-        if isinstance(size, Plan):
-            found.append(Workload.of_plan(size))
+        if not isinstance(size, Size):
+            found.append(Workload.of_plan(size) if isinstance(size, Plan) else size)
             continue
-        chosen = dtype or ("float16" if size.op == "batch_norm" else "bfloat16")
+        chosen = dtype or size.dtype or ("float16" if size.op == "batch_norm" else "bfloat16")
         ops = dict(
             zip(DIRECTIONS, (size.op, None if size.op in PLAIN_OPS else size.op + BACKWARD), strict=True)
         )

@@ -32,6 +32,7 @@ Suite = Annotated[
     Option(
         metavar="NAME",
         help=f"Built-in sizes, with commas between several: {', '.join(SUITES)}. "
+        "random:SEED:COUNT draws problems, 150 if no count is given. "
         "For bench and sweep also regions, or some of them, as in regions:adaln,losses.",
     ),
 ]
@@ -55,7 +56,12 @@ Profile = Annotated[
     bool, Option("--profile", help="Also list the time of each kernel in a step or a region.")
 ]
 Plans = Annotated[
-    Path | None, Option(metavar="FILE.py", help="A Python file that makes plans of its own fusions.")
+    Path | None,
+    Option(
+        metavar="FILE",
+        help="A Python file that makes plans, or the FILE.jsonl of shmoo zoo --card. "
+        "A random suite draws a third of its problems from them.",
+    ),
 ]
 Batch = Annotated[int | None, Option(help="The model's batch size; 128 by default for timm's.")]
 Tokens = Annotated[int | None, Option(help="A language model's tokens in a sequence; by default its own.")]
@@ -88,7 +94,10 @@ L2 = Annotated[str, _choice("l2", "Rotate over input sets, reuse one, or flush t
 TimingMs = Annotated[float, Option(help="Milliseconds of warm-up and repeats for one measurement.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", help="After this long a candidate counts as hung.")]
 Direction = Annotated[str, _choice("direction", "Which kernels to measure.")]
-Dtype = Annotated[str | None, _choice("dtype", "By default float16 for batch norm, and otherwise bfloat16.")]
+Dtype = Annotated[
+    str | None,
+    _choice("dtype", "By default a size's own; else float16 for batch norm, bfloat16 for the rest."),
+]
 Dump = Annotated[
     Path | None, Option(metavar="DIR", help="Write each candidate's params, source and PTX here.")
 ]

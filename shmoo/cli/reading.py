@@ -27,10 +27,10 @@ def shapes(
     """Print sizes as CSV. By default all TIMM sizes."""
     sizes = shmoo.shapes(suite=suite, file=file, model=model, batch=batch, image_size=image_size)
     writer = csv.writer(_csv_output())
-    columns = 5 if all(size.is_usual for size in sizes) else None
-    writer.writerow(["N", "C", "H", "W", "label", "op", "layout", "dims", "groups"][:columns])
+    columns = None if any(size.dtype for size in sizes) else 5 if all(size.is_usual for size in sizes) else 9
+    writer.writerow(["N", "C", "H", "W", "label", "op", "layout", "dims", "groups", "input_dtype"][:columns])
     for size in sizes:
-        details = [size.op, size.layout, " ".join(map(str, size.dims or ())), size.groups]
+        details = [size.op, size.layout, " ".join(map(str, size.dims or ())), size.groups, size.dtype]
         writer.writerow([*size.shape, text_cell(size.label), *details][:columns])
 
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 
-from shmoo.results.comparison import SIZE_CLASSES, Comparison, ProblemResult, summary
+from shmoo.results.comparison import BEHIND_SHARE, BEHIND_US, SIZE_CLASSES, Comparison, ProblemResult, summary
 from shmoo.results.row import INTERPRETER, PEERS, abbreviation
 from shmoo.terminal import table_text
 from shmoo.tuning.outcome import SweepResult
@@ -41,6 +41,22 @@ def print_comparisons(comparisons: Sequence[Comparison], by_size: bool = True) -
             headers = ("", "problems", "regret", "worst", "peer/heuristic", "peer/best", "best/limit")
             title = f"Geometric means for {name}. Regret is the heuristic's time over the best."
             _table(title, headers, _summary_rows(family))
+        if len(comparison.by_family()) > 1:
+            _print_whole(comparison.problems)
+
+
+def _print_whole(results: Sequence[ProblemResult]) -> None:
+    means = summary(results)
+    regret, worst = (_figure(means[name], digits=3) for name in ("geomean_regret", "max_regret"))
+    print(
+        f"\nOver all {len(results)} problems, regret is {regret} as a geometric mean, and {worst} at worst."
+    )
+    if beside_peers := [result for result in results if result.peers_us and result.heuristic_us]:
+        behind = [str(result.workload) for result in beside_peers if result.is_behind_a_peer]
+        print(
+            f"Of {len(beside_peers)} picks, {len(behind)} trail the best peer by over "
+            f"{BEHIND_SHARE:.0%} and {BEHIND_US} us{': ' * bool(behind)}{_named(behind)}."
+        )
 
 
 def _print_sizes(name: str, family: Comparison) -> None:
@@ -63,7 +79,8 @@ def _size_row(result: ProblemResult, peers: Sequence[str]) -> list[str]:
     name = str(result.workload)
     if result.sizes:
         first, *others = result.sizes
-        name = " ".join(filter(None, (str(first), first.label, f"+{len(others)}" if others else "")))
+        dtype = first.dtype and result.workload.dtype
+        name = " ".join(filter(None, (str(first), dtype, first.label, f"+{len(others)}" if others else "")))
     figures = (
         result.heuristic_us,
         result.best_us,
@@ -88,8 +105,8 @@ def _summary_rows(comparison: Comparison) -> Iterable[list[str]]:
             yield [title.rpartition(",")[2], str(len(results)), *map(_figure, figures)]
 
 
-def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.{2 if value < 100 else 0}f}"
+def _figure(value: float | None, digits: int = 2) -> str:
+    return "-" if value is None else f"{value:.{digits if value < 100 else 0}f}"
 
 
 def _named(names: Sequence[str]) -> str:

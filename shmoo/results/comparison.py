@@ -20,6 +20,8 @@ SIZE_CLASSES = (
     ("17-60 MB", 60 * MB),
     ("over 60 MB", float("inf")),
 )
+# A pick is behind a peer only beyond both of these. Two sweeps can differ by nearly as much.
+BEHIND_SHARE, BEHIND_US = 0.05, 0.3
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,12 @@ class ProblemResult:
     @property
     def best_peer(self) -> str | None:
         return min(self.peers_us, key=self.peers_us.__getitem__, default=None)
+
+    @property
+    def is_behind_a_peer(self) -> bool:
+        return any(
+            (self.heuristic_us or 0) > us + max(BEHIND_SHARE * us, BEHIND_US) for us in self.peers_us.values()
+        )
 
     @property
     def differences(self) -> dict[str, tuple[Any, Any]]:

@@ -141,7 +141,7 @@ class Store:
 
     def add_sizes(self, sizes: Iterable[Size]) -> None:
         with self._transaction() as connection:
-            records = [(*size.shape, size.label, size.spec) for size in sizes]
+            records = [(*size.shape, size.label, size.typed_spec) for size in sizes]
             connection.executemany("INSERT OR IGNORE INTO sizes VALUES (?, ?, ?, ?, ?, ?)", records)
 
     def add(self, rows: Sequence[Row], final: bool = False) -> list[Row]:

@@ -1,4 +1,4 @@
-"""What a file says about a size beyond its extents: the op, and its layout, axes and groups."""
+"""What a file says about a size beyond its extents: the op, and its layout, axes, groups and type."""
 
 import json
 import re
@@ -8,9 +8,11 @@ from typing import Any
 
 from heuristics.problem.named_ops import CHANNEL_NORMS, LOSSES, NORMALIZATIONS, PLAIN_OPS
 from shmoo.sizes.errors import shown
+from shmoo.sizes.size import DTYPES
 
-# `shmoo shapes` writes the first four. `shmoo export` writes the op, and all four again as JSON in `spec`.
-DETAILS = ("op", "layout", "dims", "groups", "spec")
+# `shmoo shapes` writes the first five. `shmoo export` writes the op, and the first four as JSON in `spec`.
+# Users' files often have a column `dtype` that is not meant for us, so ours has another name.
+DETAILS = ("op", "layout", "dims", "groups", "input_dtype", "spec")
 
 
 def _letters(name: str) -> str:
@@ -20,6 +22,8 @@ def _letters(name: str) -> str:
 _OPS = {_letters(op): op for op in (*PLAIN_OPS, *NORMALIZATIONS, *LOSSES)} | {"bn": "batch_norm"}
 _LAYOUTS = dict.fromkeys(("channelslast", "nhwc"), "channels_last")
 _LAYOUTS |= dict.fromkeys(("contiguous", "contiguousformat", "nchw"), "contiguous")
+_DTYPES = dict.fromkeys(("fp16", "f16", "half"), "float16") | {"bf16": "bfloat16"}
+_DTYPES |= dict.fromkeys(("fp32", "f32", "float"), "float32")
 _MISSING = ("", "null", "nan", "none", "na", "n/a", "-")
 # A column with gaps comes back from pandas as 32.0.
 _WHOLE = re.compile(r"(-?[0-9]{1,18})(?:\.0*)?")
@@ -42,6 +46,9 @@ def size_options(given: Mapping[str, str]) -> dict[str, Any]:
         ops = ", ".join(dict.fromkeys(_OPS.values()))
         raise ValueError(f"no op named {shown(given['op'])}: choose one of {ops}")
     options: dict[str, Any] = {"op": op}
+    if dtype := given.get("input_dtype"):
+        name = _letters(dtype).removeprefix("torch")
+        options["dtype"] = _DTYPES.get(name, name if name in DTYPES else dtype)
     if given.get("spec", "").startswith('{"op"'):
         spec = json.loads(given["spec"])
         return options | {name: spec.get(name) for name in ("layout", "dims", "groups")}

@@ -12,6 +12,7 @@ from shmoo.sizes.size import MAX_ELEMENTS, Size
 EXTENTS = ("N", "C", "H", "W")
 LABEL = "label"
 _FIELDS = {name.lower(): name for name in (*EXTENTS, LABEL, *DETAILS)}
+_FIELDS |= {f"input{gap}dtype": "input_dtype" for gap in ("", " ", "-")}
 
 _NUMBER = re.compile(r"([+-]?[0-9]+(?:[.,][0-9]*)?)(?:[eE]([+-]?[0-9]+))?")
 # 1.000 is one in London and a thousand in Berlin, and 1,000 the reverse.

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from shmoo.sizes.drawn import Request, drawn_sizes, means_random
 from shmoo.sizes.files import read_sizes
 from shmoo.sizes.models import model_sizes
 from shmoo.sizes.size import Size
@@ -37,9 +38,15 @@ def shapes(
             "the suite regions holds torch functions, not sizes: "
             "give it by itself to `shmoo bench` or `shmoo sweep`"
         )
-    if unknown := [name for name in names if name not in SUITES]:
-        raise ValueError(f"no suite named {unknown[0]!r}: choose from {', '.join(SUITES)}")
-    return [size for name in names for size in SUITES[name]()]
+    return [size for name in names for size in _suite(name)]
+
+
+def _suite(name: str) -> list[Size]:
+    if means_random(name):
+        return drawn_sizes(Request.read(name))
+    if name not in SUITES:
+        raise ValueError(f"no suite named {name!r}: choose from {', '.join(SUITES)}, random:SEED")
+    return SUITES[name]()
 
 
 def means_regions(suite: str) -> bool:

@@ -10,6 +10,7 @@ from heuristics.problem.named_ops import CHANNEL_NORMS, LOSSES, NORMALIZATIONS, 
 
 # 128 GiB of fp16: no card holds an input this large beside its output.
 MAX_ELEMENTS = 2**36
+DTYPES = ("float16", "bfloat16", "float32")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Size:
     dims: tuple[int, ...] | None = None
     """The reduced axes. By default the last, or all for a plain reduction."""
     groups: int | None = None
+    dtype: str | None = None
+    """The input's type, where the sweep names none. By default float16 for batch norm, and else bfloat16."""
 
     def __post_init__(self) -> None:
         for name, extent in zip("NCHW", self.shape, strict=True):
@@ -37,6 +40,8 @@ class Size:
             raise ValueError(
                 f"no op named {self.op!r}: choose one of {', '.join((*PLAIN_OPS, *NORMALIZATIONS, *LOSSES))}"
             )
+        if self.dtype not in (*DTYPES, None):
+            raise ValueError(f"the input's type must be one of {', '.join(DTYPES)}, not {self.dtype!r}")
         if self.rows < 2 and self.op == "batch_norm":
             raise ValueError("batch norm in training needs more than one value per channel (N × H × W is 1)")
         channels, rank = self.op in CHANNEL_NORMS, len(self.tensor_shape)
@@ -82,9 +87,16 @@ class Size:
 
     @property
     def spec(self) -> str:
-        """All but the shape and the label, as it is stored."""
+        """All but the shape, the label and the type, as it is stored with a measurement."""
         details = {"op": self.op, "layout": self.layout, "dims": self.dims, "groups": self.groups}
         return "" if self.is_usual else json.dumps(details, separators=(",", ":"))
+
+    @property
+    def typed_spec(self) -> str:
+        """With the type, if it has one, as it is stored in a database's list of sizes."""
+        if self.dtype is None:
+            return self.spec
+        return json.dumps(json.loads(self.spec or "{}") | {"dtype": self.dtype}, separators=(",", ":"))
 
     @staticmethod
     def stored(n: int, c: int, h: int, w: int, label: str, spec: str) -> "Size":
