@@ -52,13 +52,19 @@ class Calibration:
 
     @property
     def device(self) -> Device:
-        """What the profile holds: the fitted costs if they pick better, or as well and mend a wrong model.
+        """What the profile holds: the fitted costs if they pick better.
 
-        Slightly truer times are not enough, since a fit to some ops can pick worse for others.
+        A fit to some ops can pick worse for others. So truer times break a tie only where regret may not
+        show the gain: if the model was far off, or if some picks were never timed.
         """
         change = self.after.geomean_regret / self.before.geomean_regret
         mended = self.after.model_error < WRONG_MODEL_ERROR <= self.before.model_error
-        return self.fitted if change <= (REGRET_NOISE if mended else 1 / REGRET_NOISE) else self.start
+        unjudged = self.missing_problems and self.after.model_error < self.before.model_error
+        return (
+            self.fitted
+            if change <= (REGRET_NOISE if mended or unjudged else 1 / REGRET_NOISE)
+            else self.start
+        )
 
     def __str__(self) -> str:
         rows = [
