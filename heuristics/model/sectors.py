@@ -21,7 +21,8 @@ def row_axis(problem: Problem) -> int:
 
 def lies_across(problem: Problem, operand: Operand) -> bool:
     """Whether a transposed operand is contiguous from one row of a tile to the next."""
-    return operand in problem.transposed and operand.strides[row_axis(problem)] == 1
+    # The compiler cannot be told so of offsets that are computed.
+    return operand in problem.transposed and operand.strides[row_axis(problem)] == 1 and not operand.table
 
 
 def touched_share(geometry: Geometry, operand: Operand) -> float:

@@ -4,15 +4,17 @@ A tile is `tile_width` columns wide, and as tall as the block's threads make it.
 runs of memory. But it leaves fewer tiles, so more blocks must share each one, and exchange their partials.
 """
 
-from heuristics.arithmetic import cdiv, ceil_pow2, powers_of_two
+from heuristics.arithmetic import cdiv, ceil_pow2, clamp, powers_of_two
 from heuristics.device import (
     KIB,
     LINE_BYTES,
     MAX_CLUSTER_BLOCKS,
+    MAX_GRID_Y,
     MAX_REGISTERS_PER_THREAD,
     SECTOR_BYTES,
     WARP_SIZE,
 )
+from heuristics.model.resources import resident_blocks, tile_room
 from heuristics.params import varied
 from heuristics.pick.clusters import clusters_at_once, obstacle_to_any_cluster
 from heuristics.pick.draft import Draft
@@ -21,6 +23,7 @@ from heuristics.pick.facts import (
     LARGE_WARPS,
     MEDIUM_WARPS,
     SMALL_WARPS,
+    USUAL_REGISTER_LIMIT,
     fits_on_chip,
     is_variance,
     writes_elements,
@@ -44,7 +47,12 @@ from heuristics.pick.outer_tile import (
     widest_vector,
     width_for,
 )
-from heuristics.pick.residency import choose_residency, choose_usual_registers, most_held_tiles
+from heuristics.pick.residency import (
+    choose_residency,
+    choose_shared_tiles,
+    choose_usual_registers,
+    most_held_tiles,
+)
 from heuristics.pick.short import (
     choose_no_split,
     choose_short_registers,
@@ -66,6 +74,11 @@ NARROW_SLOWDOWNS = {4: 0.4, 2: 2.5, 1: 5.0}
 CLUSTERED_BYTES_PER_SM, CLUSTERED_VARIANCE_BYTES_PER_SM = 6 * KIB, 9 * KIB
 # A cluster's thread should have this few loads. Twice as many still pay, if they read whole sectors.
 CLUSTERED_LOADS = 4
+# A block of windows loads its channels' values once for this many steps. It takes fewer, if the card would
+# otherwise have less than this many waves of blocks, and so be idle for much of the last.
+MOST_WINDOW_STEPS, WINDOW_WAVES = 12, 8
+# Three small blocks with this many registers a thread share an SM.
+WINDOW_REGISTER_LIMIT = 168
 
 
 def short_columns(draft: Draft) -> None:
@@ -97,6 +110,28 @@ def plain_columns(draft: Draft) -> None:
     choose_splits_by_model(draft)
     choose_exchange(draft)
     choose_residency(draft)
+
+
+def windows(draft: Draft) -> None:
+    """Pooling over channels-last images. Arithmetic bounds it, so it needs many warps and no more loads."""
+    draft.choose("vectorize_factor", *widest_vector(draft, may_fold=False))
+    choose_width(draft, *_plain_width(draft))
+    draft.choose("row_fold", 1, "each pixel has indices of its own")
+    choose_warps(draft, SMALL_WARPS, "small blocks keep an SM busy while others start and end")
+    if tile_room(draft.problem, varied(draft.params, {"register_limit": USUAL_REGISTER_LIMIT})):
+        choose_usual_registers(draft)
+    else:
+        draft.choose("register_limit", WINDOW_REGISTER_LIMIT, "a whole vector's loads need the room")
+    geometry, resident = draft.geometry, resident_blocks(draft.device, draft.params)
+    steps = clamp(geometry.tiles * geometry.max_splits // (WINDOW_WAVES * resident), 1, MOST_WINDOW_STEPS)
+    splits = min(cdiv(geometry.max_splits, steps), MAX_GRID_Y)
+    draft.choose("grid_splits", splits, "short blocks that start in order find their neighbours' rows in L2")
+    choose_exchange(draft)
+    draft.choose("persistent", False, "each tile is used once")
+    draft.choose("unroll_factor", 1, "one tile's loads are enough to have in flight")
+    draft.choose("cached_tiles", 0, "nothing is read twice")
+    draft.choose("num_stages", 1, "a pipeline would copy each load of a window to shared memory")
+    choose_shared_tiles(draft)
 
 
 def clustered_columns(draft: Draft) -> None:

@@ -82,6 +82,8 @@ def _outer_regime(draft: Draft) -> Regime:
     if problem.sums_across and outer.fewest_warps_to_hold(draft):
         why = "an output adds up all columns, and a block's registers hold a few of them"
         return Regime("columns with a second sum", outer.columns_with_a_second_sum, why)
+    if problem.is_elementwise and any(operand.loads > 1 for operand in problem.tiled):
+        return Regime("windows", outer.windows, "nothing is reduced, and each element takes several loads")
     clustered = not is_plain(problem) and outer.cluster_tile(draft)
     if short.are_columns_short(draft, beside_clusters=bool(clustered)):
         return Regime("short columns", outer.short_columns, _why_short(problem))

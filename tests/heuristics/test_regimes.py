@@ -12,6 +12,7 @@ from heuristics.params import FIELD_TYPES
 from heuristics.pick import regimes, scheduling, staged
 from heuristics.pick.draft import CHOICE_ORDER, Draft
 from heuristics.pick.exchange import choose_finishing
+from heuristics.problem.operand import Table
 
 H100 = Device.named("h100")
 
@@ -21,6 +22,7 @@ def channels_last(op, *shape, **options):
 
 
 X = Operand("x", "bfloat16", strides=(32_768, 1))
+WINDOW = Operand("x", "bfloat16", (64, 1), table=Table((32_768,), (64,), loads=9))
 EXAMPLES = {
     "staged rows": Problem.of("softmax", (100_000, 197), "bfloat16"),
     "rows with a second sum": Problem.of("layer_norm_backward", (4096, 768), "bfloat16"),
@@ -33,6 +35,9 @@ EXAMPLES = {
     "columns with a second sum": Problem.of("layer_norm_backward", (64, 96, 56, 56), "bfloat16", dims=1),
     "short columns": channels_last("batch_norm", 4, 1024, 7, 7),
     "plain columns": Problem.of("sum", (4096, 768), "float32", dims=0),
+    "windows": Problem.fused(
+        (32_768, 64), (0,), [WINDOW, Operand("y", "bfloat16", (64, 1), output=True)], ()
+    ),
     "clustered columns": channels_last("batch_norm", 8, 72, 14, 14),
     "wide columns": channels_last("batch_norm", 24, 1280, 7, 7),
     "columns on chip": channels_last("batch_norm", 64, 72, 28, 28),

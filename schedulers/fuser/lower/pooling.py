@@ -11,6 +11,7 @@ from itertools import product
 from operator import add
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
 from schedulers.fuser import aten
@@ -93,7 +94,9 @@ class Pooling:
             else:
                 end = (start + span.length).minimum(self._arithmetic.integer(length + margin))
                 counts.append(end - start.maximum(-margin))
-        return 1 / (counts[0] * counts[1])
+        # A row of windows shares the first factor, and a column the second.
+        dtype = torch.promote_types(aten.value_of(self._node).dtype, torch.float32)
+        return (1 / counts[0].to(dtype)) * (1 / counts[1].to(dtype))
 
     def _elements(self, window: Spot) -> Iterator[tuple[Spot, Value, Value]]:
         def taps(index: Index, span: Span, length: Extent) -> Iterator[Tap]:

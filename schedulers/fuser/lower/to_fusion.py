@@ -19,7 +19,7 @@ from schedulers.fuser.lower.spots import Arithmetic, AxesChanged, Spot, along, a
 from schedulers.fuser.regions import moves, placing
 from schedulers.fuser.regions.boundary import Boundary
 from schedulers.fuser.regions.domain import Axis, Extent, Place, leaves, moved, same
-from schedulers.fuser.regions.growth import Region
+from schedulers.fuser.regions.growth import MOST_LARGE_INPUTS, Region
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.graph import walk
 from schedulers.ir.places import guarded
@@ -53,6 +53,8 @@ class Lowering:
         self._values: dict[Node, Any] = {}
         self._elsewhere: dict[tuple[Node, Spot], Any] = {}
         self._tables: dict[int, Tables] = {}
+        self._loads: set[Value] = set()
+        """Those at computed indices that each element makes, outside windows."""
         self._arithmetic, self._in_a_window = Arithmetic(self.axes, self._integer), False
 
     def call(self, name: str, cooperative: bool) -> Call:
@@ -64,7 +66,7 @@ class Lowering:
 
     def _call(self, name: str, cooperative: bool) -> Call:
         members, updates = self.region.members, self.boundary.updates
-        for node in self.boundary.computed:
+        for node in dict.fromkeys([*self.boundary.computed, *updates]):
             if not moved(members[node].place):
                 value = self._lowered(node, None)
                 self._values[node] = value if isinstance(value, tuple) else self._typed(node, value)
@@ -75,7 +77,8 @@ class Lowering:
         values = {f"y{number}": self._values[node] for number, node in enumerate(fresh)}
         values |= {f"x{read.index(copy.all_input_nodes[0])}": self._values[n] for n, copy in updates.items()}
         fusion = Fusion(name, **values)
-        if sum(value.op == "gather" and value.args[0].op == "input" for value in fusion.values) > MOST_LOADS:
+        loads = sum(value.op == "gather" and value.args[0].op == "input" for value in fusion.values)
+        if loads > MOST_LOADS or len(self._loads) > MOST_LARGE_INPUTS:
             raise ValueError("its moves take too many loads")
         return Call(
             fusion=fusion,
@@ -130,6 +133,8 @@ class Lowering:
         value = self._read(node, tuple(place), tables)
         for dim, axis in tables:
             value = value.gather(axis, guarded(self._arithmetic.number(spot.indices[dim]), spot.wanted))
+        if tables and not self._in_a_window and any(axis.reduced for axis in taken):
+            self._loads.add(value)
         return value
 
     def _at(self, node: Node, spot: Spot) -> Any:

@@ -26,7 +26,7 @@ def last_passes(graph: Graph) -> dict[Node, list[int]]:
             derived.add(node)
         elif sources and (op_of(node) in moves.POOLS or op_of(node) is operator.getitem):
             derived.add(node)
-            if dims := _inherited_dims(sources[0], found):
+            if dims := _inherited_dims(node, sources[0], found):
                 found[node] = dims
         elif sources and (op_of(node) in aten.VIEWS or aten.is_pointwise(node)):
             derived.add(node)
@@ -40,9 +40,10 @@ def last_passes(graph: Graph) -> dict[Node, list[int]]:
     }
 
 
-def _inherited_dims(source: Node, found: dict[Node, list[int]]) -> list[int] | None:
-    """Those of a pooling's input. Behind a view, such as a group norm's, they are taken to be the image's."""
-    return found.get(source) or ([-2, -1] if available_from(source) in found else None)
+def _inherited_dims(node: Node, source: Node, found: dict[Node, list[int]]) -> list[int] | None:
+    """Those of a pooling's input. Else the image's, behind a view or where overlapping windows are heavy."""
+    overlaps = op_of(node) in moves.POOLS and moves.overlaps(node)
+    return found.get(source) or ([-2, -1] if overlaps or available_from(source) in found else None)
 
 
 def _broadcast_dims(node: Node, argument: Node) -> list[int]:

@@ -104,10 +104,9 @@ def _counter_near(seed: Node) -> Node | None:
 
 
 def _count_too(region: Region, boundary: Boundary, copy: Node) -> None:
-    """By itself it would be a launch."""
+    """By itself it would be a launch. It is no part of the maths, so it is not among the `computed`."""
     count, total = copy.all_input_nodes
     region.members[total], region.inputs[count] = Member((), {count: ()}), [()]
-    boundary.computed.insert(0, total)
     boundary.inputs.append((count, ()))
     boundary.outputs[total], boundary.updates[total] = Use(copy, needs_memory=True), copy
 

@@ -53,6 +53,11 @@ def spans_of(pool: Node) -> list[Span]:
     return [Span(*(pair[dim] for pair in pairs)) for dim in (0, -1)]
 
 
+def overlaps(pool: Node) -> bool:
+    """Whether a region can hold it, and an element lies in several of its windows."""
+    return is_move(pool) and any(span.length > span.stride for span in spans_of(pool))
+
+
 def roll_shift(index: Node) -> tuple[int, int] | None:
     """For the index by which torch spells a roll: what it adds to each place, and where that wraps around."""
     if op_of(index) is not _ATEN.fmod or op_of(total := index.all_input_nodes[0]) is not _ATEN.add:
