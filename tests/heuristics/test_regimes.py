@@ -33,11 +33,11 @@ EXAMPLES = {
     "rows on chip": Problem.of("layer_norm", (4096, 768), "bfloat16"),
     "long rows": Problem.of("batch_norm", (128, 256, 56, 56), "float16"),
     "columns with a second sum": Problem.of("layer_norm_backward", (64, 96, 56, 56), "bfloat16", dims=1),
-    "short columns": channels_last("batch_norm", 4, 1024, 7, 7),
-    "plain columns": Problem.of("sum", (4096, 768), "float32", dims=0),
     "windows": Problem.fused(
         (32_768, 64), (0,), [WINDOW, Operand("y", "bfloat16", (64, 1), output=True)], ()
     ),
+    "short columns": channels_last("batch_norm", 4, 1024, 7, 7),
+    "plain columns": Problem.of("sum", (4096, 768), "float32", dims=0),
     "clustered columns": channels_last("batch_norm", 8, 72, 14, 14),
     "wide columns": channels_last("batch_norm", 24, 1280, 7, 7),
     "columns on chip": channels_last("batch_norm", 64, 72, 28, 28),

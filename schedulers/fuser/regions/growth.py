@@ -259,8 +259,8 @@ class _Growth:
         if aten.is_reduction(seed):
             arguments = dict.fromkeys(aten.tensor_arguments(seed), source)
             self._join(seed, Member(placing.reduction_places(seed, source)[1], arguments, stage=1))
-        elif self._is_usable(seed):
-            self._join(seed, Member(source, self._argument_places(seed, source) or {}, stage=1))
+        elif self._is_usable(seed) and (places := self._argument_places(seed, source)) is not None:
+            self._join(seed, Member(source, places, stage=1))
             if not self.carried:  # any that are still in the graph have been left
                 self.reductions = MOST_REDUCTIONS
         while self.candidates:

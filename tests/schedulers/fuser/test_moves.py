@@ -198,3 +198,12 @@ def test_moves_give_the_same_under_any_schedule(model):
             assert_near(
                 list(found.values()), [expected[n].expand_as(t).to(t.dtype) for n, t in found.items()]
             )
+
+
+@pytest.mark.parametrize(
+    "pool", [nn.AvgPool2d(5, 1, 2), nn.MaxPool2d(2, 1, dilation=2)], ids=["large", "dilated"]
+)
+def test_other_windows_stay_with_inductor(pool):
+    graphs = []
+    checked(lambda x: pool(F.group_norm(x, 2)), images(size=5).detach(), **fast(graphs))
+    assert [name for name in left_in(graphs) if "pool" in name]
