@@ -196,7 +196,7 @@ class Problem:
     def input_bytes(self) -> int:
         """What a pass reads from DRAM, late inputs aside."""
         each = sum(o.element_bytes for o in self._loaded if o in self.full_size) or self.itemsize
-        return round(self.reduce_size * self.keep_size * each)
+        return round(self.reduce_size * self.keep_size * max(1, each))
 
     @cached_property
     def moved_bytes(self) -> int:

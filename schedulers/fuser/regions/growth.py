@@ -24,12 +24,12 @@ from schedulers.fuser.regions.domain import (
     Domain,
     Place,
     axes_of,
-    elsewhere,
     leaves,
     moved,
     regrouped,
     same,
 )
+from schedulers.fuser.regions.longer_rows import padding_of
 from schedulers.fuser.regions.placing import Places
 from schedulers.fuser.roundings import Mark
 from schedulers.fuser.size_fractions import is_fraction
@@ -48,8 +48,6 @@ MOST_MEMBERS = 300
 LONGEST_SUMMED_ROW = 1 << 15
 # How far to look for the tensors from which a node could be worked out again.
 MOST_RECOMPUTED = 48
-# Behind a move, a tensor with this many times fewer elements than its user is a weight or an index.
-SMALL_RATIO = 16
 # These cost so little that they may be worked out for each place in a window.
 REPEATABLE = aten.LIGHT | aten.CHOICES | {aten.aten.relu, aten.aten.clone}
 
@@ -117,7 +115,7 @@ class Limits(NamedTuple):
 def grow(seed: Node, dims: Sequence[int], limits: Limits) -> Region:
     """The seed reduces `dims`, or is a last pass along them."""
     region = _grown(seed, seed, dims, limits, set())
-    if limits.reach is Reach.EVERYTHING and (found := _padded(region)):
+    if limits.reach is Reach.EVERYTHING and (found := padding_of(region)):
         longer = _grown(seed, found.pad, found.dims, limits, found.carried)
         return longer if seed in longer.members else region
     return region
@@ -130,40 +128,6 @@ def _grown(seed: Node, root: Node, dims: Sequence[int], limits: Limits, carried:
             return _Growth(seed, root, dims, limits, banned, carried).region()
         except _UsedTooSoon as conflict:
             banned.update(conflict.args)
-
-
-class _Padded(NamedTuple):
-    pad: Node
-    dims: list[int]
-    """Those of the pad that are reduced."""
-    carried: set[Node]
-
-
-def _padded(region: Region) -> _Padded | None:
-    """If all that the region gives is padded with a few more rows, as the gradient of shifted logits is.
-
-    The region had better run over the longer rows then, and write them whole.
-    """
-    members, domain = region.members, region.domain
-    reduced = {node: member for node, member in members.items() if member.is_reduced}
-    uses = [(node, user) for node in reduced for user in node.users if user not in members]
-    if len(uses) != 1 or not domain.is_full(members[uses[0][0]].place):
-        return None
-    (source, pad), kinds = (
-        uses[0],
-        [{axis.reduced for axis in leaves(dim)} for dim in members[uses[0][0]].place],
-    )
-    grown = moves.padded_dims(pad, source)
-    if grown is None or any(True in kinds[dim] for dim in grown) or {False, True} in kinds:
-        return None
-    by_rows = all(
-        member.summed is None and op_of(node) not in moves.MOVES and (node is source or node.users)
-        for node, member in reduced.items()
-    )
-    if not by_rows or not aten.elements_of(source) <= aten.elements_of(pad) <= 2 * aten.elements_of(source):
-        return None
-    carried = {node for node, member in members.items() if member.stage or aten.is_view(node)}
-    return _Padded(pad, [dim for dim, kind in enumerate(kinds) if True in kind], carried)
 
 
 def available_from(node: Node) -> Node:
@@ -217,17 +181,6 @@ def _ends_a_reduction(node: Node) -> bool:
             seen.add(source)
             waiting += source.all_input_nodes
     return False
-
-
-def _elsewhere(node: Node, large: bool, repeated: bool) -> Places:
-    """The places of the arguments of a move, or of an op behind one."""
-    is_move, size = op_of(node) in moves.MOVES, aten.elements_of(node)
-    sources = node.all_input_nodes if op_of(node) is operator.getitem else aten.tensor_arguments(node)
-    repeated = repeated or moves.repeats_its_sources(node)
-    return {
-        arg: elsewhere(large and SMALL_RATIO * aten.elements_of(arg) >= size, repeated)
-        for arg in (moves.sources_of(node) if is_move else sources)
-    }
 
 
 class _Growth:
@@ -510,7 +463,7 @@ class _Growth:
             and not all(map(aten.is_stored, moves.sources_of(node)))
         ):
             return None  # Inductor writes those parts straight into it
-        found = _elsewhere(node, large, repeated=False)
+        found = placing.moved_places(node, large, repeated=False)
         return found | {node.all_input_nodes[1]: place} if op_of(node) is moves.WINNERS else found
 
     def _behind_a_move(self, node: Node, place: Place, is_shared: bool) -> Places | None:
@@ -530,7 +483,9 @@ class _Growth:
             return placing.argument_places(node, place, self.domain)
         can_move = node in self.carried or aten.is_pointwise(node) or op in aten.VIEWS or moves.is_move(node)
         return (
-            _elsewhere(node, behind.large or aten.is_reduction(node), behind.repeated) if can_move else None
+            placing.moved_places(node, behind.large or aten.is_reduction(node), behind.repeated)
+            if can_move
+            else None
         )
 
     def _in_its_place(

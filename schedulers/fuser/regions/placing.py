@@ -9,8 +9,21 @@ from torch.fx import Node
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, shape_of
 from schedulers.fuser.regions import moves
-from schedulers.fuser.regions.domain import Axis, Domain, Place, axes_of, leaves, quotient, regrouped, same
+from schedulers.fuser.regions.domain import (
+    Axis,
+    Domain,
+    Place,
+    axes_of,
+    elsewhere,
+    leaves,
+    quotient,
+    regrouped,
+    same,
+)
 from schedulers.torch_internals import compiling
+
+# Behind a move, a tensor with this many times fewer elements than its user is a weight or an index.
+SMALL_RATIO = 16
 
 Places = dict[Node, Place]
 
@@ -44,6 +57,17 @@ def argument_places(node: Node, place: Place, domain: Domain) -> Places | None:
         part = _halved(place, dim)
         return None if part is None else dict.fromkeys(arguments, part)
     return None
+
+
+def moved_places(node: Node, large: bool, repeated: bool) -> Places:
+    """The places of the arguments of a move, or of an op behind one."""
+    is_move, size = op_of(node) in moves.MOVES, aten.elements_of(node)
+    sources = node.all_input_nodes if op_of(node) is operator.getitem else aten.tensor_arguments(node)
+    repeated = repeated or moves.repeats_its_sources(node)
+    return {
+        arg: elsewhere(large and SMALL_RATIO * aten.elements_of(arg) >= size, repeated)
+        for arg in (moves.sources_of(node) if is_move else sources)
+    }
 
 
 def result_place(node: Node, known: Mapping[Node, Place], domain: Domain) -> Place | None:

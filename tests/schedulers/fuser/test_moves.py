@@ -65,6 +65,23 @@ def test_indexing_each_row_by_its_target_is_a_gather(dynamic):
     assert not left_in(graphs) & {"index", "index_put", "scatter_add", "exp"}
 
 
+def test_a_fusion_rolls_a_tensor_along_two_axes():
+    x = randn(5, 12, grad=False)
+    planned = schedulers.plan(
+        schedulers.Fusion("f", y=schedulers.tensor("x").roll(1, 0).roll(-4, 1).softmax()), {"x": x}, 1
+    )
+    torch.testing.assert_close(planned.run(x=x)["y"], x.roll((1, -4), (0, 1)).softmax(1))
+
+
+@pytest.mark.parametrize(("window", "loads", "elements"), [((3, 1, 1), 9, 2), ((2, 2, 0), 4, 1.25)])
+def test_the_cost_model_sees_a_windows_loads_and_each_byte_once(window, loads, elements):
+    x = torch.empty(4, 16, 8, 8).to(memory_format=torch.channels_last)
+    (plan,) = schedulers.capture(lambda x: F.avg_pool2d(x, *window).softmax(1), x, force=True)
+    assert plan.problem.loaded_itemsizes == (4,) * loads
+    assert plan.problem.moved_bytes == elements * x.nbytes
+    assert plan.problem.max_vectorize_factor() == 4
+
+
 PRODUCERS = {
     "cat": lambda x, ids: torch.cat([x, x[:, :3] * 2, -x], 1),
     "constant_pad_nd": lambda x, ids: F.pad(x + 1, (2, -1, 1, 2), value=0.5),
