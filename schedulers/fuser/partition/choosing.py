@@ -135,7 +135,8 @@ def _priority(seed: Node) -> tuple[bool, int]:
     if _returns_to_the_data(seed):
         # Of two scales, the one along rows comes first: its kernel holds a row, and takes in the other.
         last = aten.value_of(seed.args[0]).dim() - 1
-        return False, op_of(seed) is aten.aten.amax and last not in aten.reduced_dims(seed)
+        is_scale = op_of(seed) is aten.aten.amax and aten.aten.sub not in map(op_of, aten.final_users(seed))
+        return False, is_scale and last not in aten.reduced_dims(seed)
     return True, -compiling.size_hint(aten.first_result(seed).numel())
 
 
