@@ -93,11 +93,16 @@ class Editor:
                 old.replace_all_uses_with(last)
         for copy in map(named, edit.copies):
             graph.erase_node(copy)
+        results_end = last
         for node in map(named, edit.remaining):  # which may now use the op's results
             if node < last and any(not arg < node for arg in node.all_input_nodes):
                 last.append(node)
                 last = node
         self._erase_unused(map(named, edit.members))
+        # No later region reaches across a write, so what Inductor still works out goes after this one.
+        for node in map(named, reversed(edit.remaining) if call.updated else ()):
+            if node.users and node < fused and all(results_end < user for user in node.users):
+                results_end.append(node)
         return fused
 
     def _add(self, name: str, target: Any, arguments: tuple[Any, ...]) -> Node:

@@ -88,8 +88,12 @@ class Region:
         return not missing or [(axis.extent, axis.reduced) for axis in missing] == [(2, True)]
 
 
-class _UsedTooSoon(Exception):
-    """A reduction beside the seed has an outside user that comes before one of the region's inputs."""
+class _GrowWithout(Exception):
+    """These nodes must not be members.
+
+    A reduction beside the seed may have an outside user that comes before one of the region's inputs. And one
+    result of an op that has several must be read, if that op cannot join.
+    """
 
 
 class Reach(IntEnum):
@@ -126,7 +130,7 @@ def _grown(seed: Node, root: Node, dims: Sequence[int], limits: Limits, carried:
     while True:
         try:
             return _Growth(seed, root, dims, limits, banned, carried).region()
-        except _UsedTooSoon as conflict:
+        except _GrowWithout as conflict:
             banned.update(conflict.args)
 
 
@@ -321,7 +325,7 @@ class _Growth:
         for arg in node.all_input_nodes:
             member = self.members.get(arg)
             if member and member.is_reduced and not region.ready < node:
-                raise _UsedTooSoon(*self._reductions_behind(arg))
+                raise _GrowWithout(*self._reductions_behind(arg))
             # Anything else can also be left for Inductor to work out again, at the price of a second read.
             must_write = member and (member.is_reduced or self._is_worth_writing(arg, node))
             if must_write and region.ready < node:
@@ -370,6 +374,10 @@ class _Growth:
             is_read = producer in read or producer in self.read
             found = None if is_read else self._as_producer(producer, places, members, ready, pending)
             arguments = [pair for each in found or () for pair in each.items()]
+            if found is None and isinstance(value_of(producer), tuple | list):
+                if node in producer.users:
+                    return False
+                raise _GrowWithout(*producer.users)
             if found is None:
                 read.add(base := available_from(producer))
                 if base in self.members:

@@ -56,7 +56,8 @@ def add_up_at_the_maxima(visit: Visit) -> Iterator[Node]:
             continue
         if image in late or not image < offsets or not value_of(image).is_floating_point():
             continue
-        winners = Builder(offsets.next).call(max_pool.WINNERS, image, offsets, *unpool.args[3:])
+        winners = Builder(offsets).call(max_pool.WINNERS, image, offsets, *unpool.args[3:])
+        offsets.append(winners)
         joint_graphs.save_from_the_forward(winners)
         for total in sums:
             total.update_arg(

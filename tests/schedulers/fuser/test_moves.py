@@ -14,7 +14,16 @@ from schedulers.fuser.lower.region_op import OPS
 from schedulers.planning.plans import plan_for
 from schedulers.runtime.evaluating import evaluate
 from tests.conftest import DEVICE
-from tests.schedulers.fuser.support import assert_near, checked, fast, images, randn, real, trained
+from tests.schedulers.fuser.support import (
+    assert_all_taken,
+    assert_near,
+    checked,
+    fast,
+    images,
+    randn,
+    real,
+    trained,
+)
 from tests.schedulers.test_random_params import quick_params
 
 
@@ -136,9 +145,8 @@ def test_a_batch_norm_counts_its_batches_in_its_own_kernel():
 @pytest.mark.parametrize("window", [(3, 2, 1), (2, 3, 1, 1, False, True)])
 def test_max_pooling_runs_with_the_norm_beside_it(window):
     graphs = []
-    trained(
-        nn.Sequential(nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(*window)), images(size=7), **fast(graphs)
-    )
+    layers = nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(*window)
+    trained(nn.Sequential(*layers), images(size=7), **fast(graphs))
     assert not left_in(graphs) & {"max_pool", "max_pool_backward"}
 
 
@@ -222,5 +230,6 @@ def test_moves_give_the_same_under_any_schedule(model):
 )
 def test_other_windows_stay_with_inductor(pool):
     graphs = []
-    checked(lambda x: pool(F.group_norm(x, 2)), images(size=5).detach(), **fast(graphs))
+    found = checked(lambda x: pool(F.group_norm(x, 2)).softmax(-1), images(size=5).detach(), **fast(graphs))
+    assert_all_taken(found)
     assert [name for name in left_in(graphs) if "pool" in name]
