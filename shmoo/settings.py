@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from shmoo.sizes.size import DTYPES
 from shmoo.workload import DIRECTIONS
 
 CHOICES = {
@@ -11,7 +12,7 @@ CHOICES = {
     "timer": ("spaced", "graph", "events", "profiler"),
     "l2": ("rotate", "warm", "cold"),
     "direction": ("both", *DIRECTIONS),
-    "dtype": ("float16", "bfloat16", "float32"),
+    "dtype": DTYPES,
 }
 
 
@@ -28,7 +29,7 @@ class Settings:
     """Seconds after which a candidate counts as hung."""
     direction: str = "both"
     dtype: str | None = None
-    """By default fp16 for batch norm, and bf16 for the other ops."""
+    """By default a size's own; else fp16 for batch norm, and bf16 for the other ops."""
     peers: bool = True
     fresh: bool = False
     dump: Path | None = None

@@ -20,7 +20,7 @@ from shmoo.cli import options, tables
 from shmoo.results.locating import RECORDING
 from shmoo.results.row import INTERPRETER, short_name
 from shmoo.settings import Settings
-from shmoo.sizes.plans import read_plans
+from shmoo.sizes.plans import chosen_plans
 from shmoo.sizes.selection import means_regions
 from shmoo.sizes.size import Size
 from shmoo.tuning.outcome import SweepInterrupted, SweepResult
@@ -197,9 +197,9 @@ def _chosen(plans: Path | None, **sources: Any) -> Sequence[Size | Plan]:
         return choosing.plans(suite)
     if plans is None:
         return shmoo.shapes(**sources)
-    if any(source is not None for source in sources.values()):
-        raise ValueError("--plans takes the place of a suite, a shapes file or a model")
-    return read_plans(plans)
+    if any(source is not None for name, source in sources.items() if name != "suite"):
+        raise ValueError("--plans takes the place of a shapes file or a model")
+    return chosen_plans(plans, sources["suite"])
 
 
 def _until_interrupted(run: Callable[[], Result]) -> Result:

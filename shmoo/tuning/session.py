@@ -26,7 +26,7 @@ from shmoo.tuning.job import Context, Entrants
 from shmoo.tuning.outcome import SweepInterrupted, SweepResult
 from shmoo.tuning.progress import Progress, describe
 from shmoo.tuning.stopping import Stop
-from shmoo.workload import workloads
+from shmoo.workload import Workload, workloads
 
 MOST_INTERPRETERS = 4  # each holds its own torch
 # Once the workers are dead, a thread has at most a row to store.
@@ -44,7 +44,7 @@ def open_pool(settings: Settings, launcher: Launcher, problems: int) -> Pool:
 class Session:
     def __init__(
         self,
-        sizes: Sequence[Size | Plan],
+        sizes: Sequence[Size | Plan | Workload],
         db: Path,
         settings: Settings,
         *,

@@ -51,6 +51,8 @@ class Fitted:
     refusals: list[str]
     kernels: list[dict[str, int]]
     """The `registers`, `spill_bytes` and `shared_bytes` of each."""
+    subject: dict[str, Any] | None = None
+    """Its fusion and layouts, which `shmoo sweep --plans` reads."""
 
     def __str__(self) -> str:
         return f"{self.name} {'×'.join(map(str, self.shape))}"

@@ -47,4 +47,7 @@ def compile_plans() -> list[dict[str, Any]]:
 def _fitted(plan: Plan) -> Fitted:
     params, refusals, kernels = fit(plan)
     uses = [kernel._asdict() for kernel in kernels]
-    return Fitted(plan.fusion.name, list(plan.subject.shape), params is not None, refusals, uses)
+    subject = plan.subject
+    return Fitted(
+        plan.fusion.name, list(subject.shape), params is not None, refusals, uses, subject.to_data()
+    )

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import schedulers
 from shmoo.cli import app
+from shmoo.sizes.plans import read_plans
 from tests.shmoo.cli.test_commands import run
 
 
@@ -33,6 +34,7 @@ def test_a_slice_is_compiled_for_a_named_card_and_not_again(tmp_path):
     assert (result["status"], result["card"], found["left_for_errors"]) == ("ok", "rtx4090", 0)
     assert any(plan["name"].endswith("backward") for plan in result["plans"])
     assert all(0 < kernel["registers"] < 256 for plan in result["plans"] for kernel in plan["kernels"])
+    assert {p.fusion.name for p in read_plans(tmp_path / "zoo.jsonl")} == {p["name"] for p in result["plans"]}
     again, progress = zoo(*arguments, "--output", tmp_path / "zoo.jsonl")
     assert again == found
     assert "1 slices, of which 1 are in" in progress
