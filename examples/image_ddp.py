@@ -56,4 +56,7 @@ for step in range(1, arguments.steps + 1):
     optimizer.zero_grad()
     if step % 10 == 0 and distributed.get_rank() == 0:
         print(f"step {step}: loss {loss.item():.4f}")
+distributed.barrier()
+del model, optimizer, loss  # they hold the group, whose threads must end before Python does
+torch.compiler.reset()
 distributed.destroy_process_group()

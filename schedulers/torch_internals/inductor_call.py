@@ -79,7 +79,8 @@ class _Call(ir.ExternKernel):
         super().__init__(None, nothing, inputs, tuple(map(sympy.sympify, sizes)))
         self._factory, self._text, self._read_count = factory, text, len(read)
         self._hosts: dict[int, Any] = {number: self.unwrap_storage(some) for number, some in hosts.items()}
-        self._results: Any = self.unwrap_storage(results)
+        buffers: Any = self.unwrap_storage(results)
+        self._results: list[Any] = buffers
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
         self.mutation_outputs = [ir.MutationOutput(nothing, tensor, self) for tensor in inputs[len(read) :]]
@@ -159,7 +160,8 @@ def _owners(name: str) -> set[str]:
 
 def _is_handed_over(name: str) -> bool:
     """Whether the caller is done with an input. Autograd may be, with what it saved for backward."""
-    inputs = {node.name: node.meta for node in V.graph.module.graph.find_nodes(op="placeholder")}
+    module: Any = V.graph.module
+    inputs = {node.name: node.meta for node in module.graph.find_nodes(op="placeholder")}
     donated: Any = V.graph.scheduler.name_to_donated_buffer.get(name)
     if not donated or name not in inputs:
         return HANDED_OVER in inputs.get(name, ())

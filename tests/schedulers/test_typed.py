@@ -47,7 +47,8 @@ def test_every_row_of_the_table_runs_as_its_reference(dtype):
     rows = {
         n: f
         for n, f in POINTWISE.items()
-        if f.kind not in (*skipped, Kind.CHOICE, Kind.RANDOM) and n not in ("wrap", "quotient", "bounded")
+        if f.kind not in (*skipped, Kind.CHOICE, Kind.RANDOM, Kind.KEY, Kind.KEYED)
+        and n not in ("wrap", "quotient", "bounded")
     }
     counts = {name: max(1, function.triton.count("{}")) for name, function in rows.items()}
     fusion = Fusion("all", **{f"y_{name}": Value(name, (x, w)[: counts[name]]) for name in rows})

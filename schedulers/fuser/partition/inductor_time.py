@@ -22,6 +22,8 @@ RESIDENT_BLOCKS_PER_SM = 4
 # How many times as long its kernels take as their bytes and arithmetic need. It merges the lanes of columns
 # through shared memory, more slowly with several inputs, and reads a row of an odd length in narrow loads.
 ROW_SLOWDOWN, COLUMN_SLOWDOWN, STRIDED_SLOWDOWN, NARROW_SLOWDOWN = 1.05, 1.5, 1.9, 1.8
+# A looped row's later passes read it again from L2.
+REREAD_SLOWDOWN = 1.15
 # A shorter row does not fill one warp's widest load of 16-bit elements, and its kernel leaves lanes idle.
 SHORTEST_FULL_ROW = WARP_SIZE * MAX_ACCESS_BYTES // 2
 SHORT_SLOWDOWN = 1.6
@@ -119,8 +121,10 @@ def _slowdown(problem: Problem, traits: Traits) -> float:
         return COLUMN_SLOWDOWN if len(problem.full_size) == 1 else STRIDED_SLOWDOWN
     if problem.reduce_size < SHORTEST_FULL_ROW and problem.passes > 1:
         return SHORT_SLOWDOWN
+    if _is_held(problem, traits):
+        return ROW_SLOWDOWN
     # It waits for each step of a loop, and a last step that is mostly masked loads little meanwhile.
-    return ROW_SLOWDOWN * (1 if _is_held(problem, traits) else sqrt(_padding(problem)))
+    return (REREAD_SLOWDOWN if problem.passes > 1 else ROW_SLOWDOWN) * sqrt(_padding(problem))
 
 
 def dram_us(traffic: float, device: Device) -> float:

@@ -39,6 +39,10 @@ ANSWERS = {
     "check": errors(0.015),
     "survey": {"peak_bytes": both(100, 90), "can_capture": True},
     "rounds_us": both([30.0, 31.0, 90.0], [15.5]),
+    "plans_us": [
+        {"name": "fused_sum", "shape": [8, 4], "predicted_us": predicted, "measured_us": 4.0}
+        for predicted in (3.2, 10.0)
+    ],
     "kernels_us": both({"nvjet_tst": 10, "triton_poi_fused_addmm_0": 21}, {"fused_convolution_kernel": 7}),
 }
 PLANNED, MEASURED = Method(Device.named("h100")), Method()
@@ -90,6 +94,9 @@ def test_a_lack_of_memory_fails_a_slice_that_also_has_it_alone():
 def test_the_figures_against_stock():
     result = tried(MEASURED)
     assert [getattr(result, name) for name in results.RATIOS] == pytest.approx([2, 3, 0.9, 1, 1.5])
+    assert "1 of 2 kernels within 25% of the measured one; the worst is out by 2.50×" in printing.output(
+        1
+    ).summary_text([result])
 
 
 @pytest.mark.parametrize("error", [0.021, None])

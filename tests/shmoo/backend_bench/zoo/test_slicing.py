@@ -124,7 +124,7 @@ def test_a_wrong_model_or_block_is_named():
 def test_the_check_finds_one_small_gradient_that_is_wrong(spoiled, monkeypatch, tmp_path):
     """Eager torch stands in for both compilers."""
 
-    def compiled(module, side, force):
+    def compiled(module, side, force, on_plan):
         def run(*inputs):
             weight = module.blocks[1].bn1.weight
             wrong = {"blocks.1.bn1.weight": 1.5 * weight - 0.5 * weight.detach()}
