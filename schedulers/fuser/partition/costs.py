@@ -18,6 +18,7 @@ from schedulers.fuser.partition.inductor_time import (
 )
 from schedulers.fuser.regions import moves
 from schedulers.fuser.regions.boundary import Boundary
+from schedulers.fuser.regions.domain import leaves
 from schedulers.fuser.regions.growth import Region, available_from
 from schedulers.planning.plans import Plan
 
@@ -39,6 +40,7 @@ def cost_of(plan: Plan, region: Region, boundary: Boundary) -> Cost:
         top_k=largest.OP in ops,
         pools=bool(ops & moves.POOLS and problem.accumulators),
         length_varies=not isinstance(region.domain.reduce_size, int),
+        joins_groups=any(_joins_groups(region, node) for node in boundary.computed),
         spared_sum=bool(plan.fusion.stages) and not problem.accumulators,
         more_passes=plan.subject.spared_passes,
     )
@@ -58,6 +60,12 @@ def rest_us(larger: Boundary, smaller: Boundary, device: Device) -> float:
     if any(map(aten.is_reduction, rest)):  # mostly a sum over other axes, which is split over two launches
         return 2 * device.costs.launch_us + STRIDED_SLOWDOWN * traffic
     return device.costs.launch_us + traffic
+
+
+def _joins_groups(region: Region, node: Node) -> bool:
+    member = region.members[node]
+    mixes = any(len({axis.reduced for axis in leaves(dim)}) > 1 for dim in member.place)
+    return mixes and member.stage > 0 and aten.is_pointwise(node) and len(member.arguments) > 1
 
 
 def _is_gathered(node: Node) -> bool:

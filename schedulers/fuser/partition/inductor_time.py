@@ -22,8 +22,8 @@ RESIDENT_BLOCKS_PER_SM = 4
 # How many times as long its kernels take as their bytes and arithmetic need. It merges the lanes of columns
 # through shared memory, more slowly with several inputs, and reads a row of an odd length in narrow loads.
 ROW_SLOWDOWN, COLUMN_SLOWDOWN, STRIDED_SLOWDOWN, NARROW_SLOWDOWN = 1.05, 1.5, 1.9, 1.8
-# A looped row's later passes read it again from L2.
-REREAD_SLOWDOWN = 1.15
+# In a loop it waits for each step's loads, and later passes read the row again from L2.
+LOOPED_SLOWDOWN = 1.15
 # A shorter row does not fill one warp's widest load of 16-bit elements, and its kernel leaves lanes idle.
 SHORTEST_FULL_ROW = WARP_SIZE * MAX_ACCESS_BYTES // 2
 SHORT_SLOWDOWN = 1.6
@@ -46,6 +46,8 @@ class Traits(NamedTuple):
     pools: bool = False
     """It would write a pooling's gradient in a kernel of its own."""
     length_varies: bool = False
+    joins_groups: bool = False
+    """Groups are reduced, and then joined into one row again, whose weights take it another kernel."""
     spared_sum: bool = False
     """It would run a reduction for which our kernel takes no pass."""
     more_passes: int = 0
@@ -85,7 +87,7 @@ def _launches_and_reads(problem: Problem, device: Device, traits: Traits) -> tup
     stages = max(1, len(problem.accumulators))
     in_flight = problem.input_bytes // max(1, blocks) * min(blocks, RESIDENT_BLOCKS_PER_SM * device.sm_count)
     # With a kept axis between two reduced ones, its last pass goes in another order, in another kernel.
-    applies_apart = problem.passes > 1 and sum(problem.reduced) > 1
+    applies_apart = problem.passes > 1 and (sum(problem.reduced) > 1 or traits.joins_groups)
     if applies_apart:
         in_flight = problem.input_bytes
     stays_in_l2 = not is_split and in_flight <= device.costs.usable_l2 * device.l2_bytes
@@ -119,12 +121,12 @@ def _slowdown(problem: Problem, traits: Traits) -> float:
         return NARROW_SLOWDOWN
     if not problem.fastest_dim or sum(problem.reduced) > 1:
         return COLUMN_SLOWDOWN if len(problem.full_size) == 1 else STRIDED_SLOWDOWN
-    if problem.reduce_size < SHORTEST_FULL_ROW and problem.passes > 1:
+    if problem.reduce_size < SHORTEST_FULL_ROW and (problem.passes > 1 or traits.spared_sum):
         return SHORT_SLOWDOWN
     if _is_held(problem, traits):
         return ROW_SLOWDOWN
-    # It waits for each step of a loop, and a last step that is mostly masked loads little meanwhile.
-    return (REREAD_SLOWDOWN if problem.passes > 1 else ROW_SLOWDOWN) * sqrt(_padding(problem))
+    loops: float = LOOPED_SLOWDOWN ** max(1, problem.passes - 1)
+    return loops * sqrt(_padding(problem))  # a last step that is mostly masked loads little
 
 
 def dram_us(traffic: float, device: Device) -> float:

@@ -453,7 +453,11 @@ class _Growth:
         own = [place for place in places if not moved(place)]
         if len(own) > 1 or node in self.inputs or node in self.refused or not self._is_usable(node):
             return None
-        others = [user for user in aten.final_users(node) if user not in joining and user not in self.members]
+        users = aten.final_users(node)
+        if aten.is_stored(node):  # if Inductor works out a cast of it sooner, then it also stores it sooner
+            casts = [user for user in users if op_of(user) is aten.prims.convert_element_type]
+            users += [last for cast in casts if cast in joining for last in aten.final_users(cast)]
+        others = [user for user in users if user not in joining and user not in self.members]
         found = [self._in_its_place(node, place, others, ready, large_inputs) for place in own]
         found += [self._behind_a_move(node, place, bool(others and not own)) for place in places[len(own) :]]
         return None if None in found else [each for each in found if each is not None]
