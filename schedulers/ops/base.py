@@ -155,24 +155,21 @@ class Operator(ABC):
         return self._dispatch(tensors, call)
 
     def _direct(self, prepared: Prepared, call: Call, is_tracked: bool) -> repeats.Run:
-        run, numbers, unread, inputs = (
-            prepared.run,
-            call.numbers,
-            call.backward_results,
-            self.differentiable_inputs,
-        )
+        if not is_tracked:
+            return prepared.runner(call.numbers, call.backward_results)
+        run, inputs = prepared.runner(call.numbers), self.differentiable_inputs
 
         def tracked(tensors: Tensors) -> Sequence[Tensor]:
-            results = run(tensors, numbers)
+            results = run(tensors)
             attached = attach((self, tensors, call, results), *tensors[:inputs])
             results[: len(attached)] = attached
             return results
 
-        return tracked if is_tracked else lambda tensors: run(tensors, numbers, unread)
+        return tracked
 
     def _launch(self, tensors: Tensors, call: Call) -> Sequence[Tensor]:
         prepared = self._prepared.get(tensors, _options(call), lambda: self._prepare(tensors, call))
-        return prepared.run(tensors, call.numbers)
+        return prepared.runner(call.numbers)(tensors)
 
     def _given(self, tensors: Tensors) -> dict[str, Tensor]:
         given = {name: t for name, t in zip(self.tensor_names, tensors, strict=True) if t is not None}
@@ -316,10 +313,11 @@ class Fused(PlainFunction):
     def forward(
         ctx: Any, done: tuple[Operator, Tensors, Call, Sequence[Tensor]], *inputs: Tensor | None
     ) -> Any:
-        ctx.operator, tensors, ctx.call, results = done
+        operator, tensors, ctx.call, results = done
+        ctx.operator = operator
         ctx.set_materialize_grads(False)
-        ctx.operator.save(ctx, tensors, results)
-        return tuple(results[: ctx.operator.differentiable_results])
+        operator.save(ctx, tensors, results)
+        return tuple(results[: operator.differentiable_results])
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:

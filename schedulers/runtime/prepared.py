@@ -66,21 +66,29 @@ class Prepared:
         """Takes the arguments, and then the results."""
         self._run(self._in_order(tensors), self._numbers(numbers))
 
-    def run(self, tensors: Tensors, numbers: tuple[float, ...], unread: int = 0) -> list[Tensor]:
-        """The last `unread` results are alike and nobody will read them, so they share their memory."""
-        layouts = self._results[: 1 - unread] if unread > 1 else self._results
-        if self._index is not None and self._index == current_device():
-            results = [*starmap(empty_here, layouts)]
-        else:
-            results = [
-                torch.empty_strided(*rest, dtype=dtype, device=self._device) for *rest, dtype in layouts
-            ]
-        if unread > 1:
-            results += results[-1:] * (unread - 1)
+    def runner(self, numbers: tuple[float, ...], unread: int = 0) -> Callable[[Tensors], list[Tensor]]:
+        """What takes the arguments and returns the results.
+
+        The last `unread` of those are alike and nobody will read them, so they share their memory.
+        """
         if self.kernel is None:
-            return [result.fill_(self._if_empty) for result in results]
-        self._run(self._in_order((*tensors, *results)), self._numbers(numbers))
-        return results
+            return lambda tensors: [result.fill_(self._if_empty) for result in self._allocate(self._results)]
+        shared = max(0, unread - 1)
+        layouts, index = self._results[: len(self._results) - shared], self._index
+        launch, in_order, converted = self._run, self._in_order, self._numbers(numbers)
+
+        def run(tensors: Tensors) -> list[Tensor]:
+            is_here = index is not None and index == current_device()
+            results = [*starmap(empty_here, layouts)] if is_here else self._allocate(layouts)
+            if shared:
+                results += results[-1:] * shared
+            launch(in_order((*tensors, *results)), converted)
+            return results
+
+        return run
+
+    def _allocate(self, layouts: Sequence[Any]) -> list[Tensor]:
+        return [torch.empty_strided(*rest, dtype=dtype, device=self._device) for *rest, dtype in layouts]
 
 
 class LaunchCache:
