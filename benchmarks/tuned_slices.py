@@ -2,8 +2,8 @@
 
 python benchmarks/tuned_slices.py [SLICES [SEED]]
 
-Both sides use the backend, and are timed in CUDA graphs. Matrix products and convolutions stay with their
-libraries: Inductor would tune those for minutes, and the gain would not be ours.
+All sides use the backend, and are timed in CUDA graphs. Inductor tunes its own kernels in that mode too, so
+one side has only that. Matrix products and convolutions stay with their libraries, which saves minutes.
 """
 
 import multiprocessing
@@ -14,10 +14,11 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from typing import Any
+from unittest import mock
 
 import torch
 
-from schedulers import fuser
+from schedulers import fuser, leave_sms_free
 from schedulers.fuser.autotuning import contest
 from shmoo.backend_bench.sides import in_turns
 from shmoo.backend_bench.worker import compiling, sharing, timing
@@ -30,8 +31,8 @@ TUNED = {"max_autotune": True, "max_autotune_gemm_backends": "ATEN", "max_autotu
 STEPS_A_TURN = 10
 
 
-def measure(draw: drawing.Draw, folder: str) -> tuple[float, float, int]:
-    """The step's µs by default and tuned, and how often this process timed a region's candidates."""
+def measure(draw: drawing.Draw, folder: str) -> tuple[dict[str, float], int]:
+    """Each side's µs for a step, and how often this process timed a region's candidates."""
     lock, time_us, timings = sharing.join(f"{folder}/lock"), contest.time_us, []
 
     def counted(*arguments: Any) -> list[float]:
@@ -41,17 +42,28 @@ def measure(draw: drawing.Draw, folder: str) -> tuple[float, float, int]:
 
     contest.time_us = counted
     torch.cuda.set_stream(torch.cuda.Stream())  # a graph cannot be captured on the default stream
-    built, steps = BuiltSlice(tasks.cut_of(asdict(draw)), "cuda", False), {}
+    built, replays = BuiltSlice(tasks.cut_of(asdict(draw)), "cuda"), {}
     compiling.stop_dropout(built.module)
-    for side, options in (("default", {}), ("tuned", TUNED)):
-        steps[side] = Step(built, torch.compile(built.module, backend=fuser.backend, options=options), 0)
+    default, tuned = (
+        Step(built, torch.compile(built.module, backend=fuser.backend, options=o), 0) for o in ({}, TUNED)
+    )
+
+    def capture(side: str, step: Step) -> None:
         for _ in range(2):  # a module that caches something compiles again in its second call
-            steps[side]()
+            step()
+        with lock:
+            if timing.waits_for_gpu(step):
+                raise ValueError("its step cannot be a CUDA graph")
+            replays[side] = timing.captured(step).replay
+
+    capture("default", default)
+    with mock.patch.object(contest, "is_open", return_value=False):
+        capture("Inductor tuned", tuned)
+    leave_sms_free(0)  # no pick changes, but each region makes its launch anew, amid the same kernels
+    capture("all tuned", tuned)
     with lock:
-        waits = any(map(timing.waits_for_gpu, steps.values()))
-        timed = {side: step if waits else timing.captured(step).replay for side, step in steps.items()}
-        rounds = in_turns(lambda side: 1000 * timing.mean_ms(timed[side], STEPS_A_TURN), sides=list(steps))
-    return statistics.median(rounds["default"]), statistics.median(rounds["tuned"]), len(timings)
+        rounds = in_turns(lambda side: 1000 * timing.mean_ms(replays[side], STEPS_A_TURN), sides=[*replays])
+    return {side: statistics.median(times) for side, times in rounds.items()}, len(timings)
 
 
 def main(count: int = 10, seed: int = 0) -> None:
@@ -71,10 +83,10 @@ def main(count: int = 10, seed: int = 0) -> None:
                     if error := work.exception():
                         print(f"{draw.name}, {process} process: {error!r}", flush=True)
                         continue
-                    default, tuned, timings = work.result()
+                    times, timings = work.result()
+                    sides = ", ".join(f"{side} {time:.0f} µs" for side, time in times.items())
                     print(
-                        f"{draw.name}, {process} process: {default:.0f} µs by default, {tuned:.0f} tuned, "
-                        f"{default / tuned:.3f}×, after {timings} timings of candidates",
+                        f"{draw.name}, {process} process: {sides}; {timings} timings of candidates",
                         flush=True,
                     )
 
