@@ -17,8 +17,8 @@ REPEATED_TRAFFIC = 0.11
 # In less time than this, a slab's ten or so launches, and the last wave of each, are no longer small change.
 SHORTEST_SLAB_US = 1500
 # Where memory allows, a slab is up to this many times as long as that asks for.
-ROOMY = 1.5
-# A slab's gradient takes the place of its logits, if the kernel allows. Memory is planned as if it did not.
+ROOMY = 2
+# A slab's gradient takes the place of its logits, as in Inductor. The bound on rows allows for both.
 COPIES = 2
 SUM_ITEMSIZE = 4
 
@@ -69,7 +69,7 @@ def fewest_rows(layer: OutputLayer, card: Device) -> int:
 def slab_rows(layer: OutputLayer, card: Device) -> int:
     """The most for one slab, if `layer.rows` is fixed. It grows beyond the wanted only to the sum's size."""
     wanted, in_the_sum = wanted_rows(layer, card), layer.depth * SUM_ITEMSIZE / layer.itemsize
-    roomy = min(wanted * ROOMY, in_the_sum, (layer.rows - _wider_sum(layer)) / COPIES)
+    roomy = min(wanted * ROOMY, in_the_sum, layer.rows - _wider_sum(layer))
     return max(wanted, int(roomy) // TILE_ROWS * TILE_ROWS if layer.gradient_itemsize else 0)
 
 

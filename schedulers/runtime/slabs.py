@@ -61,16 +61,24 @@ def run_in_slabs(
     for start, end in pairwise(bounds):
         rows, logits = slice(start, end), [room[: end - start] for room in rooms]
         for (left, matrix, bias), out in zip(products, logits, strict=True):
-            if bias is None:
-                torch.mm(left[rows], matrix, out=out)
-            else:
-                torch.addmm(bias, left[rows], matrix, out=out)
+            for part in _parts_of(out):
+                if bias is None:
+                    torch.mm(left[rows], matrix[:, part], out=out[:, part])
+                else:
+                    torch.addmm(bias[part], left[rows], matrix[:, part], out=out[:, part])
         _put(maths(rows, logits), results, rows)
 
 
 def _room_for(matrix: Tensor, rows: int) -> Tensor:
     width = matrix.shape[1]
     return matrix.new_empty(rows, row_stride(width, matrix.dtype))[:, :width]
+
+
+def _parts_of(logits: Tensor) -> list[slice]:
+    """cuBLAS's fast kernels also need whole vectors in a row. So odd columns get a call of their own."""
+    width = logits.shape[1]
+    even = width - width % (MAX_ACCESS_BYTES // logits.itemsize)
+    return [slice(start, end) for start, end in pairwise((0, even, width)) if start < end]
 
 
 def _put(values: Sequence[Tensor], results: Sequence[Result], rows: slice) -> None:
@@ -80,13 +88,17 @@ def _put(values: Sequence[Tensor], results: Sequence[Result], rows: slice) -> No
         elif factor is None:
             (whole.add_ if rows.start else whole.copy_)(value)
         elif kind == "times":
-            torch.mm(value, factor, out=whole[rows])
+            first, *rest = _parts_of(value)
+            torch.mm(value[:, first], factor[first], out=whole[rows])
+            for part in rest:
+                whole[rows].addmm_(value[:, part], factor[part])
         else:
-            _add_product(whole, value.t(), factor[rows], is_first=not rows.start)
+            for part in _parts_of(value):
+                _add_product(whole[part], value[:, part].t(), factor[rows], is_first=not rows.start)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
-    if not total.is_contiguous():
+    if total.stride(1) != 1:
         total, left, right = total.t(), right.t(), left.t()
     # With beta at 0, what `total` holds is not read.
     if total.is_cuda and total.dtype != left.dtype:

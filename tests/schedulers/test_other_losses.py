@@ -173,6 +173,7 @@ def test_slabs_cover_the_rows_evenly_and_start_at_whole_tiles(rows):
 def test_slabs_need_less_memory_than_whole_logits(card, depth, width, gradient_itemsize):
     layer, card = slabs.OutputLayer(0, depth, width, 2, 3, gradient_itemsize), Device.named(card)
     for rows in range(fewest := slabs.fewest_rows(layer, card), 3 * fewest, 97):
-        for most in (slabs.wanted_rows(layer, card), slabs.slab_rows(layer._replace(rows=rows), card)):
+        roomy = slabs.slab_rows(layer._replace(rows=rows), card)
+        for copies, most in [(2, slabs.wanted_rows(layer, card)), (1, roomy)]:
             longest = max(end - start for start, end in pairwise(slabs.slab_bounds(rows, most)))
-            assert 4 * depth + max(2 * 2 * longest, gradient_itemsize * depth) <= 2 * rows + 2 * depth
+            assert 4 * depth + max(2 * copies * longest, gradient_itemsize * depth) <= 2 * rows + 2 * depth

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Node
 
 from heuristics import slabs
+from heuristics.device import MAX_ACCESS_BYTES
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, value_of
 from schedulers.fuser.output_layer import rows, slab_op
@@ -100,6 +102,8 @@ def _check(members: Members) -> None:
         raise Unsuited("it is inside a checkpoint, which saves less than the weight's gradient")
     if any(compiling.context_of(node) != compiling.context_of(product) for node in nodes):
         raise Unsuited("its loss runs on another stream, or allocates from another pool")
+    if any(_is_misaligned(value_of(each.args[-1])) for each in members.products):
+        raise Unsuited("the weight's rows are not aligned, and Inductor pads it for cuBLAS")
     placed = [*members.places.items(), *(key for key, is_in in members.beside.items() if is_in)]
     sizes = compiling.SizeNodes(product.graph)
     for node, place in placed:
@@ -116,6 +120,11 @@ def _check(members: Members) -> None:
                 raise Unsuited(
                     f"{origins.op_name(node)} would need a copy of a tensor as large as the logits"
                 )
+
+
+def _is_misaligned(matrix: Tensor) -> bool:
+    row_bytes = max(map(compiling.size_hint, matrix.stride()[-2:])) * matrix.element_size()
+    return matrix.is_cuda and row_bytes % MAX_ACCESS_BYTES > 0
 
 
 def _is_read_in_place(node: Node, need: rows.Need, members: Members) -> bool:

@@ -15,7 +15,7 @@ from schedulers.torch_internals import nested_graphs
 from tests.conftest import DEVICE
 from tests.schedulers.fuser.support import assert_near, assert_same_step, fast, randn, real, step
 
-BATCH, LENGTH, DEPTH, WORDS, SLAB = 2, 7, 4, 19, 5
+BATCH, LENGTH, DEPTH, WORDS, SLAB = 2, 7, 8, 19, 5
 slow = pytest.mark.slow
 
 
@@ -65,8 +65,8 @@ def capped_and_shifted(h, w, y):
 
 
 def classes_second(h, w, y):
-    weights = w[:, 1].detach().abs()
-    return F.cross_entropy((h @ w.T.contiguous()).transpose(1, 2), y, weights, label_smoothing=0.1)
+    weights = F.pad(w[:, 1].detach().abs(), (0, 5))
+    return F.cross_entropy((h @ F.pad(w.T, (0, 5))).transpose(1, 2), y, weights, label_smoothing=0.1)
 
 
 def policy(h, w, y):
@@ -122,7 +122,7 @@ def frozen_after_a_slice(h, w, y):
 
 def adapted(h, w, y):
     """As LoRA does it."""
-    return entropy_of(F.linear(h, w.detach()) + F.linear(h[..., :2].sin(), w[:, :2] * 2) * 0.5, y)
+    return entropy_of(F.linear(h, w.detach()) + F.linear(h[..., :4].sin(), w[:, :4] * 2) * 0.5, y)
 
 
 def two_heads(h, w, y):
