@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import schedulers
 from shmoo.backend_bench.regions.language import quantizing
 from tests.schedulers.fuser.support import fast, randn
 
@@ -43,3 +44,9 @@ def test_power_of_two_scales_are_one_kernel(function):
         "uint8",
         "float8_e4m3fn",
     }
+
+
+def test_blocks_after_a_norm_that_is_left_read_the_stored_sum():
+    inputs = [torch.empty(4, 2048, 4096, dtype=torch.bfloat16, device="meta") for _ in range(2)]
+    plans = schedulers.capture(quantizing.add_rms_norm_fp8_blocks, *inputs, inputs[0].new_empty(4096))
+    assert [operand.dtype for operand in plans[-1].problem.full_size] == ["bfloat16", "float8_e4m3fn"]
