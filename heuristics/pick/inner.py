@@ -85,6 +85,10 @@ def elementwise_rows(draft: Draft) -> None:
     choose_usual_registers(draft)
     geometry, resident = draft.geometry, resident_blocks(draft.device, draft.params)
     wanted = cdiv(THREAD_BYTES, max(1, _bytes_per_load(draft.problem, draft.params.vectorize_factor)))
+    problem = draft.problem
+    is_light = len(problem.loaded_itemsizes) == 1 and 2 * problem.body.instructions <= LIGHT_INSTRUCTIONS
+    if problem.peeled and is_light and all(map(problem.is_peeled_alike, problem.full_size)):
+        wanted = MANY_LOADS  # every block also works through the row's two ends
     loads = clamp(cdiv(geometry.tiles * geometry.max_splits, resident), 1, min(wanted, MANY_LOADS))
     splits = min(cdiv(geometry.max_splits, loads), MAX_GRID_Y)
     draft.choose("grid_splits", splits, f"a block takes {counted(loads, 'tile')}, and makes room for another")
@@ -286,7 +290,10 @@ def _wanted_loads(problem: Problem, vector: int) -> int:
     if is_costly_plain(problem):  # fewer lanes, so fewer of its slow merges
         return MANY_LOADS
     if problem.sums_across:
-        return SECOND_SUM_LOADS
+        # One input and one sum leave registers for more rows in a tile, which then share their merges' waits.
+        is_lean = len(problem.loaded_itemsizes) == len(problem.summed) == 1 and not is_plain(problem)
+        spans_warps = problem.reduce_size >= MANY_LOADS * WARP_SIZE * vector
+        return MANY_LOADS if is_lean and spans_warps else SECOND_SUM_LOADS
     if has_weights_along_rows(problem):  # as many as keep a row in one warp, which needs no barrier
         return clamp(cdiv(problem.reduce_size, WARP_SIZE * vector), USUAL_LOADS, MANY_LOADS)
     if not is_plain(problem) and problem.operands == problem.full_size:

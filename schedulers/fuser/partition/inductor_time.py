@@ -32,6 +32,8 @@ SHORT_SLOWDOWN = 1.6
 LOOPED_STATE_VALUES = 32
 # For a sum that needs no data, as in a loss's gradient, it still steps along the row while memory idles.
 IDLE_LOOP_SLOWDOWN = 1.35
+# From this many inputs with one element for each row, as in a top-k's gradient, their loads slow it down.
+MANY_ROW_VALUES, ROW_VALUES_SLOWDOWN = 16, 1.3
 # It leaves a top-k to torch, which selects two bits at a time with a block for each row, and then sorts.
 TOP_K_LAUNCHES, TOP_K_SLOWDOWN = 2, 4
 
@@ -72,6 +74,11 @@ def inductors_estimate(problem: Problem, device: Device, own: Prediction, traits
     # They overlap, as in the model of our own kernels.
     busy = hypot(dram_us(traffic, device), own.arithmetic * (padding if is_held else 1))
     busy *= max(_slowdown(problem, traits), IDLE_LOOP_SLOWDOWN if traits.spared_sum and not is_held else 1)
+    if (
+        problem.fastest_dim
+        and sum(o.is_read and o not in problem.tiled for o in problem.operands) >= MANY_ROW_VALUES
+    ):
+        busy *= ROW_VALUES_SLOWDOWN
     if not is_held and (traits.softmax or problem.body.variance):
         lanes = device.sm_count * SCHEDULERS_PER_SM * WARP_SIZE
         busy = max(busy, elements * padding * LOOPED_STATE_VALUES * device.costs.element_us / lanes)
