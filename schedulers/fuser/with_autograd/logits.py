@@ -7,6 +7,7 @@ then need a second pass to write them.
 from collections.abc import Iterator
 
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of
@@ -49,7 +50,18 @@ def _worked_out_again(total: Node, backward: set[Node]) -> list[Node]:
     if len(after) >= MOST_FOLLOWED or any(map(is_stored, after)):  # such as an attention's probabilities
         return []
     read = [node for node in after if not backward.isdisjoint(node.users)]
-    return reached(read, lambda node: (arg for arg in node.all_input_nodes if arg in after))
+    return _with_twins(
+        reached(read, lambda node: (arg for arg in node.all_input_nodes if arg in after)), after
+    )
+
+
+def _with_twins(nodes: list[Node], among: list[Node]) -> list[Node]:
+    """Autograd merges equal nodes into the first of them, and heeds only that one's mark."""
+    firsts, twins = dict[str, Node](), dict[Node, Node]()
+    for node in sorted(among):
+        spelling = repr((node.target, map_arg(node.args, lambda arg: twins.get(arg, arg)), node.kwargs))
+        twins[node] = firsts.setdefault(spelling, node)
+    return list(dict.fromkeys([*nodes, *(twins[node] for node in nodes)]))
 
 
 def _is_from_one_tensor(node: Node, size: int) -> bool:
