@@ -4,6 +4,8 @@ A tile is `tile_width` columns wide, and as tall as the block's threads make it.
 runs of memory. But it leaves fewer tiles, so more blocks must share each one, and exchange their partials.
 """
 
+from math import gcd
+
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp, powers_of_two
 from heuristics.device import (
     KIB,
@@ -115,7 +117,10 @@ def plain_columns(draft: Draft) -> None:
 def windows(draft: Draft) -> None:
     """Pooling over channels-last images. Arithmetic bounds it, so it needs many warps and no more loads."""
     draft.choose("vectorize_factor", *widest_vector(draft, may_fold=False))
-    choose_width(draft, *_plain_width(draft))
+    width, reason = _plain_width(draft)
+    if (whole := gcd(width, draft.problem.keep_size)) * draft.problem.itemsize >= 2 * SECTOR_BYTES:
+        width, reason = whole, "tiles divide a row exactly, since idle lanes would cost as much as the rest"
+    choose_width(draft, width, reason)
     draft.choose("row_fold", 1, "each pixel has indices of its own")
     choose_warps(draft, SMALL_WARPS, "small blocks keep an SM busy while others start and end")
     if tile_room(draft.problem, varied(draft.params, {"register_limit": USUAL_REGISTER_LIMIT})):

@@ -16,7 +16,7 @@ from schedulers.ir.one_pass import in_fewer_passes
 from schedulers.ir.types import Types
 from schedulers.ir.value import Value, index_axes
 from schedulers.planning.shape_rewrites import Resolver, broadcast_shapes
-from schedulers.planning.tables import table_operands
+from schedulers.planning.tables import addressing, table_operands
 from schedulers.planning.tensors import Layout
 
 Axes = tuple[int, ...]
@@ -111,7 +111,8 @@ class Subject:
         fusion, operands = self.resolved, self._operands()
         problem = Problem.fused(self.shape, self.dims, operands, fusion.accumulators, op=fusion.name)
         types = Types(fusion, {operand.name: operand.dtype for operand in operands})
-        return replace(problem, body=Liveness(fusion, types, problem.tiled, problem.full_size).body())
+        body = Liveness(fusion, types, problem.tiled, problem.full_size).body()
+        return replace(problem, body=replace(body, instructions=body.instructions + addressing(problem)))
 
     def _is_per_result(self, layout: Layout) -> bool:
         return all(layout.shape[axis] == 1 for axis in self.dims)

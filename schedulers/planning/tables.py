@@ -5,13 +5,17 @@ from collections.abc import Iterable, Sequence
 from math import gcd, prod
 from typing import NamedTuple
 
-from heuristics import Operand
+from heuristics import Operand, Problem
 from heuristics.problem.operand import INDEX, Table
 from schedulers.ir.places import unguarded
 from schedulers.ir.value import Value
 from schedulers.planning.tensors import Layout
 
 _NAME = re.compile(r"_at([\dx]+)((?:by[\dx]*)*)_(.*)")
+# A load's address and mask take about this many, and so does the place along an axis, as compiled for sm_90.
+ADDRESS_INSTRUCTIONS = 9
+# From this length on, they are no more than what is counted too often: index arithmetic, for each element.
+SHARING_VECTOR = 4
 
 
 class Access(NamedTuple):
@@ -61,6 +65,15 @@ def table_operands(
     table = table._replace(loads=len(loads), share=0 if cached else min(stored / visited, len(loads)))
     operand = Operand(name, layout.dtype, tuple(strides), alignment, late=late, table=table)
     return [operand, Operand(operand.base_name, "int64", base)]
+
+
+def addressing(problem: Problem) -> int:
+    """The instructions for each element that go into computed addresses, where no wide vector shares them."""
+    names, vector = {operand.name for operand in problem.operands}, problem.max_vectorize_factor()
+    loads = sum(operand.loads for operand in problem.tiled if operand.base_name in names)
+    if not loads or vector >= SHARING_VECTOR:
+        return 0
+    return ADDRESS_INSTRUCTIONS * (loads + sum(operand.virtual for operand in problem.tiled)) // vector
 
 
 def _run(places: Iterable[Value]) -> int:

@@ -48,10 +48,9 @@ class Pooling:
         if op in moves.MAX_POOLS:
             return self._largest(spot)
         if op is moves.WINNERS:
-            offset, (first, *others) = self._at(self._given["offsets"], spot), self._elements(spot)
-            found = self._at(self._source, first[0])
-            for at, _, step in others:
-                found = where(offset.eq(step), self._at(self._source, at), found)
+            offset, found = self._at(self._given["offsets"], spot), constant(0.0)
+            for at, exists, step in self._elements(spot):
+                found = where(offset.eq(chosen(exists, step, NO_OFFSET)), self._at(self._source, at), found)
             return found
         if op is aten.aten.avg_pool2d:
             values = (

@@ -207,7 +207,7 @@ class Lowering:
                 factors = {k: int(v) if isinstance(v, float) else v for k, v in factors.items()}
             named = {k: self._argument(node, v) for k, v in factors.items()}
             return aten.spelling(node)(*given, **named)
-        is_move = op in moves.POOLS or (op in moves.MOVES and all(map(moved, member.arguments.values())))
+        is_move = op in moves.MOVES and all(map(moved, member.arguments.values()))
         if not (spot or is_move):
             return self._in_its_row(node)
         spot = spot or Spot.of(member.place)

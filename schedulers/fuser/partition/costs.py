@@ -45,11 +45,18 @@ def cost_of(plan: Plan, region: Region, boundary: Boundary) -> Cost:
         more_passes=plan.subject.spared_passes,
     )
     theirs = inductors_estimate(problem, plan.device, own, traits)
-    parted = [2 * aten.bytes_of(node) for node in (*before, *parting.outputs(region, boundary))]
+    parted = list(map(_parted_bytes, (*before, *parting.outputs(region, boundary))))
     if theirs.launches == 1 and parting.leaves_a_pass(region, boundary):
         parted.append(plan.problem.input_bytes)
     us = own.us + dram_us(sum(parted), plan.device) + len(parted) * plan.device.costs.launch_us
     return Cost(us, sum(parted), theirs)
+
+
+def _parted_bytes(node: Node) -> int:
+    """What is moved to make it in a kernel of its own. A pooling reads more than it gives, and slowly."""
+    if aten.op_of(node) not in moves.POOLS:
+        return 2 * aten.bytes_of(node)
+    return round(STRIDED_SLOWDOWN * (aten.bytes_of(node) + aten.bytes_of(node.all_input_nodes[0])))
 
 
 def rest_us(larger: Boundary, smaller: Boundary, device: Device) -> float:

@@ -12,7 +12,7 @@ from schedulers.fuser import aten
 from schedulers.fuser.partition import costs
 from schedulers.fuser.partition.candidates import Candidate, Refusal
 from schedulers.fuser.partition.inductor_time import dram_us
-from schedulers.fuser.regions.moves import MOVES
+from schedulers.fuser.regions.moves import MAX_POOLS, MOVES, POOLS
 from schedulers.fuser.settings import Settings
 from schedulers.torch_internals import compiling
 
@@ -94,7 +94,12 @@ def _is_the_same_but_faster(smaller: Candidate, larger: Candidate) -> bool:
     pads = any(
         aten.op_of(node) in MOVES for node in larger.boundary.outputs.keys() - set(smaller.boundary.computed)
     )
-    return reductions[0] == reductions[1] and not pads and smaller.cost.us < larger.cost.us
+    return (
+        reductions[0] == reductions[1]
+        and not pads
+        and smaller.cost.us < larger.cost.us
+        and not _no_gain(smaller, None)
+    )
 
 
 def _no_gain(candidate: Candidate, larger: Candidate | None) -> str | None:
@@ -125,5 +130,8 @@ def is_worth_a_pass(candidate: Candidate) -> bool:
     problem, device = candidate.replacement.plan.problem, candidate.replacement.plan.device
     extra, gain = candidate.cost.parted_bytes, LAST_PASS_GAIN * dram_us(problem.moved_bytes, device)
     is_heavy = problem.body.instructions >= HEAVY_PASS_INSTRUCTIONS and problem.accumulator_itemsize == 4
+    pools = POOLS.intersection(map(aten.op_of, candidate.boundary.computed))
+    if pools - MAX_POOLS and problem.max_vectorize_factor() == 1:
+        return False  # no vector shares the indices' arithmetic, and Inductor's has the sizes compiled in
     wasted = wasted_bytes(Geometry(problem, candidate.replacement.plan.params))
     return is_heavy and gain > dram_us(extra + wasted, device) + (1 + bool(extra)) * device.costs.launch_us

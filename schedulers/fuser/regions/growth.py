@@ -475,8 +475,7 @@ class _Growth:
             and not all(map(aten.is_stored, moves.sources_of(node)))
         ):
             return None  # Inductor writes those parts straight into it
-        found = placing.moved_places(node, large, repeated=False)
-        return found | {node.all_input_nodes[1]: place} if op_of(node) is moves.WINNERS else found
+        return placing.moved_places(node, large, repeated=False)
 
     def _behind_a_move(self, node: Node, place: Place, is_shared: bool) -> Places | None:
         """If it `is_shared`, Inductor will work it out as well."""

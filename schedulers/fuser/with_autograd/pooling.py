@@ -42,7 +42,7 @@ def forget_averaged_inputs(visit: Visit) -> Iterator[Node]:
 def add_up_at_the_maxima(visit: Visit) -> Iterator[Node]:
     """Only the elements that won a max pool have a gradient, so a norm's sums in backward need only those.
 
-    The forward saves them as they were before the norm. Backward then reads the whole input once, not twice.
+    Backward picks them from the norm's input. It then works out each element's gradient once, not twice.
     """
     unpools = visit.graph.find_nodes(op="call_function", target=max_pool.UNPOOL)
     late = joint_graphs.after_gradients(visit.graph) if unpools else set()
@@ -56,9 +56,10 @@ def add_up_at_the_maxima(visit: Visit) -> Iterator[Node]:
             continue
         if image in late or not image < offsets or not value_of(image).is_floating_point():
             continue
-        winners = Builder(offsets).call(max_pool.WINNERS, image, offsets, *unpool.args[3:])
-        offsets.append(winners)
-        joint_graphs.save_from_the_forward(winners)
+        if compiling.size_hint(value_of(image).stride(-3)) != 1:  # each load would then be of one element
+            continue
+        # Saved by the forward, they would take memory that torch does not.
+        winners = Builder(min(sums)).call(max_pool.WINNERS, image, offsets, *unpool.args[3:])
         for total in sums:
             total.update_arg(
                 0, _pooled(total.all_input_nodes[0], {unpool: unpool.args[0], image: winners}, total)
