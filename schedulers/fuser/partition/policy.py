@@ -12,7 +12,7 @@ from schedulers.fuser import aten
 from schedulers.fuser.partition import costs
 from schedulers.fuser.partition.candidates import Candidate, Refusal
 from schedulers.fuser.partition.inductor_time import dram_us
-from schedulers.fuser.regions.moves import MAX_POOLS, MOVES, POOLS
+from schedulers.fuser.regions.moves import MAX_POOLS, MOST_PARTS, MOVES, POOLS
 from schedulers.fuser.settings import Settings
 from schedulers.torch_internals import compiling
 
@@ -75,6 +75,8 @@ def _with_moves_only_if_faster(candidates: Iterable[Candidate | Refusal]) -> Ite
     for first in islice(rest, 1):
         if isinstance(first, Refusal) or not _moves_in(first):
             yield first
+        elif _would_spill(first):
+            yield Refusal("the loads of a window leave no registers to hold tiles between passes")
         elif isinstance(second := next(rest, None), Candidate) and _is_the_same_but_faster(second, first):
             yield second
         else:
@@ -86,6 +88,12 @@ def _moves_in(candidate: Candidate) -> bool:
     return any(
         aten.op_of(node) in MOVES and not aten.half_taken(node) for node in candidate.boundary.computed
     )
+
+
+def _would_spill(candidate: Candidate) -> bool:
+    """The assembler starts the loads of all held tiles early, which no estimate of ours counts."""
+    problem = candidate.replacement.plan.problem
+    return problem.passes > 1 and any(operand.loads > MOST_PARTS for operand in problem.tiled)
 
 
 def _is_the_same_but_faster(smaller: Candidate, larger: Candidate) -> bool:
