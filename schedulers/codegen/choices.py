@@ -60,7 +60,8 @@ def decode(fusion: Fusion, geometry: Geometry, largest_buffer: int) -> Choices:
     scratch = max(exchange.workspace_elements, exchange.flag_words, largest_buffer)
     addressing.grid.wide = max(index, scratch) >= INT32_LIMIT
     all_on_chip = params.persistent or (params.shared_tiles and not geometry.streamed_steps)
-    traffic = Traffic(not all_on_chip, partial(resources.tiles_in_flight, problem, params))
+    in_flight = partial(resources.tiles_in_flight, problem, params)
+    traffic = Traffic(not all_on_chip, in_flight, resources.late_tiles(problem, params))
     return Choices(
         addressing,
         columns,

@@ -19,6 +19,8 @@ class Traffic(NamedTuple):
     """Whether later passes read some tiles from memory."""
     in_flight: Callable[[int], int]
     """Of so many tiles, how many have room in registers for all their inputs."""
+    late_tiles: int
+    """Tiles of the late inputs that are in flight together."""
 
 
 class Passes:

@@ -20,9 +20,9 @@ SHORTEST_RUN = 2
 def with_promises(offsets: Mapping[str, str], geometry: Geometry, strides: Strides) -> dict[str, str]:
     """`offsets` has the source of a whole tile's, by the names that `strides` gives them."""
     problem, promised = geometry.problem, dict(offsets)
-    inner, vector = problem.fastest_dim, geometry.params.vectorize_factor
+    inner, vector = problem.fastest_dim, strides.vector
     rows = geometry.keep_tile if inner else geometry.reduce_tile
-    for operand in problem.tiled if rows > 1 and geometry.params.tile_width > 1 else ():
+    for operand in problem.tiled if min(geometry.keep_tile, geometry.reduce_tile) > 1 else ():
         if (name := strides.name(operand)) not in offsets or operand.virtual or operand.table:
             continue
         if lies_across(problem, operand):
@@ -42,4 +42,4 @@ def _vector_across(operand: Operand, geometry: Geometry, strides: Strides) -> in
     across = strides.terms(operand.strides, reduced=not problem.fastest_dim)[1:]  # the first has stride 1
     jumps = [term.jump for term in (*across, *strides.terms(operand.strides, reduced=problem.fastest_dim))]
     slab = problem.slab.length if problem.slab and problem.fastest_dim else 0
-    return gcd(geometry.params.vectorize_factor, slab, *jumps, *(term.inside for term in across))
+    return gcd(strides.vector, slab, *jumps, *(term.inside for term in across))

@@ -21,7 +21,7 @@ class Strides:
     """Strides are run-time arguments, so one kernel serves every problem with the same pattern of them."""
 
     def __init__(self, problem: Problem, grid: Grid, vector: int) -> None:
-        self._problem, self._grid, self._vector = problem, grid, vector
+        self._problem, self._grid, self.vector = problem, grid, vector
         named = {operand.name: operand for operand in problem.operands}
         self._own = {o.name: named.get(o.base_name, o).strides for o in problem.operands if not o.summed}
         # Operands with equal strides share their offsets.
@@ -34,7 +34,7 @@ class Strides:
     def along_vector(self, value: int, applies: bool = True) -> Size:
         """A size that the compiler may know to be a multiple of a vector's length."""
         # Peeled rows show their alignment by other means, so one kernel serves them all.
-        return Size(value, gcd(value, self._vector) if applies and not self._problem.peeled else 1)
+        return Size(value, gcd(value, self.vector) if applies and not self._problem.peeled else 1)
 
     def sizes(self) -> dict[str, Size]:
         sizes = {}

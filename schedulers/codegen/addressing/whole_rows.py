@@ -5,7 +5,5 @@ from schedulers.codegen.addressing.tiles import Addressing
 
 class WholeRows(Addressing):
     def _within(self, step: str, end: str) -> str:
-        if self.geometry.steps < self.geometry.params.held_tiles:  # one kernel then serves any shorter row
-            return super()._within(step, end)
         # Only a row's last step needs its mask, and the others' would cost time.
         return f"({super()._within(step, end)} | ({step} < {self.geometry.steps - 1}))"

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from heuristics import Operand
-from heuristics.model.resources import late_tiles
 from schedulers.codegen.addressing.tiles import Steps, Tile
 from schedulers.codegen.maths.expressions import Typed
 from schedulers.codegen.passes import Passes
@@ -58,8 +57,7 @@ class Batch:
         """From the operand that `value` reads, unless another is given."""
         operand, length = operand or self.passes.operands([value])[0], self.steps.length
         ahead = length if at_once else self.passes.traffic.in_flight(length)
-        late = late_tiles(self.addressing.problem, self.addressing.geometry.params)
-        return Fetch(value, operand, min(length, late) if operand.late else ahead)
+        return Fetch(value, operand, min(length, self.passes.traffic.late_tiles) if operand.late else ahead)
 
     def loop(self, number: int, fetches: list[Fetch], count: str, stages: int = 1) -> None:
         """Takes `count` steps through pass `number`, a batch at a time. `step` is the first of each."""
