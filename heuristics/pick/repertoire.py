@@ -3,15 +3,16 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from math import gcd
+from math import gcd, sqrt
 from typing import Any
 
-from heuristics.arithmetic import cdiv, floor_pow2
-from heuristics.device import MAX_ACCESS_BYTES, Device
+from heuristics.arithmetic import cdiv, ceil_pow2, floor_pow2
+from heuristics.device import MAX_ACCESS_BYTES, WARP_SIZE, Device
 from heuristics.model.cost import predicted_us
 from heuristics.model.geometry import Geometry
 from heuristics.params import ReductionParams, varied
 from heuristics.pick.facts import is_narrow
+from heuristics.pick.inner import MANY_LOADS
 from heuristics.pick.refitting import looping, refitted
 from heuristics.pick.scheduling import schedule
 from heuristics.problem import Problem
@@ -19,9 +20,11 @@ from heuristics.problem import Problem
 MOST_KERNELS = 8
 # A second kernel must gain this share of the time. Each further one must gain so many times more, which
 # saves the last places for the sizes that are served worst.
-FIRST_GAIN, GAIN_GROWTH = 0.04, 1.4
+FIRST_GAIN, GAIN_GROWTH = 0.1, 1.25
 # The last place, and any beyond it, is for a size that no kernel can run, or only so many times too slowly.
 WORST_SLOWDOWN = 4
+# In a shorter row, the two ends cost more than narrow loads do.
+SHORTEST_PEELED_ROW = 640
 
 
 def _without_its_grid(params: ReductionParams) -> Hashable:
@@ -54,17 +57,15 @@ class Repertoire:
         new, count = own, len(self._kernels)
         if count:
             with suppress(ValueError):  # the pick for a longer reduction may split this one too finely
-                longer = self._rounded_up(problem)
-                pick = looping(longer, schedule(longer, device, **pins))
-                # A staged kernel with no tile to spare masks only its last one, and so serves few lengths.
-                new = _spread(
-                    problem, device, varied(pick, {"unroll_factor": pick.unroll_factor + pick.staged})
-                )
-        slowdown = 1 + FIRST_GAIN * GAIN_GROWTH ** (count - 1) if count < self.most - 1 else WORST_SLOWDOWN
-        longest = slowdown * predicted_us(problem, device, new)
+                new = _spread(problem, device, _for_any_shorter(self._rounded_up(problem), device, pins))
+        if count < self.most - 1:
+            slowdown, time = 1 + FIRST_GAIN * GAIN_GROWTH ** (count - 1), _time
+        else:
+            slowdown, time = WORST_SLOWDOWN, predicted_us
+        longest = slowdown * time(problem, device, new)
         times = _times(problem, device, self._kernels.values())
         for params in sorted(times, key=times.__getitem__):
-            if times[params] <= longest and kernel_of(params) in self._kernels:
+            if time(problem, device, params) <= longest and kernel_of(params) in self._kernels:
                 return params
         self._kernels.setdefault(kernel_of(new), new)
         return new
@@ -82,6 +83,26 @@ class Repertoire:
         return problem
 
 
+def _for_any_shorter(problem: Problem, device: Device, pins: Mapping[str, Any]) -> ReductionParams:
+    """A staged kernel is quick only for one number of steps. So long rows are peeled, in few warps."""
+    params = schedule(problem, device, **pins)
+    if params.staged:
+        pins = {"staged": False, **pins}
+        if problem.can_peel and problem.reduce_size >= SHORTEST_PEELED_ROW:
+            warp = WARP_SIZE * problem.peeled_view.max_vectorize_factor()
+            warps = ceil_pow2(cdiv(problem.reduce_size, MANY_LOADS * warp))
+            pins = {"peeled": True, "num_warps": warps, "tile_width": warps * warp, **pins}
+        params = schedule(problem, device, **pins)
+    return looping(problem, params)
+
+
+def _time(problem: Problem, device: Device, params: ReductionParams) -> float:
+    """Until most tiles are masked, the cost model expects memory to hide more of their cost than it does."""
+    geometry = Geometry(problem, params)
+    held = params.held_tiles * params.grid_splits * params.row_fold * geometry.reduce_tile
+    return predicted_us(problem, device, params) * sqrt(min(max(1, held / geometry.problem.reduce_size), 2))
+
+
 def _times(
     problem: Problem, device: Device, picks: Iterable[ReductionParams]
 ) -> dict[ReductionParams, float]:
@@ -90,7 +111,7 @@ def _times(
     for pick in picks:
         with suppress(ValueError):
             params = _spread(problem, device, pick)
-            times[params] = predicted_us(problem, device, params)
+            times[params] = _time(problem, device, params)
     return times
 
 

@@ -33,6 +33,7 @@ from heuristics.pick.facts import (
     writes_elements,
 )
 from heuristics.problem import Problem
+from heuristics.problem.operand import Operand
 
 # Held tiles come in these counts, so that few kernels serve every size. More take too long to compile.
 TILE_COUNTS = (1, 2, 4, 6, 8, 12, 16, 20, 24, 32)
@@ -72,6 +73,7 @@ REREAD_L2_SHARE = 0.45
 L1_SHARE = 0.25
 
 _NO_COPIES = "a pipeline needs asynchronous copies, which this card or so narrow a load lacks"
+_SHARED_INPUT = "a tile's rows share an input, and copies skip the L1, so they would queue for it in the L2"
 
 
 def choose_usual_registers(draft: Draft) -> None:
@@ -115,7 +117,9 @@ def hold_all_tiles(draft: Draft) -> None:
     draft.choose("cached_tiles", 0, "nothing is read twice")
 
     may_load_ahead = not p.cooperative and can_pipeline(problem, draft.device, p)
-    if problem.sums_across and p.entrances >= PIPELINE_STAGES and may_load_ahead:
+    if problem.sums_across and problem.fastest_dim and _shares_new_inputs_in_each_entrance(draft):
+        draft.choose("num_stages", 1, _SHARED_INPUT)
+    elif problem.sums_across and p.entrances >= PIPELINE_STAGES and may_load_ahead:
         entrance_bytes = max(1, problem.input_bytes // geometry.tiles // p.grid_splits)
         ahead = clamp(cdiv(AHEAD_BYTES, entrance_bytes), 2, MAX_STAGES - 1)
         stages = min(1 + ahead, p.entrances - 1)
@@ -328,11 +332,21 @@ def _obstacle_to_a_pipeline(draft: Draft) -> str | None:
     # Only an outer tile's many running values leave so few registers for loads that it still pays.
     if problem.transposed and (problem.fastest_dim or not any(o.is_read for o in problem.transposed)):
         return "a transposed tile passes through shared memory already"
-    down = row_axis(problem)
-    repeats = any(o.is_read and o.strides[-1] and not (o.strides[down] or o.table) for o in problem.tiled)
-    if repeats and draft.geometry.tile_elements > draft.params.tile_width:
-        return "a tile's rows share an input, and copies skip the L1, so they would queue for it in the L2"
-    return None
+    return _SHARED_INPUT if _shared_by_rows(draft) else None
+
+
+def _shared_by_rows(draft: Draft) -> list[Operand]:
+    """The inputs of which all of a tile's rows read the same elements."""
+    problem, down = draft.problem, row_axis(draft.problem)
+    tiled = problem.tiled if draft.geometry.tile_elements > draft.params.tile_width else ()
+    return [o for o in tiled if o.is_read and o.strides[-1] and not (o.strides[down] or o.table)]
+
+
+def _shares_new_inputs_in_each_entrance(draft: Draft) -> bool:
+    """As a rotary embedding's heads share a position's sines. Weights are loaded once, before the loop."""
+    problem = draft.problem
+    axes = [a for a, reduced in enumerate(problem.reduced) if not reduced and a not in problem.unsummed_axes]
+    return any(o.strides[axis] for o in _shared_by_rows(draft) for axis in axes)
 
 
 def _wants_pipeline(draft: Draft) -> bool:
