@@ -39,7 +39,10 @@ class InRegisters(Residence):
         if prefetch.reuses_at_once:
             at_once += [value for value in values if passes.expressions.operand(value) in prefetch.inputs]
         self._fetches = {value: batch.fetch(value, at_once=value in at_once) for value in values}
-        self._invariant = [f._replace(ahead=length) for f in self._fetches.values() if self._is_invariant(f)]
+        # Where blocks share a long row, there is room only for what later passes need. Others come from L2.
+        staying = at_once if self.kept and self.addressing.grid.splits > 1 else values
+        fetches = [self._fetches[value] for value in values if value in staying]
+        self._invariant = [fetch._replace(ahead=length) for fetch in fetches if self._is_invariant(fetch)]
         self._fetches |= {fetch.value: fetch for fetch in self._invariant}
 
     def begin_block(self) -> None:
