@@ -251,7 +251,9 @@ class _Mover:
         ]
         if places in self._backward or not lined_up or shape_of(places) != shape_of(gradients):
             raise _NotLinear
-        if any(factor.is_mask for factor in factors):
+        if any(factor.is_mask for factor in factors) or aten.elements_of(node) != self._size:
+            raise _NotLinear
+        if not factors:  # only its places or gradients are as large as the logits
             raise _NotLinear
         whole = build.shaped(
             _ATEN.expand.default, self._product(factors[0].node, factors[1:]), shape_of(node)

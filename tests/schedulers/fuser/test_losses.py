@@ -139,3 +139,16 @@ def test_a_logsumexp_that_takes_a_softmaxs_results_keeps_its_infinities():
     x = inputs()[0].detach()
     x[0, 0], x[0, 1, 3], x[0, 2, :5], x[1, 0, 0] = -inf, inf, -inf, torch.nan
     checked(function, x, widen=True)
+
+
+def test_a_gather_as_long_as_the_row():
+    x, teacher, _ = inputs()
+    checked(lambda x, order: x.log_softmax(-1).gather(-1, order).cumsum(-1), x, teacher.argsort(), widen=True)
+
+
+def test_a_gather_from_a_mixture_of_softmaxes():
+    def function(x, labels):
+        return x.softmax(-1).mean(0, keepdim=True).gather(-1, labels[:1, :, None]).log()
+
+    x, _, labels = inputs()
+    checked(function, x, labels, widen=True)
