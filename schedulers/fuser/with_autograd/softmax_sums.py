@@ -186,7 +186,7 @@ class _Mover:
         if op is aten.prims.fma:
             return self._added(self._sum_of_product(args[0], args[1], factors), self._sum(args[2], factors))
         if op is _ATEN.div and (row := self._row_value(args[1])) is not None:
-            return self._each(_ATEN.div.Tensor, self._sum(args[0], factors), row)
+            return self._scaled(_ATEN.div.Tensor, self._sum(args[0], factors), row, factors)
         if op is _ATEN.div and args[1] not in self._backward:
             inverse = build.call(_ATEN.reciprocal.default, build.converted(args[1], torch.float32))
             return self._sum(args[0], (_Factor(inverse), *factors))
@@ -213,11 +213,11 @@ class _Mover:
                 and one not in self._backward
             ):
                 if (row := self._row_value(one)) is not None:
-                    return self._each(_ATEN.mul.Tensor, self._sum(other, factors), row)
+                    return self._scaled(_ATEN.mul.Tensor, self._sum(other, factors), row, factors)
                 return self._sum(other, (_Factor(one), *factors))
         for one, other in ((a, b), (b, a)):
             if isinstance(value_of(other), torch.Tensor) and (row := self._row_value(one)) is not None:
-                return self._each(_ATEN.mul.Tensor, self._sum(other, factors), row)
+                return self._scaled(_ATEN.mul.Tensor, self._sum(other, factors), row, factors)
         raise _NotLinear
 
     def _sum_of_choice(self, condition: Node, a: Node, b: Node, factors: tuple[_Factor, ...]) -> _Total:
@@ -267,9 +267,20 @@ class _Mover:
         build, one = self._build, self._number(1.0)
         total = self._forward_sum(self._product(one, factors))
         scaled = build.call(_ATEN.mul.Tensor, build.converted(row, torch.float32), total)
-        if any(factor.is_mask for factor in factors):  # a row that is masked whole gives 0 for any gradient
-            scaled = build.call(_ATEN.where.self, build.call(_ATEN.eq.Scalar, total, 0), total, scaled)
-        return _Total(scaled)
+        return _Total(self._still_masked(scaled, total, factors))
+
+    def _scaled(self, target: Any, total: _Total, row: Any, factors: tuple[_Factor, ...]) -> _Total:
+        scaled = self._each(target, total, row)
+        if not isinstance(row, Node):
+            return scaled
+        pairs = zip(scaled, total, strict=True)
+        return _Total(*(new and old and self._still_masked(new, old, factors) for new, old in pairs))
+
+    def _still_masked(self, scaled: Node, plain: Node, factors: tuple[_Factor, ...]) -> Node:
+        """A row that is masked whole gives 0, even if what scales it is not finite."""
+        if not any(factor.is_mask for factor in factors):
+            return scaled
+        return self._build.call(_ATEN.where.self, self._build.call(_ATEN.eq.Scalar, plain, 0), plain, scaled)
 
     def _number(self, number: float) -> Node:
         options = {"dtype": torch.float32, "device": value_of(self._total).device}

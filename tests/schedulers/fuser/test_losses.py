@@ -152,3 +152,14 @@ def test_a_gather_from_a_mixture_of_softmaxes():
 
     x, _, labels = inputs()
     checked(function, x, labels, widen=True)
+
+
+@pytest.mark.parametrize("normalized", [torch.div, lambda terms, count: terms * (1 / count)])
+def test_a_row_that_is_masked_whole_and_divided_by_its_count(normalized):
+    def function(x, weights):
+        terms = (x.log_softmax(-1) * weights).masked_fill(weights <= 0, 0)
+        return normalized(terms, (weights > 0).sum(-1, keepdim=True)).nansum()
+
+    x, weights, _ = inputs()
+    weights[0, 0] = 0
+    checked(function, x, weights, widen=True)
