@@ -37,10 +37,11 @@ class _Total(NamedTuple):
 
 
 class _Factor(NamedTuple):
-    """A value of the forward by which the terms are multiplied, or a mask of those that count."""
+    """A value of the forward by which the terms are multiplied or divided, or a mask of those that count."""
 
     node: Node
     is_mask: bool = False
+    divides: bool = False
 
 
 def add_up_in_the_forward(visit: Visit) -> Iterator[Node]:
@@ -174,7 +175,7 @@ class _Mover:
         return self._sum_by_op(node, factors)
 
     def _sum_by_op(self, node: Node, factors: tuple[_Factor, ...]) -> _Total:
-        op, build = op_of(node), self._build
+        op = op_of(node)
         args: Any = node.args
         if op in (_ATEN.add, _ATEN.sub) and all(isinstance(value_of(arg), torch.Tensor) for arg in args):
             first, second = (self._sum(arg, factors) for arg in args)
@@ -188,8 +189,7 @@ class _Mover:
         if op is _ATEN.div and (row := self._row_value(args[1])) is not None:
             return self._scaled(_ATEN.div.Tensor, self._sum(args[0], factors), row, factors)
         if op is _ATEN.div and args[1] not in self._backward:
-            inverse = build.call(_ATEN.reciprocal.default, build.converted(args[1], torch.float32))
-            return self._sum(args[0], (_Factor(inverse), *factors))
+            return self._sum(args[0], (_Factor(args[1], divides=True), *factors))
         if op is _ATEN.where:
             return self._sum_of_choice(args[0], args[1], args[2], factors)
         if op is _CONVERT and value_of(args[0]).is_floating_point():
@@ -255,9 +255,7 @@ class _Mover:
             raise _NotLinear
         if not factors:  # only its places or gradients are as large as the logits
             raise _NotLinear
-        whole = build.shaped(
-            _ATEN.expand.default, self._product(factors[0].node, factors[1:]), shape_of(node)
-        )
+        whole = build.shaped(_ATEN.expand.default, self._product(self._number(1.0), factors), shape_of(node))
         self.saved.append(build.call(_ATEN.gather.default, whole, dim, places))
         terms = build.call(_ATEN.mul.Tensor, build.converted(gradients, torch.float32), self.saved[-1])
         is_one = self._length(terms) == 1
@@ -290,9 +288,11 @@ class _Mover:
         """In the order in which backward would have applied them."""
         build = self._build
         node = build.converted(node, torch.float32)
-        for factor, is_mask in factors:
+        for factor, is_mask, divides in factors:
             if is_mask:
                 node = build.call(_ATEN.where.self, factor, node, self._number(0.0))
+            elif divides:  # the reciprocal of a tiny probability is infinite, and 0 times that is NaN
+                node = build.call(_ATEN.div.Tensor, node, build.converted(factor, torch.float32))
             elif aten.is_constant(node) and node.args == ([], 1.0):
                 node = build.converted(factor, torch.float32)
             else:

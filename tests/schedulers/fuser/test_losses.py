@@ -163,3 +163,11 @@ def test_a_row_that_is_masked_whole_and_divided_by_its_count(normalized):
     x, weights, _ = inputs()
     weights[0, 0] = 0
     checked(function, x, weights, widen=True)
+
+
+def test_the_logarithm_of_a_subnormal_probability():
+    x, _, labels = inputs()
+    with torch.no_grad():
+        x[..., 0] = -90
+    targets = F.one_hot(labels.clamp(min=1), SHAPE[-1]).float()
+    checked(lambda x, targets: (targets * x.softmax(-1).log()).sum(), x, targets, widen=True)
