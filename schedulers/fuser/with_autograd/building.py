@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from heuristics.problem.axes import memory_order
 from schedulers.fuser import aten
 from schedulers.fuser.aten import value_of
 from schedulers.fuser.reporting import origins
@@ -21,6 +22,14 @@ def erase_unused(nodes: Iterable[Node]) -> None:
         if not node.users and not node.is_impure():
             waiting.update(node.all_input_nodes)
             node.graph.erase_node(node)
+
+
+def _order_of(node: Node) -> list[int]:
+    return memory_order(list(map(compiling.size_hint, value_of(node).stride())))
+
+
+def _long_dims(node: Node) -> list[int]:
+    return [dim for dim in _order_of(node) if aten.shape_of(node)[dim] != 1]
 
 
 class Builder:
@@ -65,6 +74,16 @@ class Builder:
         """
         copies = self.shaped(aten.aten.expand.default, row_values, shape)
         return self.call(aten.aten.amax.default, copies, [dim], True)
+
+    def laid_out(self, node: Node) -> Node:
+        """With its dimensions in the order that `like` has in memory. A caller or a view may depend on it."""
+        if _long_dims(node) == _long_dims(self._like):
+            return node
+        order, permute = _order_of(self._like), aten.aten.permute.default
+        dense = self.call(
+            aten.aten.clone.default, self.call(permute, node, order), memory_format=torch.contiguous_format
+        )
+        return self.call(permute, dense, [order.index(dim) for dim in range(len(order))])
 
     def _size_nodes(self, sizes: list[Any]) -> list[Any]:
         builders = list(map(self._sizes.builder, sizes))

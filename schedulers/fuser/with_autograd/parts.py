@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, shape_of, value_of
 from schedulers.fuser.with_autograd.building import Builder
+from schedulers.torch_internals import compiling
 
 _ATEN = aten.aten
 _FOLDS = {_ATEN.sum: _ATEN.add.Tensor, _ATEN.amax: _ATEN.maximum.default, _ATEN.amin: _ATEN.minimum.default}
@@ -70,4 +71,4 @@ class Parts:
     def put_in_place_of(self, node: Node, part: Node) -> None:
         if value_of(node).dim() < value_of(part).dim():
             part = Builder(node).call(_ATEN.squeeze.dim, part, self.dim)
-        node.replace_all_uses_with(part)
+        node.replace_all_uses_with(part if compiling.is_backward(node) else Builder(node).laid_out(part))

@@ -81,7 +81,10 @@ class _Spelling:
                 for user in self._follow(node):
                     heappush(waiting, user)
         for whole in [whole for whole in parts.known if whole in seen or whole in self._node.users]:
-            whole.replace_all_uses_with(Builder(whole).call(_ATEN.cat.default, parts.known[whole], self._dim))
+            new = Builder(whole).call(_ATEN.cat.default, parts.known[whole], self._dim)
+            if whole.users and not compiling.is_backward(whole):
+                new = Builder(whole).laid_out(new)
+            whole.replace_all_uses_with(new)
         joined = [user for each in parts.known.values() for user in each[0].users]
         erase_unused([*self._replaced, *parts.known, *chain(*parts.known.values()), *joined, *items])
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from shmoo.backend_bench.regions.language import losses
 from tests.conftest import DEVICE
-from tests.schedulers.fuser.support import checked, fast, randn
+from tests.schedulers.fuser.support import checked, fast, randn, real
 
 SHAPE = (2, 3, 37)
 
@@ -171,3 +171,13 @@ def test_the_logarithm_of_a_subnormal_probability():
         x[..., 0] = -90
     targets = F.one_hot(labels.clamp(min=1), SHAPE[-1]).float()
     checked(lambda x, targets: (targets * x.softmax(-1).log()).sum(), x, targets, widen=True)
+
+
+@pytest.mark.slow
+def test_a_stack_that_is_taken_apart_keeps_its_results_strides():
+    def function(x, y):
+        total = torch.stack([x.T, y.T]).sum(0)
+        return total, total.as_strided((3, 3), (2, 1)) * 2, torch.view_as_complex(total).abs()
+
+    x, y = randn(2, 12), randn(2, 12)
+    torch.testing.assert_close(torch.compile(function, **real())(x, y), function(x, y), check_stride=True)

@@ -68,3 +68,14 @@ def test_changing_sizes():
 def test_other_kinds_are_left_to_torch():
     found = decisions(lambda x: (x.topk(2, largest=False), x.topk(17), x.long().topk(2)), randn(6, 24))
     assert [decision.taken for decision in found] == [False] * 3
+
+
+def test_what_is_made_of_the_results_keeps_its_strides():
+    def function(x, weights):
+        weighted = weights * x.topk(2)[0]
+        return weighted, weighted.sum(-1)
+
+    x, weights = randn(4, 3, 12), randn(2, 3, 4).permute(2, 1, 0).detach()
+    torch.testing.assert_close(
+        torch.compile(function, **fast())(x, weights), function(x, weights), check_stride=True
+    )
