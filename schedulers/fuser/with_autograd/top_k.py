@@ -92,6 +92,8 @@ class _Spelling:
         """Spells it by parts if it can. Returns the nodes that may be next."""
         parts, users = self._parts, list(node.users)
         if is_fold(node, self._dim):
+            if parts.count == 1 and any(user.op == "output" for user in aten.final_users(node)):
+                return []  # the caller would get the part's own memory, and Inductor drops a clone
             parts.fold(node)
             self._replaced.append(node)
             return users

@@ -8,7 +8,15 @@ from torch.utils.checkpoint import checkpoint
 
 from shmoo.backend_bench.regions.language import layers
 from tests.conftest import DEVICE
-from tests.schedulers.fuser.support import assert_all_taken, assert_same_step, checked, decisions, fast, randn
+from tests.schedulers.fuser.support import (
+    assert_all_taken,
+    assert_same_step,
+    checked,
+    decisions,
+    fast,
+    randn,
+    real,
+)
 
 
 def softmax_after(x):
@@ -79,3 +87,13 @@ def test_what_is_made_of_the_results_keeps_its_strides():
     torch.testing.assert_close(
         torch.compile(function, **fast())(x, weights), function(x, weights), check_stride=True
     )
+
+
+@pytest.mark.slow
+def test_the_reductions_of_one_result_share_no_memory():
+    def function(x):
+        values = x.topk(1)[0]
+        return values, values.sum(-1, keepdim=True), values.amax(-1)
+
+    results = torch.compile(function, **real())(randn(4, 12, grad=False))
+    assert len({result.data_ptr() for result in results}) == len(results)
