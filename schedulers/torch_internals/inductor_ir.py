@@ -79,6 +79,12 @@ def in_memory(tensor: Any, order: Sequence[int] | None) -> Any:
     return tensor
 
 
+def sum_written_out(most_terms: int, *arguments: Any) -> Any:
+    """Takes a sum's arguments. Up to that many terms become additions, which fuse like other ones."""
+    with _compile_fx.config.patch(unroll_reductions_threshold=most_terms + 1):
+        return lowering.lowerings[torch.ops.aten.sum.dim_IntList](*arguments)
+
+
 def written_side_by_side(parts: Sequence[Any], dim: int) -> Any:
     """A concatenation in which each part's own kernel writes its share."""
     return _ir.TensorBox(_ir.ConcatKernel.create(parts, dim))

@@ -128,7 +128,9 @@ def test_every_kind_of_schedule_is_right_and_repeats_its_bits(kind):
 @pytest.mark.parametrize("share", range(4))
 def test_memcheck_is_clean_on_every_kind_of_schedule(share):
     names = list(kinds.KINDS)[share::4]
-    command = ["compute-sanitizer", "--error-exitcode=1", sys.executable, "-m", kinds.__name__, *names]
+    # cuda.bindings asks the driver for every function that it knows, and an older driver refuses some.
+    options = ["--error-exitcode=1", "--report-api-errors=no"]
+    command = ["compute-sanitizer", *options, sys.executable, "-m", kinds.__name__, *names]
     # torch's allocator would hide an overrun inside one of its large blocks.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)

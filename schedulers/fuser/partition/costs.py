@@ -29,6 +29,8 @@ class Cost(NamedTuple):
     parted_bytes: int
     """What is written and read back only because Inductor cannot fuse across our kernel."""
     theirs: Estimate
+    added_bytes: int
+    """Of the inputs that are in memory only because of our kernel, all at once."""
 
 
 def cost_of(plan: Plan, region: Region, boundary: Boundary) -> Cost:
@@ -49,7 +51,7 @@ def cost_of(plan: Plan, region: Region, boundary: Boundary) -> Cost:
     if theirs.launches == 1 and parting.leaves_a_pass(region, boundary):
         parted.append(plan.problem.input_bytes)
     us = own.us + dram_us(sum(parted), plan.device) + len(parted) * plan.device.costs.launch_us
-    return Cost(us, sum(parted), theirs)
+    return Cost(us, sum(parted), theirs, sum(map(aten.bytes_of, before)))
 
 
 def _parted_bytes(node: Node) -> int:

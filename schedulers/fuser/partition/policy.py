@@ -9,6 +9,7 @@ from torch.fx import Node
 from heuristics.model.geometry import Geometry
 from heuristics.model.sectors import wasted_bytes
 from schedulers.fuser import aten
+from schedulers.fuser.inductor_fixes.short_sums import is_short_sum
 from schedulers.fuser.partition import costs
 from schedulers.fuser.partition.candidates import Candidate, Refusal
 from schedulers.fuser.partition.inductor_time import dram_us
@@ -21,6 +22,8 @@ LEAST_GAIN = 1.05
 # With this much arithmetic beside its indexing, Inductor's pointwise kernel no longer keeps up with memory.
 # It then takes this share longer, or more.
 HEAVY_PASS_INSTRUCTIONS, LAST_PASS_GAIN = 8, 0.25
+# One large input that is stored only for our kernel can lend a result its memory. More raise the peak.
+MOST_ADDED_TENSORS = 1.5
 
 
 class Verdict(NamedTuple):
@@ -44,6 +47,8 @@ def unable(seed: Node, settings: Settings) -> str | None:
         return "its input is empty, or has a size that depends on data"
     if all(aten.shape_of(seed.all_input_nodes[0])[dim] == 1 for dim in aten.reduced_dims(seed)):
         return "it reduces one element, which is pointwise"
+    if not (settings.force or settings.batch_invariant) and is_short_sum(seed):
+        return "it adds up a few rows that are looked up, which is faster as pointwise additions"
     if not compiling.writes_python():
         return "the kernels are launched from Python, which Inductor's wrapper here is not"
     return None
@@ -115,6 +120,9 @@ def _no_gain(candidate: Candidate, larger: Candidate | None) -> str | None:
     plan, cost = candidate.replacement.plan, candidate.cost
     if "float64" in {layout.dtype for layout in plan.layouts}:
         return "it is in float64, whose arithmetic bounds any kernel alike"
+    whole = plan.problem.keep_size * plan.problem.reduce_size * plan.problem.itemsize
+    if cost.added_bytes > MOST_ADDED_TENSORS * whole:
+        return "it would need several large tensors in memory that Inductor never stores"
     if LEAST_GAIN * cost.us < cost.theirs.us:
         # Inductor would have fused the rest of the larger region with it, and now cannot.
         rest_us = costs.rest_us(larger.boundary, candidate.boundary, plan.device) if larger else 0

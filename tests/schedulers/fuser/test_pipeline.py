@@ -52,6 +52,7 @@ def test_each_stage_is_reported_and_can_be_excluded():
         "sizes",
         "output_layer",
         "crowded_scatters",
+        "short_sums",
         "many_tensors",
         "equal_casts",
     }

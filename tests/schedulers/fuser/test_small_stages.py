@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import schedulers
 from schedulers import fuser
 from schedulers.fuser import aten
 from tests.conftest import DEVICE
@@ -71,3 +72,20 @@ def test_a_convolution_that_gates_itself_keeps_its_bias():
         return F.silu(h * F.conv2d(h.mean((2, 3), True), kernel).sigmoid())
 
     assert "convolution_bias" not in stages_in(excited, images(), randn(8, 8, 1, 1), randn(8))
+
+
+def joined_experts(rows, weights, order):
+    return (rows * weights[:, None])[order].view(-1, 8, rows.shape[1]).sum(1)
+
+
+def test_a_short_sum_of_looked_up_rows_is_written_out():
+    inputs = randn(40, 24), randn(40), torch.randperm(40, device=DEVICE)
+    assert "short_sums" in stages_in(joined_experts, *inputs, **real(**{"schedulers.exclude": ["regions"]}))
+
+
+def test_no_kernel_of_ours_takes_such_a_sum():
+    rows, order = (
+        torch.empty(48000, 2048, device="meta"),
+        torch.empty(48000, dtype=torch.int64, device="meta"),
+    )
+    assert schedulers.capture(joined_experts, rows, rows[:, 0], order, card="h100") == []
