@@ -1,6 +1,6 @@
-"""max-autotune against the default mode, on slices of the zoo, and again in a second process. Needs a GPU.
+"""max-autotune against the default mode, on ten slices of the zoo, and in a second process. Needs a GPU.
 
-python benchmarks/tuned_slices.py [SLICES [SEED]]
+python benchmarks/tuned_slices.py
 
 All sides use the backend, and are timed in CUDA graphs. Inductor tunes its own kernels in that mode too, so
 one side has only that. Matrix products and convolutions stay with their libraries, which saves minutes.
@@ -9,7 +9,6 @@ one side has only that. Matrix products and convolutions stay with their librari
 import multiprocessing
 import os
 import statistics
-import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
@@ -17,6 +16,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from captured_plans import FAMILIES, FIXED, SEED
 
 from schedulers import fuser, leave_sms_free
 from schedulers.fuser.autotuning import contest
@@ -66,13 +66,12 @@ def measure(draw: drawing.Draw, folder: str) -> tuple[dict[str, float], int]:
     return {side: statistics.median(times) for side, times in rounds.items()}, len(timings)
 
 
-def main(count: int = 10, seed: int = 0) -> None:
+def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     os.environ |= OFFLINE | {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
-    names = [name for library in drawing.LIBRARIES[:2] for name in tasks.families(library)]
-    draws = [drawing.draw(n, seed, {"shapes": "static"}) for n in drawing.in_drawn_order(names, seed)[:count]]
+    draws = [drawing.draw(name, SEED, FIXED) for name in FAMILIES]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
         for process in ("first", "second"):
@@ -92,4 +91,4 @@ def main(count: int = 10, seed: int = 0) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()
