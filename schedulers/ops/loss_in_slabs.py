@@ -11,7 +11,7 @@ from schedulers import digest
 from schedulers.ops import reductions
 from schedulers.ops.base import Call
 from schedulers.ops.loss_operators import CROSS_ENTROPY, OVER_LOGITS, SCALED, TARGET_TYPES, mean_of
-from schedulers.ops.tensor_checks import check_dtype, result_dtype
+from schedulers.ops.tensor_checks import check_dtype, loss_dtype
 from schedulers.runtime.dispatch import card_of, check_runnable
 from schedulers.runtime.slabs import FP16_GRADIENT, Product, Result, run_in_slabs, sum_dtype
 from schedulers.torch_internals import key_compile_caches
@@ -38,7 +38,7 @@ def loss_in_slabs(
     factors: list[Any] = [x, matrix, bias]
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         factors = [None if t is None else t.to(torch.get_autocast_dtype(x.device.type)) for t in factors]
-    dtype, wide = result_dtype("log_softmax", factors[0]), sum_dtype(factors[0].dtype)
+    dtype, wide = loss_dtype(factors[0]), sum_dtype(factors[0].dtype)
     # With a loss for each row, their gradients are known only in backward, which makes the logits again.
     is_one = reduction != "none"
     wanted = [is_one and t is not None and t.requires_grad and torch.is_grad_enabled() for t in factors]

@@ -14,7 +14,7 @@ from schedulers.ops.loss_in_slabs import loss_in_slabs, saves_memory
 from schedulers.ops.loss_operators import CROSS_ENTROPY, has_probabilities
 from schedulers.ops.loss_terms import loss_from_terms
 from schedulers.ops.sharding import is_sharded
-from schedulers.ops.tensor_checks import checked, result_dtype
+from schedulers.ops.tensor_checks import checked, loss_dtype
 
 
 @like_torch
@@ -36,8 +36,7 @@ def cross_entropy(
     if size_average is not None or reduce is not None:
         reduction = _older_spelling(size_average, reduce)
     _check_options(weight, reduction, ignore_index, label_smoothing)
-    # Autocast gives a loss the type that it gives a log_softmax.
-    options = (reduction, index(ignore_index), bool(label_smoothing > 0), result_dtype("log_softmax", x))
+    options = (reduction, index(ignore_index), bool(label_smoothing > 0), loss_dtype(x))
     call = Call(options, (float(label_smoothing),), params, backward_params)
     if has_probabilities(x, target) or is_sharded(x):
         return loss_from_terms(x, target, weight, call)

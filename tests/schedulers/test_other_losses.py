@@ -119,6 +119,33 @@ def test_a_scaled_fp16_loss_twice_with_a_frozen_weight(small_slabs):
         torch.testing.assert_close(found / scale, expected, atol=2e-3, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("way", ["slabs", "whole", "probabilities"])
+def test_under_autocast_the_loss_is_fp32_and_takes_a_gradient_scalers_scale(small_slabs, way, dtype):
+    x, matrix, target = (
+        randn(32, 4),
+        randn(19, 32 if way == "whole" else 4, seed=1) / 4,
+        torch.arange(32) % 19,
+    )
+    x = x.repeat(1, matrix.shape[1] // 4) / 4
+    target = randn(32, 19, seed=2).softmax(1).to(dtype) if way == "probabilities" else target.to(DEVICE)
+
+    def ours(x, matrix):
+        with torch.autocast(DEVICE, dtype):
+            return functional.linear_cross_entropy(x, matrix, target)
+
+    def exact(x, matrix):
+        logits = F.linear(x.to(dtype), matrix.to(dtype)).double()
+        return F.cross_entropy(logits, target.double() if way == "probabilities" else target)
+
+    scale = torch.tensor(2.0**16, device=DEVICE)
+    loss, *gradients = with_gradients(ours, [x, matrix], scale)
+    right, *expected = with_gradients(exact, [x, matrix], scale.double())
+    torch.testing.assert_close(loss, right.float(), rtol=2e-5, atol=0)
+    for found, wanted in zip(gradients, expected, strict=True):
+        torch.testing.assert_close(found / scale, wanted / scale, rtol=2e-2, atol=1e-3)
+
+
 def test_a_linear_layers_loss_compiles_and_may_ignore_every_row(small_slabs):
     x, matrix, _, target = layer()
     compiled = torch.compile(functional.linear_cross_entropy, fullgraph=True, backend="aot_eager")
