@@ -23,18 +23,32 @@ def matches(entry: str, layer: str) -> bool:
     return any(name == entry or fnmatchcase(name, entry) for name in names)
 
 
+def _names_by_id(module: nn.Module, nodes: Sequence[fx.Node]) -> dict[int, str]:
+    """A layer with several names is left out if the graph has it under one of them."""
+    named, used = frames.named_layers(module), set(map(origins.module_of, nodes))
+    right = {id(layer) for name, layer in named if name in used}
+    return {id(layer): name for name, layer in reversed(named) if id(layer) not in right}
+
+
 class Layers:
     """Of the graph that Dynamo is compiling. The graph itself names them from its own function's module."""
 
     def __init__(self, graph: fx.GraphModule) -> None:
         self._graph, self._owner, self._calls = graph, frames.owner(), frames.calling_modules()
         nodes = [node for node in compiling.all_nodes(graph) if node.op.startswith("call")]
+        called = {number for node in nodes for number in frames.modules_around(node).values()}
+        # With no owner, it is a plain function, a decorator, or what is left of a method after a break.
+        around = (each for each, _ in reversed(self._calls) if called <= set(map(id, each.modules())))
+        self._module = self._owner.module if self._owner else next(around, None)
+        if self._module is not None:
+            frames.rename_modules(nodes, _names_by_id(self._module, nodes))
         self._in_graph = set(map(origins.layer_of, nodes))
-        self._module = self._owner.module if self._owner else None
-        if self._module is None and self._calls and not any(map(compiling.module_path, nodes)):
-            self._module = self._calls[-1][0]  # a plain function, or what is left of a method after a break
+        self._called = {
+            (origins.layer_of(n), each) for n in nodes for each in frames.modules_around(n).values()
+        }
         model = self._calls[0][0] if self._calls else self._module
         self._named = frames.named_layers(model) if model is not None else []
+        self._is_whole = len(self._calls) == 1 and self._module is model and frames.is_a_whole_call(graph)
         self.prefix = next((name for name, layer in self._named if layer is self._module), "")
         """What the whole model's names have before the graph's own."""
 
@@ -44,8 +58,16 @@ class Layers:
         for entry in (entry for entry in entries if entry not in stages):
             in_model = self._modules_matching(entry)
             in_graph = {name for name in self._in_graph if matches(entry, origins.within(self.prefix, name))}
-            if in_model or in_graph:
+            ids = set(map(id, in_model))
+            in_graph |= {name for name, number in self._called if number in ids}
+            # If this graph is only a part of the model, another may have the layer.
+            if in_graph or (in_model and not self._is_whole):
                 matched.add(entry)
+            elif in_model:
+                warnings.warn(
+                    f"excluding {entry!r} has no effect here: the model has that layer, but runs no op in it",
+                    stacklevel=1,
+                )
             elif entry not in matched:
                 self._warn(entry, stages)
             modules |= in_model

@@ -18,6 +18,11 @@ from schedulers.torch_internals import compiling
 _AFFIXES = re.compile(
     r"^_*(native_|cudnn_|fused_)?|(_legit|_functional|_no_stats|_forward|_backward|_data|_)+$"
 )
+# How Dynamo reached a model: by a variable, which may be another file's, a closure's or among the `*args`.
+_WAY_TO_THE_MODEL = re.compile(
+    r"^(.*\.(cell_contents|__self__|__globals__\['\w+'\])|G\['__import_\w+'\]\.\w+"
+    r"|L\['(args|arguments|kwargs|named)'\]\[[\w']+\]|\w\['\w+'\])"
+)
 # These say nothing of what a region computes.
 _CASTS = {"to", "float", "half", "bfloat16", "type", "type_as"}
 _PLUMBING = _CASTS | {"contiguous", "clone", "getitem", "view", "reshape", "transpose", "permute", "flatten"}
@@ -36,9 +41,15 @@ def kernel_name(seed: Node) -> str:
 
 def layer_of(node: Node) -> str:
     """Such as "layer1.0.bn1". Outside any module, the op's name."""
-    path = re.sub(r"^\w\['\w+'\]|\._modules|\.__dict__|getattr\(|[)\]']", "", compiling.module_path(node))
+    return module_of(node) or op_name(node)
+
+
+def module_of(node: Node) -> str:
+    """Empty outside any module, and in the graph's own."""
+    path = _WAY_TO_THE_MODEL.sub("", compiling.module_path(node).replace("getattr(", ""))
+    path = re.sub(r"\._modules|\.__dict__|[)\]']", "", path)
     path = re.sub(r"\[|, ", ".", path)
-    return re.sub(r"\._modules|\._orig_mod", "", path).strip(".") or op_name(node)
+    return re.sub(r"\._modules|\._orig_mod", "", path).strip(".")
 
 
 def source_line(node: Node) -> str:

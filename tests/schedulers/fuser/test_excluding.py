@@ -1,10 +1,13 @@
 """`exclude` keeps every stage out of a layer, however the model is cut into graphs."""
 
+from functools import wraps
+
 import pytest
 import torch
 from torch import nn
 from torch._inductor.utils import fresh_cache
 
+import schedulers
 from schedulers import fuser
 from schedulers.fuser import pipeline
 from tests.schedulers.fuser.support import (
@@ -18,7 +21,7 @@ from tests.schedulers.fuser.support import (
 )
 from tests.schedulers.fuser.test_pipeline import every_stage, inputs
 
-pytestmark = pytest.mark.filterwarnings("error:there is no stage")
+pytestmark = pytest.mark.filterwarnings("error:there is no stage", "error:excluding")
 
 
 class Block(nn.Module):
@@ -120,3 +123,54 @@ def test_the_caches_tell_excluded_blocks_from_the_others():
         ("blocks.2.first", False),
         ("blocks.2.second", False),
     ]
+
+
+def decorated(function):
+    @wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+class Decorated(Model):
+    forward = decorated(Model.forward)
+
+
+@pytest.mark.parametrize("way", ["decorated method", "wrapped forward", "decorated blocks", "function"])
+def test_names_are_those_of_named_modules_behind_any_wrapper(way):
+    model, how = Decorated() if way == "decorated method" else Model(), fast(exclude=["blocks.1.second"])
+    if way == "wrapped forward":  # as accelerate does for mixed precision
+        model.forward = decorated(model.forward)
+    if way == "decorated blocks":
+        kind = type("DecoratedBlock", (Block,), {"forward": decorated(Block.forward)})
+        model.blocks = nn.ModuleList(torch.compile(kind(False), **how) for _ in range(3))
+    else:
+        model = torch.compile(decorated(model) if way == "function" else model, **how)
+    with fuser.report() as report:
+        model(randn(6, 6, grad=False))
+    assert [d.layer for d in report.decisions if not d.taken] == ["blocks.1.second"]
+    assert "blocks.0.first" in [d.layer for d in report.decisions]
+
+
+GLOBAL_BLOCK = Block(breaks=False)
+
+
+def test_a_functions_layers_have_the_same_names_in_a_compile_and_in_capture():
+    block, x = Block(breaks=False), randn(6, 6, grad=False)
+    for function, *given in [
+        (lambda x: GLOBAL_BLOCK(x), x),
+        (lambda x: block(x), x),
+        (lambda x, b: b(x), x, block),
+    ]:
+        with fuser.report() as report:
+            schedulers.capture(function, *given, force=True)
+        for found in (report.decisions, decisions(function, *given)):
+            assert [d.layer for d in found] == ["first", "second"]
+
+
+def test_a_layer_that_never_runs_gets_a_warning():
+    model = Model()
+    model.spare = nn.Softmax(1)
+    with pytest.warns(UserWarning, match="excluding 'spare' has no effect"):
+        decisions(model, randn(6, 6, grad=False), exclude=["spare"])
