@@ -28,7 +28,7 @@ def capture(
 
     No kernel is compiled or run, and tensors may be real, fake or meta. `card` is the GPU to plan for: by
     default this machine's, or with none an H100. The backend's options, such as `force`, are keywords too.
-    All other arguments go to `function`.
+    They change those that `function` was compiled with, or else `enable`'s. All other arguments go to it.
     """
     found: dict[str, Plan] = {}
 
@@ -37,7 +37,7 @@ def capture(
 
     options = {name: kwargs.pop(name) for name in OPTIONS if name in kwargs}
     device = Device.named(card) if isinstance(card, str) else card
-    settings = replace(Settings().with_keywords(options), card=device, on_plan=note)
+    settings = replace(hooks.settings_of(function)[0].with_keywords(options), card=device, on_plan=note)
 
     def lower_only(module: fx.GraphModule, examples: Sequence[Any]) -> Any:
         hooks.prepare(module, settings, {})

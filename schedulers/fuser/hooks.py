@@ -23,6 +23,7 @@ from schedulers.fuser.settings import Settings
 from schedulers.fuser.visit import Visit
 from schedulers.planning import preferences
 from schedulers.torch_internals import compiling, inductor_hooks, nested_graphs
+from schedulers.torch_internals.trial import compiled_with
 
 PRE_GRAD = "pre_grad_custom_pass"
 
@@ -96,8 +97,14 @@ def disable() -> None:
     _enabled = None
 
 
-def enabled_settings() -> Settings | None:
-    return _enabled.settings if _enabled else None
+def settings_of(model: Any) -> tuple[Settings, dict[str, Any]]:
+    """Those that it was compiled with, or else `enable`'s. They come with Inductor's own options."""
+    backend, options = compiled_with(model)
+    if isinstance(backend, Backend):
+        return backend.settings.with_options(options)
+    passes = inductor_hooks.as_list(options.get(PRE_GRAD))
+    own = (each.settings for each in passes if isinstance(each, PreGradPass))
+    return next(own, _enabled.settings if _enabled else Settings()), options
 
 
 @dataclass

@@ -18,8 +18,8 @@ from schedulers.fuser.settings import Settings
 from schedulers.fuser.verifying.checks import Check, make_checked
 from schedulers.fuser.verifying.results import Verification
 from schedulers.fuser.verifying.state import Keeper, leaves_behind
-from schedulers.torch_internals import inductor_hooks, value_guessing
-from schedulers.torch_internals.trial import compiled_with, trial_call
+from schedulers.torch_internals import value_guessing
+from schedulers.torch_internals.trial import trial_call
 
 # A cached graph would have no checks, and a CUDA graph would not run them.
 _UNCACHED = {"fx_graph_cache": False, "fx_graph_remote_cache": False, "triton.cudagraphs": False}
@@ -33,7 +33,7 @@ def verify(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verificat
     """
     if not callable(model):
         raise TypeError(f"verify needs a module or a function, not {type(model).__name__}")
-    (settings, options), checks, keeper = _settings_of(model), list[Check](), Keeper()
+    (settings, options), checks, keeper = hooks.settings_of(model), list[Check](), Keeper()
 
     def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         keeper.keep(x for x in examples if not value_guessing.is_fake(x))
@@ -55,16 +55,6 @@ def verify(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verificat
             keeper.keep(leaves_behind(roots))
             torch.autograd.backward(roots, [torch.randn_like(y) if y.dim() else None for y in roots])
     return Verification(list(filter(None, map(Check.result, checks))), tuple(settings.exclude))
-
-
-def _settings_of(model: Any) -> tuple[Settings, dict[str, Any]]:
-    """With Inductor's own options."""
-    backend, options = compiled_with(model)
-    if isinstance(backend, hooks.Backend):
-        return backend.settings.with_options(options)
-    passes = inductor_hooks.as_list(options.get(hooks.PRE_GRAD))
-    own = (each.settings for each in passes if isinstance(each, hooks.PreGradPass))
-    return next(own, hooks.enabled_settings() or Settings()), options
 
 
 def _for_the_cpu(settings: Settings) -> Settings:

@@ -119,3 +119,14 @@ def test_captured_plans_are_swept_compared_and_reported(tmp_path):
     printed = run("compare", timings, "--json")
     run("report", timings, "--output", page)
     assert all("fused_layer_norm_backward" in text for text in (printed, page.read_text("utf-8")))
+
+
+def test_it_starts_from_the_options_of_the_compile_or_of_enable():
+    model, x = nn.Sequential(nn.Softmax(1)), randn(4, 6, grad=False)
+    schedulers.enable(force=True, exclude=["0"])
+    try:
+        assert not schedulers.capture(model, x)
+        assert len(schedulers.capture(model, x, exclude=[])) == 1
+        assert len(schedulers.capture(torch.compile(model, **real()), x)) == 1
+    finally:
+        schedulers.disable()
