@@ -209,7 +209,7 @@ def _begin(module: fx.GraphModule, given: Settings, options: Mapping[str, Any]) 
     if compiling.is_batch_invariant(options) or preferences.current().batch_invariant:
         settings = replace(settings, batch_invariant=True)
     described = f"{_fingerprint(settings)} {compiling.promise_in(options)} {compiling.described(module)}"
-    record = Record(hashlib.sha256(described.encode()).hexdigest()[:32], layers.prefix)
+    record = Record(hashlib.sha256(described.encode()).hexdigest()[:32], layers.place)
     # With dynamic shapes, Inductor does not turn a GPU's tensors channels-last. On a CPU it does,
     # and then fails on the views in our group norm.
     may_turn = not any(_is_dynamic_on_cpu(node, settings) for node in nodes)

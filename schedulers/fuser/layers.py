@@ -49,15 +49,15 @@ class Layers:
         model = self._calls[0][0] if self._calls else self._module
         self._named = frames.named_layers(model) if model is not None else []
         self._is_whole = len(self._calls) == 1 and self._module is model and frames.is_a_whole_call(graph)
-        self.prefix = next((name for name, layer in self._named if layer is self._module), "")
-        """What the whole model's names have before the graph's own."""
+        prefix = next((name for name, layer in self._named if layer is self._module), "")
+        self.place = origins.Place(prefix, frozenset(map(origins.module_of, nodes)))
 
     def excluded(self, entries: Sequence[str], stages: Sequence[str]) -> frozenset[str]:
         """By the graph's own names. An entry that names one of the `stages` means only that."""
         matched, modules, found = _matched.setdefault(entries, set()), set[nn.Module](), set[str]()
         for entry in (entry for entry in entries if entry not in stages):
             in_model = self._modules_matching(entry)
-            in_graph = {name for name in self._in_graph if matches(entry, origins.within(self.prefix, name))}
+            in_graph = {name for name in self._in_graph if matches(entry, self.place.name_of(name))}
             ids = set(map(id, in_model))
             in_graph |= {name for name, number in self._called if number in ids}
             # If this graph is only a part of the model, another may have the layer.
@@ -104,7 +104,7 @@ class Layers:
     def _warn(self, entry: str, stages: Iterable[str]) -> None:
         if frames.ends_in_a_break(self._graph) and hasattr(torch, entry.rpartition(".")[2]):
             return  # an op outside any layer goes by its own name, and may be in the next graph
-        layers = {name for name, _ in self._named} | {origins.within(self.prefix, n) for n in self._in_graph}
+        layers = {name for name, _ in self._named} | set(map(self.place.name_of, self._in_graph))
         near = get_close_matches(entry, [*stages, *sorted(layers)], n=1)
         hint = f"Did you mean {near[0]!r}? " if near else ""
         warnings.warn(

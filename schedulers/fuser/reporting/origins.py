@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -62,6 +62,19 @@ def source_line(node: Node) -> str:
 
 def within(outer: str, layer: str) -> str:
     return f"{outer}.{layer}" if outer else layer
+
+
+class Place(NamedTuple):
+    """Of a graph in the whole model."""
+
+    prefix: str
+    """The name of the graph's own module."""
+    modules: frozenset[str]
+    """Those that it calls, by the graph's own names."""
+
+    def name_of(self, layer: str) -> str:
+        """In the whole model. An op that lies in none of the `modules` belongs to the graph's own."""
+        return within(self.prefix, layer) if layer in self.modules else self.prefix or layer
 
 
 def same_op(first: Node, second: Node) -> bool:

@@ -11,7 +11,7 @@ from weakref import WeakSet
 from heuristics import ReductionParams
 from schedulers.files import write_atomically
 from schedulers.fuser.reporting.decisions import Change, Decision, Finding, Outcome, open_reports
-from schedulers.fuser.reporting.origins import within
+from schedulers.fuser.reporting.origins import Place
 from schedulers.torch_internals import compiling
 
 log = logging.getLogger("schedulers.fuser")
@@ -30,9 +30,9 @@ def note_fall_back(region: str, reason: str, params: ReductionParams | None) -> 
 class Record:
     """A hit in Inductor's cache skips our stages, so what they found last time is read from a file."""
 
-    def __init__(self, key: str, prefix: str) -> None:
-        """`prefix` names the graph's module in the whole model. It is not saved: equal blocks share a key."""
-        self.key, self._prefix, self._name = key, prefix, f"schedulers/{key}.json"
+    def __init__(self, key: str, place: Place) -> None:
+        """`place` is not saved, since equal blocks share a key."""
+        self.key, self._place, self._name = key, place, f"schedulers/{key}.json"
         self._path = compiling.cache_folder() / self._name
         self._reports = list(open_reports)
         self._shown: tuple[list[Decision], list[Change]] = [], []
@@ -78,8 +78,8 @@ class Record:
     def _show(self) -> None:
         decisions = _merged(self._findings("joint") + self._findings("forward"), self._findings("backward"))
         changes = [change for parts in self._parts.values() for part in parts for change in part.changes]
-        decisions = [replace(each, layer=within(self._prefix, each.layer)) for each in decisions]
-        changes = [replace(each, layer=within(self._prefix, each.layer)) for each in changes]
+        decisions = [replace(each, layer=self._place.name_of(each.layer)) for each in decisions]
+        changes = [replace(each, layer=self._place.name_of(each.layer)) for each in changes]
         for decision in decisions if log.isEnabledFor(logging.INFO) else ():
             if decision not in self._shown[0]:
                 log.info("%s", decision)

@@ -27,9 +27,9 @@ _checks: WeakValueDictionary[str, "Check"] = WeakValueDictionary()
 class Check:
     """Of one region."""
 
-    def __init__(self, editor: Editor, edit: Replacement, prefix: str) -> None:
+    def __init__(self, editor: Editor, edit: Replacement, place: origins.Place) -> None:
         named, seed = editor.nodes.__getitem__, editor.nodes[edit.seed]
-        self._layer, self._source = origins.within(prefix, origins.layer_of(seed)), origins.source_line(seed)
+        self._layer, self._source = place.name_of(origins.layer_of(seed)), origins.source_line(seed)
         self._op = origins.op_name(seed) + "_backward" * compiling.is_backward_graph(editor.graph)
         self.call, inputs = edit.call, list(map(named, edit.inputs))
         self._sizes = [*edit.sizes, *(size for node in inputs for size in aten.shape_of(node))]
@@ -66,9 +66,9 @@ class Check:
         return RegionCheck(self._layer, self._op, self._shape, self._source, ours, eagers, excess <= 1)
 
 
-def make_checked(checks: list[Check], prefix: str, editor: Editor, edit: Replacement) -> Node:
+def make_checked(checks: list[Check], place: origins.Place, editor: Editor, edit: Replacement) -> Node:
     """Makes the edit, and adds the region's check to `checks`."""
-    checks.append(Check(editor, edit, prefix))
+    checks.append(Check(editor, edit, place))
     _checks[name := str(next(_numbers))] = checks[-1]
     node = editor.make(edit)
     dict(region_op.regions_in(editor.graph))[node].caller = checked_site, name

@@ -9,6 +9,11 @@ from heuristics.display import counted
 from schedulers.fuser import pipeline
 from schedulers.fuser.reporting.pages import Page, Row, Table, common_name, grouped, shape_text
 
+_IN_PARTS = [
+    "Graph breaks cut the model into parts. What torch.compile left uncompiled, as it may",
+    "checkpointed layers, runs none of our kernels and was not checked.",
+]
+
 
 @dataclass(frozen=True)
 class RegionCheck:
@@ -29,6 +34,8 @@ class Verification:
     regions: Sequence[RegionCheck]
     excluded: Sequence[str] = ()
     """What the options already left out."""
+    in_parts: bool = False
+    """Whether graph breaks cut the model up, so that some of it may have run uncompiled."""
 
     @property
     def ok(self) -> bool:
@@ -50,8 +57,9 @@ class Verification:
         return self._page()._repr_html_()
 
     def _page(self) -> Page:
+        caveat = _IN_PARTS if self.in_parts else []
         if not self.regions:
-            return Page([["No region was taken, so none of our kernels ran."]])
+            return Page([["No region was taken, so none of our kernels ran.", *caveat]])
         total, wrong = counted(len(self.regions), "region"), sum(not region.ok for region in self.regions)
         verdict = [f"OK: checked {total}, and found none worse than it should be."]
         if wrong:
@@ -67,7 +75,10 @@ class Verification:
         headers = ("layer", "times", "op", "source", "our error", "eager's", "")
         rows = [_row(group) for group in sorted(groups, key=lambda group: group[0].ok)]
         return Page(
-            [verdict, Table("Relative errors against float64, the largest of each row", headers, rows)]
+            [
+                verdict + caveat,
+                Table("Relative errors against float64, the largest of each row", headers, rows),
+            ]
         )
 
 

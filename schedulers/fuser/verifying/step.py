@@ -13,6 +13,7 @@ from schedulers.codegen.device_library import INTERPRETED
 from schedulers.fuser import hooks
 from schedulers.fuser.holdings import held_by
 from schedulers.fuser.layers import Layers
+from schedulers.fuser.reporting.origins import Place
 from schedulers.fuser.reporting.pages import any_number
 from schedulers.fuser.settings import Settings
 from schedulers.fuser.verifying.checks import Check, make_checked
@@ -34,11 +35,13 @@ def verify(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verificat
     if not callable(model):
         raise TypeError(f"verify needs a module or a function, not {type(model).__name__}")
     (settings, options), checks, keeper = hooks.settings_of(model), list[Check](), Keeper()
+    places: list[Place] = []
 
     def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         keeper.keep(x for x in examples if not value_guessing.is_fake(x))
+        places.append(place := Layers(module).place)
         # After a graph break, equal blocks share this graph.
-        make = partial(make_checked, checks, any_number(Layers(module).prefix))
+        make = partial(make_checked, checks, place._replace(prefix=any_number(place.prefix)))
         return hooks.Backend(replace(settings, make_region=make))(
             module, examples, options=options | _UNCACHED
         )
@@ -54,7 +57,8 @@ def verify(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verificat
             roots = _roots(call(*args, **kwargs))
             keeper.keep(leaves_behind(roots))
             torch.autograd.backward(roots, [torch.randn_like(y) if y.dim() else None for y in roots])
-    return Verification(list(filter(None, map(Check.result, checks))), tuple(settings.exclude))
+    in_parts = len(places) > 1 or any(each.prefix for each in places)
+    return Verification(list(filter(None, map(Check.result, checks))), tuple(settings.exclude), in_parts)
 
 
 def _for_the_cpu(settings: Settings) -> Settings:

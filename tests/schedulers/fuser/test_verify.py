@@ -210,3 +210,26 @@ def test_dropout_and_turned_layouts_pass_on_a_gpu(dtype):
     assert result.ok, result
     assert len(result.regions) >= 4
     assert torch.equal(state, torch.cuda.get_rng_state())
+
+
+def test_it_says_when_parts_were_not_compiled_and_names_the_rest_as_in_a_whole_model():
+    class Centre(torch.nn.Module):
+        def forward(self, x):
+            return x - x.mean(1, keepdim=True)
+
+    class Partly(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.skipped, self.centre = torch.compiler.disable(Centre()), Centre()
+
+        def forward(self, x):
+            for layer in (self.skipped, self.centre):  # with a break in a loop, Dynamo skips this function
+                x = layer(x)
+            return x
+
+    x = randn(4, 6, grad=False)
+    with schedulers.fuser.report() as report:
+        result = schedulers.verify(Partly(), x)
+    assert {each.layer for each in (*result.regions, *report.decisions)} == {"centre"}
+    assert "was not checked" in repr(result)
+    assert not schedulers.verify(Centre(), x).in_parts
