@@ -108,7 +108,7 @@ class Layers:
         near = get_close_matches(entry, [*stages, *sorted(layers)], n=1)
         hint = f"Did you mean {near[0]!r}? " if near else ""
         warnings.warn(
-            f"there is no stage {entry!r} to exclude, and no such layer in what is being compiled. {hint}"
-            f"Layers are named as by `named_modules()`, and the stages are {', '.join(stages)}",
+            f"cannot exclude {entry!r}: what is being compiled has no such layer, and it is not a stage. "
+            f"{hint}Layers are named as by `named_modules()`, and docs/compile.md lists the stages",
             stacklevel=1,
         )

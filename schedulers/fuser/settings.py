@@ -56,6 +56,8 @@ class Settings:
 
     def with_options(self, options: Mapping[str, Any]) -> tuple["Settings", dict[str, Any]]:
         """For torch.compile's `options`. It also returns the others, which are Inductor's."""
+        if bare := [name for name in options if name in OPTIONS]:
+            raise TypeError(f"there is no option {bare[0]!r}. Did you mean {PREFIX + bare[0]!r}?")
         own = {name.removeprefix(PREFIX): value for name, value in options.items() if name.startswith(PREFIX)}
         others = {name: value for name, value in options.items() if not name.startswith(PREFIX)}
         return self.with_keywords(own, PREFIX), others

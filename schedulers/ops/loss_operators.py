@@ -11,7 +11,7 @@ from schedulers import loss_formulas
 from schedulers.ops.base import Binding, Call, Named, Operator, Tensors
 from schedulers.ops.derivatives import pullback
 from schedulers.ops.reduction_operators import REDUCTIONS
-from schedulers.ops.tensor_checks import empty_in_order_of
+from schedulers.ops.tensor_checks import UnsupportedType, empty_in_order_of
 
 _OPTIONS = "str reduction, int ignore_index, bool smoothed, ScalarType dtype"
 TARGET_TYPES = {"target": (torch.int64, torch.uint8)}
@@ -62,6 +62,15 @@ def row_shape(x: Tensor) -> tuple[int, ...]:
 
 def has_probabilities(x: Tensor, target: Tensor) -> bool:
     return target.is_floating_point() and target.shape == x.shape
+
+
+def check_probabilities(target: Tensor, shape: Sequence[int]) -> None:
+    """`shape` is that of the logits."""
+    if target.is_floating_point() and target.shape != tuple(shape):
+        raise UnsupportedType(
+            f"target has type {target.dtype}, so it holds class probabilities, which need the shape "
+            f"{tuple(shape)}, not {tuple(target.shape)}. Class indices must be int64 or uint8"
+        )
 
 
 def check_shapes(x: Tensor, target: Tensor, weight: Tensor | None) -> None:

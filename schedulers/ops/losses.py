@@ -11,10 +11,10 @@ from heuristics import ReductionParams
 from schedulers.ops.base import Call
 from schedulers.ops.like_torch import like_torch
 from schedulers.ops.loss_in_slabs import loss_in_slabs, saves_memory
-from schedulers.ops.loss_operators import CROSS_ENTROPY, has_probabilities
+from schedulers.ops.loss_operators import CROSS_ENTROPY, check_probabilities, has_probabilities
 from schedulers.ops.loss_terms import loss_from_terms
 from schedulers.ops.sharding import is_sharded
-from schedulers.ops.tensor_checks import checked, loss_dtype
+from schedulers.ops.tensor_checks import checked, is_autocast, loss_dtype
 
 
 @like_torch
@@ -36,6 +36,7 @@ def cross_entropy(
     if size_average is not None or reduce is not None:
         reduction = _older_spelling(size_average, reduce)
     _check_options(weight, reduction, ignore_index, label_smoothing)
+    check_probabilities(target, x.shape)
     options = (reduction, index(ignore_index), bool(label_smoothing > 0), loss_dtype(x))
     call = Call(options, (float(label_smoothing),), params, backward_params)
     if has_probabilities(x, target) or is_sharded(x):
@@ -74,7 +75,9 @@ def linear_cross_entropy(
         )
     if bias is not None and bias.shape != matrix.shape[:1]:
         raise RuntimeError(f"linear_bias must have shape ({len(matrix)},), not {tuple(bias.shape)}")
-    is_soft = target.is_floating_point() and target.shape == (*x.shape[:-1], len(matrix))
+    _check_one_type(x, {"linear_weight": matrix, "linear_bias": bias})
+    check_probabilities(target, (*x.shape[:-1], len(matrix)))
+    is_soft = target.is_floating_point()
     if target.shape != x.shape[:-1] and not is_soft:
         shapes = f"{tuple(x.shape[:-1])}, not {tuple(target.shape)}"
         raise ValueError(f"an input of shape {tuple(x.shape)} needs a target of shape {shapes}")
@@ -87,6 +90,14 @@ def linear_cross_entropy(
     else:
         loss = loss_in_slabs(rows, matrix, bias, targets, weight, *options)
     return loss.view(x.shape[:-1]) if reduction == "none" else loss
+
+
+def _check_one_type(x: Tensor, others: dict[str, Tensor | None]) -> None:
+    is_cast = is_autocast(x)
+    cast = (torch.float16, torch.bfloat16, torch.float32) if is_cast else ()
+    for name, other in others.items():
+        if other is not None and other.dtype != x.dtype and not (x.dtype in cast and other.dtype in cast):
+            raise RuntimeError(f"input and {name} must have the same type, not {x.dtype} and {other.dtype}")
 
 
 def _check_options(weight: Tensor | None, reduction: str, ignore_index: int, label_smoothing: float) -> None:

@@ -53,11 +53,14 @@ def result_dtype(op: str, x: Tensor) -> torch.dtype:
     return torch.float32 if widened and x.dtype != torch.float64 else x.dtype
 
 
+def is_autocast(x: Tensor) -> bool:
+    return (x.is_cuda or x.is_cpu) and torch.is_autocast_enabled(x.device.type)
+
+
 def loss_dtype(logits: Tensor) -> torch.dtype:
     """Autocast gives a loss in fp32 on every device. In fp16, its scaled gradient would overflow."""
     check_dtype("input", logits.dtype)
-    is_cast = (logits.is_cuda or logits.is_cpu) and torch.is_autocast_enabled(logits.device.type)
-    return torch.float32 if is_cast and logits.dtype != torch.float64 else logits.dtype
+    return torch.float32 if is_autocast(logits) and logits.dtype != torch.float64 else logits.dtype
 
 
 def result_dtypes(op: str) -> Sequence[torch.dtype]:

@@ -168,6 +168,25 @@ def test_few_rows_and_probabilities_take_whole_logits():
         )
 
 
+def test_probabilities_of_the_wrong_shape_are_told_the_right_one():
+    x, matrix, _, _ = layer()
+    with pytest.raises(RuntimeError, match=r"probabilities, which need the shape \(19, 4\), not \(19, 3\)"):
+        functional.cross_entropy(matrix, randn(19, 3))
+    with pytest.raises(RuntimeError, match=r"need the shape \(2, 7, 19\), not \(2, 7\)"):
+        functional.linear_cross_entropy(x, matrix, randn(2, 7))
+
+
+def test_a_linear_layers_types_may_differ_only_under_autocast():
+    x, matrix, bias, target = layer(torch.float32)
+    with pytest.raises(RuntimeError, match=r"input and linear_weight .* torch\.float32 and torch\.bfloat16"):
+        functional.linear_cross_entropy(x, matrix.bfloat16(), target)
+    with pytest.raises(RuntimeError, match="input and linear_bias must have the same type"):
+        functional.linear_cross_entropy(x, matrix, target, linear_bias=bias.half())
+    with torch.autocast(DEVICE, torch.bfloat16):
+        mixed, same = (functional.linear_cross_entropy(x, w, target) for w in (matrix.bfloat16(), matrix))
+    assert mixed == same
+
+
 def test_a_linear_layers_loss_names_bad_input():
     x, matrix, bias, target = layer()
     with pytest.raises(RuntimeError, match=r"not \(2, 7, 4\) and \(4, 19\)"):

@@ -21,7 +21,7 @@ from tests.schedulers.fuser.support import (
 )
 from tests.schedulers.fuser.test_pipeline import every_stage, inputs
 
-pytestmark = pytest.mark.filterwarnings("error:there is no stage", "error:excluding")
+pytestmark = pytest.mark.filterwarnings("error:cannot exclude", "error:excluding")
 
 
 class Block(nn.Module):
@@ -76,7 +76,9 @@ def test_globs_parents_and_the_names_within_a_compiled_block(cut, entry, launche
 
 
 def test_an_entry_that_matches_nothing_gets_a_warning_with_a_hint():
-    with pytest.warns(UserWarning, match=r"no stage 'block\.1\.first'.*Did you mean 'blocks\.1\.first'"):
+    with pytest.warns(
+        UserWarning, match=r"cannot exclude 'block\.1\.first'.*Did you mean 'blocks\.1\.first'"
+    ):
         assert launches_and_report("blocks", ["block.1.first"])[0] == 6
 
 

@@ -83,7 +83,7 @@ def test_a_change_names_its_layer_and_survives_the_cache():
 
 
 def test_an_unknown_stage_gets_a_warning_and_a_lone_name_an_error():
-    with pytest.warns(UserWarning, match="no stage 'regoins'.*the stages are convolution_bias, "):
+    with pytest.warns(UserWarning, match="cannot exclude 'regoins'.*Did you mean 'regions'"):
         decisions(lambda x: x.sum(1), randn(4, 6, grad=False), exclude=["regoins"])
     with pytest.raises(TypeError, match="a list of names"):
         fuser.PreGradPass(exclude="regions")
@@ -152,3 +152,8 @@ def test_the_checker_names_the_stage_that_broke_the_graph():
     result.meta["val"] = result.meta["val"][:2]
     with pytest.raises(AssertionError, match=r"after the stage mine: .* gives"):
         check_graph("mine", graph)
+
+
+def test_our_option_without_its_prefix_gets_the_right_name():
+    with pytest.raises(Exception, match=r"Did you mean 'schedulers\.exclude'"):
+        torch.compile(lambda x: x.sum(1), **real(exclude=["regions"]))(randn(4, 6))
