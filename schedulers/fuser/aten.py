@@ -255,6 +255,13 @@ def is_view(node: Node) -> bool:
     return op_of(node) in VIEWS or op_of(node) in WINDOWS
 
 
+def available_from(node: Node) -> Node:
+    """A slice of a tensor can be moved up to that tensor."""
+    while is_view(node) and len(node.all_input_nodes) == 1:
+        node = node.all_input_nodes[0]
+    return node
+
+
 def is_inlining(node: Node) -> bool:
     """Whether Inductor can work out this node's inputs on the fly, so that they need not be in memory."""
     pointwise = op_of(node) in POINTWISE or torch.Tag.pointwise in getattr(node.target, "tags", ())

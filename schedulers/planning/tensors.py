@@ -42,11 +42,6 @@ class Layout(NamedTuple):
         return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
 
 
-def full_shape(tensors: Sequence[Layout]) -> tuple[int, ...]:
-    """What tensors of one rank broadcast to."""
-    return tuple(map(max, zip(*(tensor.shape for tensor in tensors), strict=True)))
-
-
 def layout_of(name: str, tensor: Any, rank: int = 0) -> Layout:
     """Of a `TensorSpec` or a torch tensor, with leading axes of size 1 up to `rank`."""
     if not isinstance(tensor, TensorSpec):

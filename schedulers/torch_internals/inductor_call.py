@@ -23,30 +23,10 @@ HANDED_OVER = "schedulers_spent"
 
 
 def result(shape: Sequence[Any], strides: Sequence[Any], dtype: str, device: torch.device) -> Any:
-    """For `call` to write."""
+    """For a `Call` to write."""
     sizes = ([sympy.sympify(number) for number in numbers] for numbers in (shape, strides))
     layout = _ir.FixedLayout(device, getattr(torch, dtype), *sizes)
     return _ir.TensorBox.create(_Result(name=None, layout=layout, inputs=[]))
-
-
-def call(
-    factory: Factory,
-    text: str,
-    read: Sequence[Any],
-    updated: Sequence[Any],
-    results: Sequence[Any],
-    sizes: Sequence[Any],
-    hosts: Mapping[int, Sequence[Any]],
-) -> None:
-    """The generated code skips torch's dispatcher, which would take longer than the launch.
-
-    As that code is loaded, `factory` gets `text`, whether sizes and strides are static, and the
-    `tuning_mode`. In each call, what it returns gets the tensors to read, those to update followed by the
-    results, and the sizes.
-
-    For a result's number, `hosts` has the inputs that it may be written over, if nothing else needs them.
-    """
-    _Call(factory, text, read, updated, results, sizes, hosts)
 
 
 class _Result(ir.InputsKernel):
@@ -63,7 +43,16 @@ class _Result(ir.InputsKernel):
         return False
 
 
-class _Call(ir.ExternKernel):
+class Call(ir.ExternKernel):
+    """Making one adds it to the graph. Its code skips torch's dispatcher, which is slower than a launch.
+
+    As that code is loaded, `factory` gets `text`, whether sizes and strides are static, and the
+    `tuning_mode`. In each call, what it returns gets the tensors to read, those to update followed by the
+    results, and the sizes.
+
+    For a result's number, `hosts` has the inputs that it may be written over, if nothing else needs them.
+    """
+
     def __init__(
         self,
         factory: Factory,

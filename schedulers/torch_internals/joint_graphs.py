@@ -29,11 +29,6 @@ def is_part_of(node: fx.Node, op: Any) -> bool:
     return getattr(node.meta.get("original_aten"), "overloadpacket", None) is op
 
 
-def sources_of(node: fx.Node) -> dict[str, Any]:
-    """What names the call in the user's model that the node is part of."""
-    return {key: node.meta[key] for key in ("source_fn_stack", "fwd_source_fn_stack") if key in node.meta}
-
-
 def work_out_again(node: fx.Node) -> None:
     """In backward, unless a checkpoint's policy has a say."""
     node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)

@@ -9,9 +9,9 @@ from typing import Any
 from torch.fx import Node
 
 from schedulers.fuser import aten
+from schedulers.fuser.aten import available_from
 from schedulers.fuser.lower.region_op import in_call_order, regions_in
 from schedulers.fuser.lower.sharing import hosts_of_outputs
-from schedulers.fuser.regions.growth import available_from
 from schedulers.fuser.visit import Visit
 from schedulers.torch_internals import compiling
 from schedulers.torch_internals.inductor_call import HANDED_OVER

@@ -15,7 +15,7 @@ from torch.fx import Node
 from heuristics.arithmetic import floor_pow2
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, value_of
-from schedulers.fuser.reporting import origins
+from schedulers.fuser.building import Builder
 from schedulers.fuser.visit import Visit
 from schedulers.torch_internals import compiling
 
@@ -61,22 +61,14 @@ def _spread(node: Node, copies: int) -> Node:
     graph, result = node.graph, value_of(node)
     arguments: list[Any] = list(node.args)
     (index,) = arguments[at := INDICES_AT[op_of(node)]]
-
-    def add(target: Any, *arguments: Any, **options: Any) -> Node:
-        made = graph.call_function(target, arguments, options)
-        made.meta = origins.inherited(node) | {"val": compiling.fake_result(made)}
-        return made
-
-    with graph.inserting_before(node):
-        length = value_of(index).shape[-1]
-        length = (
-            length if isinstance(length, int) else add(ops.sym_size.int, index, value_of(index).dim() - 1)
-        )
-        how = {"start": 0, "step": 1, "dtype": torch.int64, "device": result.device, "requires_grad": False}
-        copy = add(ops.bitwise_and.Scalar, add(aten.prims.iota.default, length, **how), copies - 1)
-        zeros = add(ops.full.default, [copies, *result.shape], 0, dtype=result.dtype, device=result.device)
-        arguments[0], arguments[at] = zeros, [copy, index]
-        total = add(ops.sum.dim_IntList, add(node.target, *arguments, **node.kwargs), [0])
+    add, length = Builder(node).call, value_of(index).shape[-1]
+    if not isinstance(length, int):
+        length = add(ops.sym_size.int, index, value_of(index).dim() - 1)
+    how = {"start": 0, "step": 1, "dtype": torch.int64, "device": result.device, "requires_grad": False}
+    copy = add(ops.bitwise_and.Scalar, add(aten.prims.iota.default, length, **how), copies - 1)
+    zeros = add(ops.full.default, [copies, *result.shape], 0, dtype=result.dtype, device=result.device)
+    arguments[0], arguments[at] = zeros, [copy, index]
+    total = add(ops.sum.dim_IntList, add(node.target, *arguments, **node.kwargs), [0])
     node.replace_all_uses_with(total)
     graph.erase_node(node)
     return total

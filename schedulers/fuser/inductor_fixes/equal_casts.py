@@ -9,7 +9,7 @@ from typing import Any
 from torch.fx import Node
 
 from schedulers.fuser import aten
-from schedulers.fuser.regions.growth import available_from
+from schedulers.fuser.aten import available_from
 from schedulers.fuser.visit import Visit
 from schedulers.torch_internals import compiling
 

@@ -153,7 +153,7 @@ def _lower(text: str, inputs: list[Any], updated: list[Any], sizes: list[Any]) -
         hosts = {y: [given[x] for x in xs] for y, xs in hosts_of_outputs(plan, taken.spent).items()}
     read = [tensor for number, tensor in enumerate(given) if number not in call.updated]
     factory, text = taken.caller or (site, text)
-    inductor_call.call(factory, text, read, [given[n] for n in call.updated], outputs, sizes, hosts)
+    inductor_call.Call(factory, text, read, [given[n] for n in call.updated], outputs, sizes, hosts)
     return outputs
 
 

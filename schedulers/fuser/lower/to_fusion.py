@@ -19,7 +19,8 @@ from schedulers.fuser.lower.spots import Arithmetic, AxesChanged, Spot, along, a
 from schedulers.fuser.regions import moves, placing
 from schedulers.fuser.regions.boundary import Boundary
 from schedulers.fuser.regions.domain import Axis, Extent, Place, leaves, moved, same
-from schedulers.fuser.regions.growth import MOST_LARGE_INPUTS, Region
+from schedulers.fuser.regions.growth import MOST_LARGE_INPUTS
+from schedulers.fuser.regions.region import Region
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.graph import walk
 from schedulers.ir.places import guarded

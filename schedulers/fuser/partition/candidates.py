@@ -16,7 +16,8 @@ from schedulers.fuser.lower.replacement import Replacement
 from schedulers.fuser.lower.to_fusion import Lowering
 from schedulers.fuser.partition.costs import Cost, cost_of
 from schedulers.fuser.regions.boundary import Boundary, boundary_of
-from schedulers.fuser.regions.growth import Limits, Reach, Region, grow
+from schedulers.fuser.regions.growth import Limits, Reach, grow
+from schedulers.fuser.regions.region import Region
 from schedulers.fuser.reporting import origins
 from schedulers.fuser.roundings import Mark
 from schedulers.fuser.settings import Settings

@@ -120,8 +120,7 @@ class _Draft:
 
 def _findings(taken: Candidate) -> dict[Node, Finding]:
     (region, boundary, replacement, cost), note = taken, ""
-    applied = [n for n in boundary.remaining if region.members[n].stage and not aten.is_view(n)]
-    if any(region.domain.is_full(region.members[node].place) for node in applied):
+    if any(region.is_normalized(node) and not aten.is_view(node) for node in boundary.remaining):
         note = "the ops that follow apply the statistics, so the result is never stored"
     params, key = replacement.plan.params, replacement.call.key
     return origins.findings_of(boundary.computed, params, note, key, cost.us, cost.theirs.us)

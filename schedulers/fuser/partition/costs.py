@@ -8,6 +8,7 @@ from heuristics import Device
 from heuristics.model.cost import prediction
 from heuristics.model.geometry import Geometry
 from schedulers.fuser import aten, largest
+from schedulers.fuser.aten import available_from
 from schedulers.fuser.partition import parting
 from schedulers.fuser.partition.inductor_time import (
     STRIDED_SLOWDOWN,
@@ -19,7 +20,7 @@ from schedulers.fuser.partition.inductor_time import (
 from schedulers.fuser.regions import moves
 from schedulers.fuser.regions.boundary import Boundary
 from schedulers.fuser.regions.domain import leaves
-from schedulers.fuser.regions.growth import Region, available_from
+from schedulers.fuser.regions.region import Region
 from schedulers.planning.plans import Plan
 
 

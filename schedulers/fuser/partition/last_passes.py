@@ -10,10 +10,9 @@ import operator
 from torch.fx import Graph, Node
 
 from schedulers.fuser import aten
-from schedulers.fuser.aten import op_of
+from schedulers.fuser.aten import available_from, op_of
 from schedulers.fuser.lower import region_op
 from schedulers.fuser.regions import moves
-from schedulers.fuser.regions.growth import available_from
 from schedulers.torch_internals import compiling
 
 

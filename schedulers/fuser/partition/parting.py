@@ -3,8 +3,10 @@
 from torch.fx import Node
 
 from schedulers.fuser import aten
+from schedulers.fuser.aten import available_from
 from schedulers.fuser.regions.boundary import Boundary
-from schedulers.fuser.regions.growth import MOST_RECOMPUTED, Region, available_from
+from schedulers.fuser.regions.region import Region
+from schedulers.fuser.regions.repeating import MOST_RECOMPUTED
 
 
 def inputs(boundary: Boundary) -> set[Node]:
@@ -17,23 +19,18 @@ def outputs(region: Region, boundary: Boundary) -> list[Node]:
     return [
         node
         for node in boundary.outputs
-        if _is_normalized(region, node)
+        if region.is_normalized(node)
         and all(_follows(region, user) for user in aten.final_users(node) if user not in boundary.computed)
     ]
 
 
 def leaves_a_pass(region: Region, boundary: Boundary) -> bool:
     """Whether a kernel of Inductor's must read the input again, to apply our statistics at once."""
-    applied = [node for node in boundary.remaining if _is_normalized(region, node) and not aten.is_view(node)]
+    applied = [node for node in boundary.remaining if region.is_normalized(node) and not aten.is_view(node)]
     users = [user for node in applied for user in aten.final_users(node) if user not in region.members]
-    return not any(_is_normalized(region, n) for n in boundary.outputs) and any(
+    return not any(region.is_normalized(n) for n in boundary.outputs) and any(
         _follows(region, u) for u in users
     )
-
-
-def _is_normalized(region: Region, node: Node) -> bool:
-    member = region.members[node]
-    return member.stage > 0 and member.summed is None and region.domain.is_full(member.place)
 
 
 def _follows(region: Region, user: Node) -> bool:

@@ -8,10 +8,11 @@ import torch
 from torch.fx import Node
 
 from schedulers.fuser import aten
-from schedulers.fuser.aten import op_of, value_of
+from schedulers.fuser.aten import available_from, op_of, value_of
 from schedulers.fuser.regions import moves
 from schedulers.fuser.regions.domain import Place, same
-from schedulers.fuser.regions.growth import Member, Region, available_from, is_cheap_to_repeat
+from schedulers.fuser.regions.region import Member, Region
+from schedulers.fuser.regions.repeating import is_cheap_to_repeat
 from schedulers.fuser.roundings import Mark
 from schedulers.torch_internals import compiling
 

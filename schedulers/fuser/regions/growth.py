@@ -7,7 +7,7 @@ needs a search, and the work for a region does not depend on the size of the gra
 
 import operator
 from collections.abc import Sequence, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from enum import IntEnum
 from heapq import heappop, heappush
 from itertools import islice
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from schedulers.fuser import aten
-from schedulers.fuser.aten import op_of, value_of
+from schedulers.fuser.aten import available_from, op_of, value_of
 from schedulers.fuser.regions import moves, placing
 from schedulers.fuser.regions.domain import (
     Axis,
@@ -31,7 +31,8 @@ from schedulers.fuser.regions.domain import (
 )
 from schedulers.fuser.regions.longer_rows import padding_of
 from schedulers.fuser.regions.placing import Places
-from schedulers.fuser.roundings import Mark
+from schedulers.fuser.regions.region import Member, Region
+from schedulers.fuser.regions.repeating import MOST_RECOMPUTED, is_cheap_to_repeat
 from schedulers.fuser.size_fractions import is_fraction
 from schedulers.torch_internals import compiling
 
@@ -46,46 +47,8 @@ MOST_STAGES = 3
 MOST_MEMBERS = 300
 # A sum across results keeps a running sum for each position in a row, and a block has room for this many.
 LONGEST_SUMMED_ROW = 1 << 15
-# How far to look for the tensors from which a node could be worked out again.
-MOST_RECOMPUTED = 48
 # These cost so little that they may be worked out for each place in a window.
 REPEATABLE = aten.LIGHT | aten.CHOICES | {aten.aten.relu, aten.aten.clone}
-
-
-@dataclass(frozen=True)
-class Member:
-    place: Place
-    arguments: Places
-    stage: int = 0
-    """The reductions that must finish, one after another, before it is known."""
-    summed: tuple[Axis, ...] | None = None
-    """For a second sum and what follows from it, its axes. No block has such a value: it is only written."""
-    of_results: bool = False
-    """Whether that sum adds up one value for each result."""
-
-    @property
-    def is_reduced(self) -> bool:
-        return self.stage > 0 or self.summed is not None
-
-
-@dataclass
-class Region:
-    seed: Node
-    domain: Domain
-    ready: Node
-    members: dict[Node, Member] = field(default_factory=dict)
-    inputs: dict[Node, list[Place]] = field(default_factory=dict)
-    deadline: Node | None = None
-
-    def holds(self, node: Node, place: Place) -> bool:
-        return node in self.members and same(self.members[node].place, place)
-
-    def is_large(self, place: Place) -> bool:
-        """Whether it is the whole domain, or half of each row."""
-        if behind := moved(place):
-            return behind.large
-        missing = set(self.domain.axes).difference(axes_of(place))
-        return not missing or [(axis.extent, axis.reduced) for axis in missing] == [(2, True)]
 
 
 class _GrowWithout(Exception):
@@ -132,38 +95,6 @@ def _grown(seed: Node, root: Node, dims: Sequence[int], limits: Limits, carried:
             return _Growth(seed, root, dims, limits, banned, carried).region()
         except _GrowWithout as conflict:
             banned.update(conflict.args)
-
-
-def available_from(node: Node) -> Node:
-    """A slice of a tensor can be moved up to that tensor."""
-    while aten.is_view(node) and len(node.all_input_nodes) == 1:
-        node = node.all_input_nodes[0]
-    return node
-
-
-def is_cheap_to_repeat(node: Node, spare: Set[Node] = frozenset()) -> bool:
-    """Whether it may be worked out again, and that moves fewer bytes than writing and reading it would.
-
-    The kernel has no need of those that are `spare`, so they would still be worked out only once.
-    """
-    if Mark.ONCE.is_on(node) and node not in spare:
-        return False
-    waiting, seen, read = list(node.all_input_nodes), set(), 0
-    size = aten.bytes_of(node)
-    while waiting:
-        if (source := waiting.pop()) in seen or aten.is_constant(source):
-            continue
-        seen.add(source)
-        is_bound = Mark.ONCE.is_on(source) and source not in spare and not aten.is_stored(source)
-        if is_bound or compiling.is_uniform_random(source) or len(seen) > MOST_RECOMPUTED:
-            return False
-        if aten.elements_of(source) < aten.elements_of(node):  # a weight or a mean is next to nothing
-            continue
-        if op_of(source) in aten.VIEWS or (aten.is_pointwise(source) and not aten.is_stored(source)):
-            waiting += source.all_input_nodes
-        else:
-            read += aten.bytes_of(source)
-    return read < 2 * size
 
 
 def _feeds_a_reduction(node: Node) -> bool:

@@ -3,16 +3,14 @@
 The region had better be grown again from that pad. It then runs over all the rows, and writes them whole.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from torch.fx import Node
 
 from schedulers.fuser import aten
 from schedulers.fuser.regions import moves
 from schedulers.fuser.regions.domain import leaves
-
-if TYPE_CHECKING:
-    from schedulers.fuser.regions.growth import Region
+from schedulers.fuser.regions.region import Region
 
 # The kernel may read its inputs in the added rows too. Up to this, that costs less than a second kernel.
 MOST_GROWTH = 2
@@ -26,7 +24,7 @@ class Padding(NamedTuple):
     """The members that must join again behind the pad: the reductions, what follows from them, and views."""
 
 
-def padding_of(region: "Region") -> Padding | None:
+def padding_of(region: Region) -> Padding | None:
     members = region.members
     reduced = {node: member for node, member in members.items() if member.is_reduced}
     uses = [(node, user) for node in reduced for user in node.users if user not in members]

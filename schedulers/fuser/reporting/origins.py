@@ -121,13 +121,14 @@ def findings_of(
 
 def inherited(node: Node) -> dict[str, Any]:
     """What a node that replaces this one keeps of it, for the report and for Inductor's logs."""
-    kept: tuple[str, ...] = (
+    kept = (
         "stack_trace",
         "nn_module_stack",
         "fwd_nn_module_stack",
         "from_node",
         "custom",
         "partitioner_tag",
+        "source_fn_stack",
+        "fwd_source_fn_stack",
     )
-    kept += ("source_fn_stack", "fwd_source_fn_stack")
     return {key: node.meta[key] for key in kept if key in node.meta}

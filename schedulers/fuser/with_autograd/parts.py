@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, shape_of, value_of
-from schedulers.fuser.with_autograd.building import Builder
+from schedulers.fuser.building import Builder
 from schedulers.torch_internals import compiling
 
 _ATEN = aten.aten

@@ -8,9 +8,9 @@ from torch.fx.node import map_arg
 
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, shape_of, value_of
+from schedulers.fuser.building import Builder, erase_unused
 from schedulers.fuser.regions import moves
 from schedulers.fuser.visit import Visit
-from schedulers.fuser.with_autograd.building import Builder, erase_unused
 from schedulers.torch_internals import compiling, joint_graphs, max_pool
 
 _ATEN = aten.aten

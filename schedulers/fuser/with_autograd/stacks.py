@@ -12,8 +12,8 @@ from torch.fx import Node
 
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, shape_of, value_of
+from schedulers.fuser.building import Builder, erase_unused
 from schedulers.fuser.visit import Visit
-from schedulers.fuser.with_autograd.building import Builder, erase_unused
 from schedulers.fuser.with_autograd.parts import Parts, is_fold, is_long
 from schedulers.torch_internals import compiling
 

@@ -10,8 +10,8 @@ from typing import Any
 from torch.fx import Node
 
 from schedulers.fuser.aten import aten, op_of, prims, value_of
+from schedulers.fuser.building import erase_unused
 from schedulers.fuser.visit import Visit
-from schedulers.fuser.with_autograd.building import erase_unused
 from schedulers.torch_internals import joint_graphs
 
 

@@ -15,9 +15,9 @@ from torch.fx import Node
 
 from schedulers.fuser import aten, largest
 from schedulers.fuser.aten import op_of, shape_of, value_of
+from schedulers.fuser.building import Builder, erase_unused
 from schedulers.fuser.regions import moves
 from schedulers.fuser.visit import Visit
-from schedulers.fuser.with_autograd.building import Builder, erase_unused
 from schedulers.fuser.with_autograd.parts import Parts, is_fold
 from schedulers.ir.top_k import MOST_CHOSEN
 from schedulers.torch_internals import compiling

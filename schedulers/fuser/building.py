@@ -11,7 +11,7 @@ from heuristics.problem.axes import memory_order
 from schedulers.fuser import aten
 from schedulers.fuser.aten import value_of
 from schedulers.fuser.reporting import origins
-from schedulers.torch_internals import compiling, joint_graphs
+from schedulers.torch_internals import compiling
 
 
 def erase_unused(nodes: Iterable[Node]) -> None:
@@ -45,8 +45,7 @@ class Builder:
     def call(self, target: Any, *arguments: Any, **named: Any) -> Node:
         with self._like.graph.inserting_before(self._like):
             node = self._like.graph.call_function(target, arguments, named)
-        node.meta = origins.inherited(self._like) | joint_graphs.sources_of(self._like)
-        node.meta["val"] = compiling.fake_result(node)
+        node.meta = origins.inherited(self._like) | {"val": compiling.fake_result(node)}
         return node
 
     def again(self, arguments: Any) -> Node:
