@@ -47,7 +47,7 @@ def redraw_notebook(path: Path) -> None:
 def redraw_pictures() -> None:
     import shmoo
 
-    frame = shmoo.load("h200")
+    frame = shmoo.load(shmoo.RECORDING)
     timm = frame[frame.family == "channels-last batch norm"]
     for plot in (shmoo.plots.bandwidth, shmoo.plots.shmoo):
         image = io.BytesIO()
