@@ -200,5 +200,7 @@ def tune_while_holding(lock: AbstractContextManager[Any]) -> None:
 
         return call
 
-    for owner, name in ((CachingAutotuner, "bench"), (benchmarker, "benchmark_gpu")):
-        setattr(owner, name, locked(getattr(owner, name)))
+    # A kernel's variants are timed in one hold, so that they meet the GPU in the same state.
+    for name in ("benchmark_all_configs", "bench"):
+        setattr(CachingAutotuner, name, locked(getattr(CachingAutotuner, name)))
+    cast(Any, benchmarker).benchmark_gpu = locked(benchmarker.benchmark_gpu)

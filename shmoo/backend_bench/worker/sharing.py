@@ -8,6 +8,7 @@ from functools import cache
 import torch
 
 from schedulers import torch_internals
+from schedulers.torch_internals.steady_tuning import tune_steadily
 from shmoo.measure.building import keep_triton_settings
 
 # A worker that holds the GPU this long has a kernel that hangs. It exits before the others run out of time.
@@ -49,6 +50,7 @@ class GpuLock:
 def join(gpu_lock: str) -> GpuLock:
     """Sets this process up to compile beside others. Inductor times variants of a kernel in its first run."""
     keep_triton_settings()
+    tune_steadily()
     torch_internals.tune_while_holding(lock := GpuLock(gpu_lock))
     return lock
 

@@ -1,16 +1,22 @@
 """The time and the memory that a step takes on the GPU."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from statistics import median
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 import triton
 
+from heuristics.arithmetic import clamp
 from schedulers.measuring.garbage import collector_paused
+from shmoo.backend_bench.sides import ROUNDS, in_turns
 from shmoo.backend_bench.worker.sharing import GpuLock
 
 PROFILED_CALLS = 3
+# One side's turn at the GPU. A short one is more often left alone.
+TURN_MS, MOST_STEPS = 4.0, 100
+# Other workers wait for the GPU to time anything, but not to run a step once, and that only ever adds time.
+# So rounds are added, within this time, until the fastest ones are this close to each other.
+MOST_TIMING_MS, STEADY = 1000.0, 1.015
 
 
 def card(device: str) -> str:
@@ -51,6 +57,20 @@ def mean_ms(step: Callable[[], object], count: int) -> float:
     return float(start.elapsed_time(end)) / count
 
 
+def calm_rounds_us(steps: Mapping[str, Callable[[], object]]) -> dict[str, list[float]]:
+    """Each side's time for a step, in the rounds that were disturbed least. A round has a turn for each."""
+    count = clamp(int(TURN_MS / max(mean_ms(step, 1) for step in steps.values())), 1, MOST_STEPS)
+    rounds, spent_ms = list[tuple[float, ...]](), 0.0
+    while True:
+        turns = in_turns(lambda side: mean_ms(steps[side], count), 2, list(steps))  # there and back
+        rounds += zip(*turns.values(), strict=True)
+        spent_ms += (count + 1) * sum(map(sum, turns.values()))
+        calm = list(zip(*sorted(rounds, key=sum)[:ROUNDS], strict=True))
+        is_steady = all(max(times) < STEADY * min(times) for times in calm)
+        if len(rounds) >= ROUNDS and (is_steady or spent_ms > MOST_TIMING_MS):
+            return {side: [1000 * ms for ms in times] for side, times in zip(steps, calm, strict=True)}
+
+
 def added_bytes(step: Callable[[], object]) -> int:
     """The most that the step's own tensors take. The allocator may hand out more, by luck."""
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
@@ -71,9 +91,9 @@ def kernel_us(call: Callable[[], object], lock: GpuLock) -> dict[str, float]:
     each, uneven = divmod(len(spans), PROFILED_CALLS)
     if uneven or not each:
         return {name: total / PROFILED_CALLS for name, total in own_times(spans).items()}
-    # The median, since another worker's first step may interrupt one of the calls.
+    # The least, since another worker's first step may interrupt any of the calls.
     calls = [own_times(spans[start : start + each]) for start in range(0, len(spans), each)]
-    return {name: median(call.get(name, 0.0) for call in calls) for name in own_times(spans)}
+    return {name: min(call.get(name, 0.0) for call in calls) for name in own_times(spans)}
 
 
 def own_times(spans: Iterable[tuple[float, float, str]]) -> dict[str, float]:

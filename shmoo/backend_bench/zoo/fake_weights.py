@@ -37,12 +37,15 @@ class Weightless(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        tensors = tensors_in((args, kwargs))
+        if not tensors and str(kwargs.get("device")) == "meta":  # a table is made where a weight is
+            kwargs |= {"device": "cpu"}
         if func in FACTORIES:
             blank = func(*args, **kwargs | {"device": "meta"})
-            if blank.numel() > (MOST_REAL_ELEMENTS if func is torch.empty else MOST_TABLE_ELEMENTS):
+            may_be_a_weight = func is torch.empty and blank.is_floating_point()
+            if blank.numel() > (MOST_REAL_ELEMENTS if may_be_a_weight else MOST_TABLE_ELEMENTS):
                 return blank
             return (torch.zeros if func is torch.empty else func)(*args, **kwargs)
-        tensors = tensors_in((args, kwargs))
         if not any(tensor.is_meta for tensor in tensors):
             return func(*args, **kwargs)
         if name.endswith("_") and not name.endswith(("__", "grad_")):  # it would only fill in values

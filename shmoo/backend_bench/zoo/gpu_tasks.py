@@ -5,28 +5,22 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
 
-from heuristics.arithmetic import clamp
 from schedulers import Plan, fuser, torch_internals
+from schedulers.runtime import driver
 from schedulers.torch_internals.varying_sizes import forget_varying_sizes
-from shmoo.backend_bench.sides import FUSED, SIDES, in_turns
+from shmoo.backend_bench.sides import FUSED, SIDES
 from shmoo.backend_bench.worker import compiling, sharing, timing
 from shmoo.backend_bench.zoo import plan_times, stepping
 from shmoo.backend_bench.zoo.slice_module import BuiltSlice
 from shmoo.backend_bench.zoo.stepping import Step
 from shmoo.backend_bench.zoo.tasks import cut_of
-
-# One side's turn at the GPU.
-TURN_MS, FEWEST_STEPS, MOST_STEPS = 10.0, 2, 200
-# Other workers wait for the GPU to time anything, but not to run a step once. If that slowed half of the
-# turns by this factor, all are taken again.
-UNSTEADY, MOST_TRIES = 1.03, 3
 
 
 class _Sides:
@@ -37,6 +31,8 @@ class _Sides:
         _empty_caches(self.folder / "start")
         _warm_up(device)
         torch.compiler.reset()
+        if device == "cuda":
+            _load_library_kernels(self.made(exact=False))
         self.built = self.made(exact=False)
         self.steps: dict[str, list[Step]] = {}
         """Each side's, at each size."""
@@ -76,6 +72,18 @@ def _warm_up(device: str) -> None:
         compiling.compiled(module, FUSED, force=True)(torch.ones(64, 64, device=device)).sum().backward()
 
 
+def _load_library_kernels(built: BuiltSlice) -> None:
+    """cuBLAS and cuDNN take up to seconds to load or build a kernel, which must not count for one side."""
+    with suppress(Exception):  # then both sides fail too, and say why
+        for size in range(len(built.inputs)):
+            Step(built, built.module, size)()
+        if any(
+            weight.dim() == 4 and built.draw.layout == "contiguous" for weight in built.module.parameters()
+        ):
+            # As Inductor may run its convolutions.
+            Step(built, built.module.to(memory_format=torch.channels_last), 0)()  # type: ignore[call-overload]
+
+
 def begin(draw: dict[str, Any], device: str, force: bool, gpu_lock: str) -> str:
     """Returns the card."""
     global _sides
@@ -88,6 +96,7 @@ def build(side: str) -> dict[str, Any]:
     """Compiles one side as its first user would, and runs it at each size."""
     sides = _current()
     _empty_caches(sides.folder / side)
+    driver.load.cache_clear()  # an earlier slice may have had some of the same kernels
     forget_varying_sizes()
     forward = compiling.compiled(
         sides.built.module, side, sides.force, sides.note if sides.device == "cuda" else None
@@ -109,8 +118,8 @@ def check() -> dict[str, Any]:
     """Each side's `errors`; or if there is no step in fp32 to compare with, a `note` on why."""
     sides = _current()
     errors: dict[str, dict[str, Any]] = {side: {} for side in SIDES}
+    exact = sides.made(exact=True)
     with sides.lock:
-        exact = sides.made(exact=True)
         for size, suffix in zip(range(len(exact.inputs)), ("", " at the second size"), strict=False):
             try:
                 # TF32 is no better than fp16.
@@ -148,12 +157,7 @@ def rounds_us() -> dict[str, list[float]]:
     sides = _current()
     timed, sides.timed = sides.timed, {}
     with sides.lock:
-        slowest = max(timing.mean_ms(step, 1) for step in timed.values())
-        count = clamp(int(TURN_MS / slowest), FEWEST_STEPS, MOST_STEPS)
-        for _ in range(MOST_TRIES):
-            rounds = in_turns(lambda side: 1000 * timing.mean_ms(timed[side], count))
-            if all(median(times) < UNSTEADY * min(times) for times in rounds.values()):
-                break
+        rounds = timing.calm_rounds_us(timed)
     timed.clear()
     sharing.release(sides.device)
     return rounds
@@ -169,8 +173,7 @@ def plans_us() -> list[dict[str, Any]]:
     """For each of our kernels by itself, the time that was predicted and the one that is measured."""
     sides, found = _current(), []
     for plan in sides.plans.values():
-        with sides.lock:
-            times = {"predicted_us": plan.predicted_us, "measured_us": plan_times.measured_us(plan)}
+        times = {"predicted_us": plan.predicted_us, "measured_us": plan_times.measured_us(plan, sides.lock)}
         found.append({"name": plan.fusion.name, "shape": list(plan.subject.shape), **times})
     return found
 

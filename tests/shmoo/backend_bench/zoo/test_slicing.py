@@ -69,6 +69,13 @@ def test_only_large_weights_have_no_values():
     assert model[1].weight.eq(1).all()
 
 
+def test_tables_of_indices_keep_their_values_beside_weights_that_have_none():
+    with Weightless():
+        weight = nn.Linear(4096, 4096).weight
+        table = torch.empty(1 << 20, dtype=torch.long).copy_(torch.arange(1 << 20, device=weight.device))
+    assert table.equal(torch.arange(1 << 20))
+
+
 @pytest.mark.parametrize(
     ("library", "family"), [("timm", "focalnet"), ("transformers", "t5"), ("diffusers", "AutoencoderKL")]
 )

@@ -1,9 +1,12 @@
 """How a worker times the two sides, with stand-ins for the GPU's clock and its graphs."""
 
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
+from schedulers.torch_internals.steady_tuning import tune_steadily
 from shmoo.backend_bench.sides import ROUNDS, SIDES
 from shmoo.backend_bench.worker import sharing, timing
 from shmoo.backend_bench.zoo import gpu_tasks
@@ -38,11 +41,33 @@ def test_both_sides_are_timed_alike_as_graphs(turns):
     for side in SIDES:
         gpu_tasks.capture(side)
     assert gpu_tasks.rounds_us() == {"stock": [2000] * ROUNDS, "fused": [1000] * ROUNDS}
-    assert turns[2:6] == [(2, 5), (1, 5), (1, 5), (2, 5)]
+    assert turns[2:6] == [(2, 2), (1, 2), (1, 2), (2, 2)]
 
 
 def test_rounds_that_another_worker_disturbed_are_taken_again(turns, monkeypatch):
     delays = iter([0] * 4 + [1] * ROUNDS * 2)
     monkeypatch.setattr(timing, "mean_ms", lambda step, count: step() + next(delays, 0))
     gpu_tasks.survey()
-    assert gpu_tasks.rounds_us()["fused"].count(2000) >= ROUNDS - 1
+    assert gpu_tasks.rounds_us() == {"stock": [4000] * ROUNDS, "fused": [2000] * ROUNDS}
+
+
+def test_timing_ends_on_a_gpu_that_is_never_left_alone(turns, monkeypatch):
+    delays = count()
+    monkeypatch.setattr(timing, "mean_ms", lambda step, _: step() + next(delays))
+    gpu_tasks.survey()
+    assert len(gpu_tasks.rounds_us()["fused"]) == ROUNDS
+
+
+def test_equal_kernels_are_each_timed_and_get_the_same_times(monkeypatch):
+    times = count(1)
+    monkeypatch.setattr(CachingAutotuner, "bench", lambda *arguments: next(times))
+    monkeypatch.setattr(CachingAutotuner, "copy_args_to_cpu_if_needed", None)
+    tune_steadily()
+
+    def bench(name, body="x + 1", warps=4, size=100):
+        function = SimpleNamespace(src=f"def {name}(x, size): {body}")
+        kernel = SimpleNamespace(fn=function, triton_meta={"signature": {"x": "*bf16"}})
+        return CachingAutotuner.bench(kernel, SimpleNamespace(config=warps), object(), size)
+
+    assert [bench("gelu_1"), bench("gelu_2")] == [1, 1]
+    assert [bench("gelu_2", body="x"), bench("gelu_2", warps=8), bench("gelu_2", size=7)] == [3, 4, 5]
