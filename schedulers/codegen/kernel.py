@@ -175,7 +175,7 @@ class Kernel:
         self._sums.end_tile()
         self._prefetch.end_tile()
         self._results.work_out_groups(last)
-        # Last, and in few blocks: each of these stores takes a trip through shared memory.
+        # Last, and in few blocks: each of these stores may take a trip through shared memory.
         shared = self._exchange.waits or self._grid.splits * self._columns.fold > 1
         with self._code.when("(split == 0) & (first_column < keep_size)" if shared else None):
             self._results.store(self._columns.stored)

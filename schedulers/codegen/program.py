@@ -18,6 +18,7 @@ from schedulers.codegen.signature import Argument, pointer
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.resident import resident_form
 from schedulers.ir.rounding import with_rounded_products
+from schedulers.ir.row_choices import with_choices_last
 from schedulers.ir.types import Types
 from schedulers.ir.value import SHARE
 
@@ -127,6 +128,8 @@ class _Generator:
         types = Types(fusion, dtypes)
         fusion, self.partials, self.tails = split_off_tails(fusion, types, geometry)
         fusion = with_rounded_products(fusion, types)
+        if geometry.problem.fastest_dim:  # elsewhere, each row value takes a register for every column
+            fusion = with_choices_last(fusion, types, {operand.name for operand in geometry.problem.tiled})
         dtypes |= {buffer.name: buffer.dtype for buffer in self.partials}
         self.choices = choices = decode(fusion, geometry, max((b.elements for b in self.partials), default=0))
         if choices.holds_whole_rows:
@@ -200,7 +203,9 @@ class _Generator:
         problem = self.geometry.problem
         # With few rows, the results of a plain outer reduction are a good part of its traffic.
         one_step = self.geometry.partials == problem.passes == len(problem.accumulators) == 1
-        results_in_vectors = (one_step or problem.sums_across) and not problem.fastest_dim
+        # A thread of an outer tile needs a whole vector of each small input, such as a batch norm's weight.
+        gains = one_step or problem.sums_across or not operand.output
+        results_in_vectors = gains and not problem.fastest_dim
         in_vectors = operand in problem.tiled or operand.table or results_in_vectors
         elements = self.choices.addressing.vector if in_vectors else 1
         return min(operand.alignment, operand.itemsize * elements)

@@ -118,7 +118,7 @@ POINTWISE = {
     "sigmoid": _real("sigmoid", "sigmoid({})", 4),
     "logaddexp": _real("logaddexp", "logaddexp({}, {})", 9),
     "gaussian": Function(Kind.REAL, "gaussian({})", lambda z: (z * z * -0.5).exp(), 3),
-    "normal_cdf": Function(Kind.REAL, "normal_cdf({})", lambda z: (z * -math.sqrt(0.5)).erfc() / 2, 13),
+    "normal_cdf": Function(Kind.REAL, "normal_cdf({})", lambda z: (z * -math.sqrt(0.5)).erfc() / 2, 11),
     "floordiv": Function(Kind.INTEGER, "floor_divide({}, {})", operator.floordiv, 20),
     "mod": Function(Kind.INTEGER, "modulo({}, {})", operator.mod, 20),
     # For numbers from 0. The compiler sees through this one, and keeps a rolled row's loads wide.

@@ -42,7 +42,7 @@ class Strides:
             for number, (extent, stride) in enumerate(_table_axes(operand)):
                 sizes[self.table_extent(operand, number)] = Size(extent)
                 if stride != 1:
-                    sizes[f"{operand.name}_stride{number or ''}"] = self.along_vector(stride)
+                    sizes[self._table_stride(operand, number)] = self.along_vector(stride)
         for layout, strides in enumerate(self._layouts):
             for reduced in (True, False):
                 for term in self.terms(strides, reduced):
@@ -88,7 +88,7 @@ class Strides:
     def in_table(self, operand: Operand, indices: Sequence[str]) -> str:
         """What a table's indices add to its offset."""
         return " + ".join(
-            index if stride == 1 else f"{index} * {operand.name}_stride{number or ''}"
+            index if stride == 1 else f"{index} * {self._table_stride(operand, number)}"
             for number, (index, (_, stride)) in enumerate(zip(indices, _table_axes(operand), strict=True))
         )
 
@@ -98,7 +98,7 @@ class Strides:
         for term in reversed(self.terms(self._layouts[layout], reduced)):
             if term.inside == 1:
                 count = index
-            elif self._grid.wide or not reduced:
+            elif not self._multiplies(reduced):
                 count = f"{index} // inside{term.axis}"
             else:
                 alike = self.along_vector(term.inside, in_vectors).divisor
@@ -106,12 +106,25 @@ class Strides:
             parts.append(count if term.jump == 1 else f"{count} * {_factor(layout, term)}")
         return " + ".join(parts)
 
+    def _table_stride(self, operand: Operand, number: int) -> str:
+        """Tables with equal strides share these, and so the arithmetic on equal indices."""
+        own = operand.table and operand.table.strides
+        first = next(o for o in self._problem.operands if o.table and o.table.strides == own)
+        return f"{first.name}_stride{number or ''}"
+
+    def _multiplies(self, reduced: bool) -> bool:
+        """Whether an index is divided by way of `quotient`, in 3 instructions where a division takes 20.
+
+        The compiler must see the division of columns that lie in vectors, or it would not load those whole.
+        """
+        in_vectors = not self._problem.fastest_dim or self._problem.transposed or self._problem.group_size > 1
+        return not self._grid.wide and (reduced or not in_vectors)
+
     def _divisor_sizes(self, term: Term, reduced: bool) -> dict[str, Size]:
-        if self._grid.wide or not reduced:
+        if not self._multiplies(reduced):
             return {
                 f"inside{term.axis}": self.along_vector(term.inside, reduced == self._problem.fastest_dim)
             }
-        # A position is divided for every load, so it is done by a multiplication. See `quotient`.
         shift = (term.inside - 1).bit_length()
         magic = -(-(INT32_LIMIT << shift) // term.inside) - 2 * INT32_LIMIT
         return {f"magic{term.axis}": Size(magic), f"magic_shift{term.axis}": Size(shift)}

@@ -43,6 +43,9 @@ if INTERPRETED:
     def laid_out_like(number: tl.tensor, tile: tl.tensor) -> tl.tensor:
         return number
 
+    def same_bytes(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+        return a == b
+
 else:
 
     @triton.jit
@@ -83,6 +86,21 @@ else:
         """
         arguments = [number.to(tl.int32), tile.to(tl.float32)]
         return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", arguments, tl.int32, True, 1)
+
+    @triton.jit
+    def same_bytes(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+        """Compares int8s where they lie, four to a register, with no instruction to take each out."""
+        differences = tl.inline_asm_elementwise(
+            "{ .reg .b32 a, b; mov.b32 a, $4; mov.b32 b, $5; "  # 0x28 stands for (a ^ b) & mask
+            "lop3.b32 $0, a, b, 0xff, 0x28; lop3.b32 $1, a, b, 0xff00, 0x28; "
+            "lop3.b32 $2, a, b, 0xff0000, 0x28; lop3.b32 $3, a, b, 0xff000000, 0x28; }",
+            "=r,=r,=r,=r,r,r",
+            [a.to(tl.int8), b.to(tl.int8)],
+            tl.int32,
+            is_pure=True,
+            pack=4,
+        )
+        return differences == 0
 
     @triton.jit
     def rounded(product: tl.tensor) -> tl.tensor:

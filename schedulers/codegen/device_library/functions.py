@@ -17,6 +17,8 @@ if INTERPRETED:
     def ratio(a: tl.tensor, b: tl.tensor) -> tl.tensor:
         return a / b
 
+    divided = ratio
+
 else:
     # Triton chooses the back end's own form of these only when they are named inside a kernel.
 
@@ -63,6 +65,12 @@ else:
         else:
             quotient = a / b
         return quotient
+
+    @triton.jit
+    def divided(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+        """The steps of the GPU's own fp32 `a / b`, so that those on `b` are not repeated for each `a`."""
+        scale = tl.where(tl.abs(b) > 2.0**126, 0.25, tl.where(tl.abs(b) < 2.0**-126, 2.0**24, 1.0))
+        return ratio(a * scale, b * scale)
 
 
 @device_function
@@ -204,15 +212,17 @@ def gaussian(z: tl.tensor) -> tl.tensor:
 
 @device_function
 def normal_cdf(z: tl.tensor) -> tl.tensor:
-    """In fp32, formula 26.2.17 of Abramowitz and Stegun, which is off by a few roundings of 1.
+    """In fp32, the smaller tail is 2 to the power of a polynomial in |z|, which falls without end.
 
-    It takes half of erf's instructions. With erf, GELU's backward spills most of its registers.
+    That is a minimax fit, off by 4e-8, in under half of erf's instructions. With erf, GELU's backward spills
+    most of its registers.
     """
     if z.dtype == tl.float32:
-        t = ratio(tl.full((), 1.0, z.dtype), tl.abs(z) * 0.2316419 + 1.0)
-        # Their coefficients, over √(2π).
-        series = (((0.530702714 * t - 0.726576013) * t + 0.710706871) * t - 0.142248368) * t + 0.127414796
-        tail = series * t * gaussian(z)
+        a = tl.abs(z)
+        high = ((-2.3349437e-06 * a + 3.373775e-05) * a - 0.00016129352) * a - 0.00019170434
+        tail = tl.exp2(
+            ((((high * a + 0.0071268664) * a - 0.052533615) * a - 0.4591983) * a - 1.151106) * a - 1.0
+        )
         share = tl.where(z < 0.0, tail, 1.0 - tail)
     else:
         share = tl.erf(z * tl.full((), 0.7071067811865476, z.dtype)) * 0.5 + 0.5

@@ -4,6 +4,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import triton
 import triton.language as tl
 
 from schedulers.codegen.device_library.functions import maximum
@@ -22,8 +23,35 @@ if INTERPRETED:
             parts = list(merge(*left, *right))
         return tuple(tl.reshape(part, kept) for part in parts)
 
+    def store_from_holders(addresses: tl.tensor, values: tl.tensor, wanted: tl.tensor) -> None:
+        tl.store(addresses, values, wanted)
+
 else:
     reduce_lanes = tl.reduce
+    _STORES = tl.constexpr(
+        tuple(
+            "{ .reg .pred wanted; setp.ne.b32 wanted, $3, 0; "
+            f"@wanted st.global.b{8 * size} [$1], $2; mov.b32 $0, 0; }}"
+            for size in range(9)
+        )
+    )
+
+    @triton.jit
+    def store_from_holders(addresses: tl.tensor, values: tl.tensor, wanted: tl.tensor) -> None:
+        """Each thread that has a value stores it.
+
+        `tl.store` first hands them to other threads, through shared memory and with two barriers.
+        """
+        size: tl.constexpr = (values.dtype.primitive_bitwidth + 7) // 8
+        if size == 8:
+            bits = values.to(tl.int64, bitcast=True)
+        elif values.dtype == tl.int1:
+            bits = values.to(tl.int32)
+        else:
+            bits = values.to(tl.core.get_int_dtype(8 * size, True), bitcast=True).to(tl.int32)
+        arguments = [addresses.to(tl.int64), bits, wanted.to(tl.int32)]
+        kinds: tl.constexpr = "=r,l,l,r" if size == 8 else "=r,l,r,r"
+        tl.inline_asm_elementwise(_STORES[size], kinds, arguments, tl.int32, is_pure=False, pack=1)
 
 
 @device_function

@@ -1,9 +1,11 @@
 """Pointwise nodes as source, either once for each result or once for each element of a tile."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from heuristics import Operand
+from heuristics.model.resources import REGISTER_BYTES
 from schedulers.codegen.addressing.tiles import Addressing, Tile
 from schedulers.codegen.maths.dtypes import converted, literal, triton_type
 from schedulers.codegen.maths.state import StageState
@@ -64,6 +66,13 @@ class Expressions:
     def forget(self) -> None:
         """For when `keep` has other results than those of the values written so far."""
         self._written.clear()
+
+    @contextmanager
+    def anew(self) -> Iterator[None]:
+        """For a scope that works out its own copy of each value."""
+        outer, self._written = self._written, set()
+        yield
+        self._written = outer
 
     def operand(self, value: Value) -> Operand | None:
         """The one that `value` reads."""
@@ -174,7 +183,21 @@ class Expressions:
         if sorted(is_place) != [False, True] or values[is_place.index(False)] in self.tiled:
             return sources
         place, number = (sources[is_place.index(wanted)] for wanted in (True, False))
-        return [f"{place}.to(tl.int32)", f"tl.where(({number} >> 31) == 0, {number}, -1).to(tl.int32)"]
+        place, number = f"{place}.to(tl.int32)", f"tl.where(({number} >> 31) == 0, {number}, -1).to(tl.int32)"
+        if not self.addressing.inner:
+            return [place, number]
+        # The difference is then the same for a whole vector, and each element compares it with a constant.
+        within = f"(tl.arange(0, {place}.shape[1]) % {self.addressing.vector})[None, :]"
+        return [f"{number} - ({place} - {within})", within]
+
+    def _are_packed_bytes(self, values: Sequence[Value], tile: Tile) -> bool:
+        """Whether all are int8, and one is loaded four to a register."""
+        in_words = self.addressing.vector >= REGISTER_BYTES and tile.shape == self.addressing.shape
+        loaded = any(value in self.tiled and self.operand(value) for value in values)
+        return in_words and loaded and all(self.types.stored[value] == "int8" for value in values)
+
+    def _is_row_variable(self, value: Value) -> bool:
+        return value not in self.tiled and value.op != "constant"
 
     def _computed(self, value: Value, tile: Tile | None) -> str:
         taken, stored, held = self.types.arguments[value], self.types.stored[value], self.types.held(value)
@@ -191,6 +214,8 @@ class Expressions:
             return source
         if value.op in ("eq", "ne") and tile and taken[0] == "int64" and not self.addressing.grid.wide:
             arguments = self._in_32_bits(value.args, arguments)
+        if value.op == "eq" and tile and self._are_packed_bytes(value.args, tile):
+            return "same_bytes({}, {})".format(*arguments)
         if value.op == "random" and tile and self._loaded:
             arguments[1] = f"laid_out_like({arguments[1]}, {self._loaded})"
         if value.op == "view":
@@ -207,6 +232,8 @@ class Expressions:
         function = POINTWISE[value.op]
         template = function.triton if taken[-1] in FLOATS else function.on_integers or function.triton
         source = template.format(*arguments)
+        if value.op == "div" and tile and held == "float32" and self._is_row_variable(value.args[1]):
+            source = "divided({}, {})".format(*arguments)
         if value.detail == ROUNDED:
             return f"rounded({source})"
         if held == "bool" and function.kind in (Kind.ORDER, Kind.NUMBER):

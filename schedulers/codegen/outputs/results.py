@@ -52,4 +52,8 @@ class Results:
                 mask = f"({mask}) & ({keep} == 0)"
         else:  # a dense buffer, which a later kernel adds up
             offset = f"{keep} // group_size" if self._columns.is_one_a_group(name) else keep
-        expressions.code.do(f"tl.store({name}_ptr + ({offset}), {source}, {mask})")
+        # Each row's result is in threads of its own. They may not all have loaded an input that it replaces.
+        addressing = expressions.addressing
+        by_rows = addressing.inner and addressing.shape[0] > 1 and not (operand and operand.in_place)
+        store = "store_from_holders" if by_rows else "tl.store"
+        expressions.code.do(f"{store}({name}_ptr + ({offset}), {source}, {mask})")

@@ -19,11 +19,20 @@ class RowEnds(Residence):
     def __init__(self, passes: Passes, earlier: Sequence[Residence], rows: PeeledRows) -> None:
         super().__init__(passes, earlier)
         self._rows, self._batch = rows, _Ends(passes, rows)
+        # Only a row's first block has them. With no reduction to join, the others skip their instructions.
+        self._in_a_branch = not passes.states and rows.grid.splits > 1
 
     def load_early(self) -> None:
         """First of all, and once for every pass: a wait for them would hold up the whole block."""
-        with self.code.scope(ENDS):
-            self._batch.load_first([self._batch.fetch(value) for value in self.passes.all_fetched()])
+        if not self._in_a_branch:
+            self._load()
+            return
+        # The compiler loads each row's values anew for this tile's layout, which must be in the branch too.
+        expressions = self.passes.expressions
+        with self.code.when("split == 0"), self.code.scope("_again"), expressions.anew():
+            expressions.work_out_per_result(self.passes.roots[0], 0)
+            self._load()
+            self._use(0)
 
     def begin_reduction(self, state: StageState) -> None:
         state.start(self._rows.ends_shape, ENDS)
@@ -37,7 +46,12 @@ class RowEnds(Residence):
         state.absorb("", ENDS)
 
     def finish(self) -> None:
-        self._use(self.passes.last)
+        if not self._in_a_branch:
+            self._use(self.passes.last)
+
+    def _load(self) -> None:
+        with self.code.scope(ENDS):
+            self._batch.load_first([self._batch.fetch(value) for value in self.passes.all_fetched()])
 
     def _use(self, number: int) -> None:
         values = self.passes.fetched(self.passes.roots[number])
