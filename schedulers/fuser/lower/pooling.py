@@ -6,9 +6,7 @@ the compiler then works it out once for a whole vector.
 
 import math
 from collections.abc import Callable, Iterator
-from functools import reduce
 from itertools import product
-from operator import add
 from typing import Any, NamedTuple
 
 import torch
@@ -23,8 +21,8 @@ from schedulers.fuser.regions.moves import Span
 from schedulers.ir.places import ALWAYS, both, chosen
 from schedulers.ir.value import Value, constant, where
 
-# An offset, which has 8 bits, is never this.
-NO_OFFSET = 256
+# An offset, which is an int8, is never this.
+NO_OFFSET = -1
 
 
 class Tap(NamedTuple):
@@ -50,44 +48,52 @@ class Pooling:
         if op is moves.WINNERS:
             offset, found = self._at(self._given["offsets"], spot), constant(0.0)
             for at, exists, step in self._elements(spot):
-                found = where(offset.eq(chosen(exists, step, NO_OFFSET)), self._at(self._source, at), found)
+                found = where(_won(offset, exists, step), self._at(self._source, at), found)
             return found
         if op is aten.aten.avg_pool2d:
-            values = (
-                chosen(exists, self._at(self._source, at), 0.0) for at, exists, _ in self._elements(spot)
-            )
-            return reduce(add, values) * self._share(spot, shape_of(self._source))
+            terms = [(exists, self._at(self._source, at)) for at, exists, _ in self._elements(spot)]
+            return _total(terms) * self._share(spot, shape_of(self._source))
         terms = []
         for at, exists, step in self._windows(spot):
             gradient = self._at(self._source, at)
             if op is moves.UNPOOL:
-                won = self._at(self._given["offsets"], at).eq(chosen(exists, step, NO_OFFSET))
-                terms.append(where(won, gradient, 0.0))
+                terms.append((_won(self._at(self._given["offsets"], at), exists, step), gradient))
             else:
-                terms.append(chosen(exists, gradient * self._share(at, shape_of(self._node)), 0.0))
-        return reduce(add, terms)
+                terms.append((exists, gradient * self._share(at, shape_of(self._node))))
+        return _total(terms)
 
     def _largest(self, spot: Spot) -> tuple[Value, Value]:
-        """As in torch, the first of equal values wins, or else the last NaN. The padding never does."""
-        rows, columns = ((0 - start).maximum(0) for start in self._starts(spot))
-        peak, offset = constant(-math.inf), rows * self._spans[1].length + columns
-        for at, exists, step in self._elements(spot):
-            value = self._at(self._source, at)
-            wins = both(exists, (value > peak) | value.isnan())
+        """As in torch, the first of equal values wins, or else the last NaN.
+
+        The nearest element stands in for the padding. Meeting it once more changes no winner.
+        """
+        arithmetic = self._arithmetic
+
+        def taps(index: Index, span: Span, length: Extent) -> Iterator[Tap]:
+            for place, exists, step in self._taps(index, span, length):
+                if exists is not ALWAYS:
+                    place = arithmetic.clamped(place, length)
+                    step = arithmetic.number(place) - self._start(index, span)
+                yield Tap(place, ALWAYS, step)
+
+        (first, offset), *others = [(self._at(self._source, at), n) for at, _, n in self._crossed(spot, taps)]
+        peak = first
+        for element, step in others:
+            value = _without_floor(element, first)
+            wins = (value > peak) | value.isnan()
             peak, offset = where(wins, value, peak), where(wins, step, offset)
         return peak, offset
 
-    def _starts(self, window: Spot) -> Iterator[Value]:
-        for index, span in zip(window.indices[-2:], self._spans, strict=True):
-            yield self._arithmetic.number(index) * span.stride - span.padding
+    def _start(self, window: Index, span: Span) -> Value:
+        return self._arithmetic.number(window) * span.stride - span.padding
 
     def _share(self, window: Spot, image: list[Extent]) -> Value:
         """One over what an average divides by."""
         if divisor := self._given["divisor_override"]:
             return 1 / self._arithmetic.integer(divisor)
         counts = []
-        for start, span, length in zip(self._starts(window), self._spans, image[-2:], strict=True):
-            margin = span.padding * self._given["count_include_pad"]
+        for index, span, length in zip(window.indices[-2:], self._spans, image[-2:], strict=True):
+            start, margin = self._start(index, span), span.padding * self._given["count_include_pad"]
             if margin == span.padding and not self._given["ceil_mode"]:
                 counts.append(constant(span.length))
             else:
@@ -98,12 +104,12 @@ class Pooling:
         return (1 / counts[0].to(dtype)) * (1 / counts[1].to(dtype))
 
     def _elements(self, window: Spot) -> Iterator[tuple[Spot, Value, Value]]:
-        def taps(index: Index, span: Span, length: Extent) -> Iterator[Tap]:
-            for step in range(span.length):
-                found = self._arithmetic.shifted(index, length, span.stride, step - span.padding)
-                yield Tap(*found, constant(step).to("int32"))
+        return self._crossed(window, self._taps)
 
-        return self._crossed(window, taps)
+    def _taps(self, window: Index, span: Span, length: Extent) -> Iterator[Tap]:
+        for step in range(span.length):
+            found = self._arithmetic.shifted(window, length, span.stride, step - span.padding)
+            yield Tap(*found, constant(step).to("int32"))
 
     def _windows(self, element: Spot) -> Iterator[tuple[Spot, Value, Value]]:
         """Counting back from the last that could hold it."""
@@ -129,3 +135,22 @@ class Pooling:
             exists = both(row.exists, column.exists)
             at = spot.replaced(-2, row.place).replaced(-1, column.place, exists)
             yield at, exists, row.step * self._spans[1].length + column.step
+
+
+def _won(offset: Value, exists: Value, step: Value) -> Value:
+    return offset.eq(chosen(exists, step, NO_OFFSET).to("int8"))
+
+
+def _total(terms: list[tuple[Value, Value]]) -> Value:
+    """Of the terms whose condition holds. An addition can be conditional, which spares choosing a 0."""
+    total = chosen(*terms[0], 0.0)
+    for holds, term in terms[1:]:
+        total = chosen(holds, total + term, total)
+    return total
+
+
+def _without_floor(value: Value, first: Value) -> Value:
+    """If both were raised to one number, as by a ReLU, `value` can beat `first` only where it was not."""
+    is_alike = value.op == first.op == "maximum" and value.args[1] is first.args[1]
+    is_number = is_alike and value.args[1].op == "constant" and not math.isnan(value.args[1].detail)
+    return value.args[0] if is_number else value

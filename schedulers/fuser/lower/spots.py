@@ -133,6 +133,11 @@ class Arithmetic:
             inside = both(inside, number < self.integer(extent))
         return () if extent == 1 else along(new.axes) if new.is_whole else (new,), inside
 
+    def clamped(self, digits: Index, extent: Extent) -> Index:
+        """The nearest index that lies inside a dimension of this extent."""
+        nearest = self.number(digits).clamp(0, self.integer(extent - 1))
+        return (Digit(extent, axes_in(digits), nearest),) if digits else ()
+
     def divided(self, digits: Index, divisor: Extent, extent: Extent) -> tuple[Index, Value]:
         """The quotient, which is below `extent`, and the remainder."""
         if divisor == 1:
