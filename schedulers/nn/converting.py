@@ -29,6 +29,10 @@ def convert(model: Model, *, keep_layout: bool = False) -> Model:
 
 
 def convert_sync_batchnorm(module: Model, process_group: Any = None) -> Model:
-    """Make each batch norm a `SyncBatchNorm` with the same activation, in place, and return `module`."""
+    """Make each batch norm a `SyncBatchNorm` with the same activation, in place, and return `module`.
+
+    That includes timm's `BatchNormAct2d`. Any other subclass with a `forward` of its own raises a TypeError,
+    and nothing changes.
+    """
     modules.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
     return module

@@ -2,6 +2,8 @@
 
 Converters offer no hook. But each reads a setting of the old module, in a function that also takes its
 tensors. So a read of a setting looks at the names in the function that makes it.
+
+Two tools take only torch's classes: fx's `optimization.fuse` leaves ours, and `fuse_modules` refuses them.
 """
 
 import sys

@@ -81,7 +81,10 @@ class BatchNorm3d(_BatchNorm, torch.nn.BatchNorm3d):
 
 
 class SyncBatchNorm(_BatchNorm, torch.nn.SyncBatchNorm):
-    """`torch.nn.SyncBatchNorm`. In evaluation, or with one rank, it is a plain batch norm."""
+    """`torch.nn.SyncBatchNorm`. In evaluation, or with one rank, it is a plain batch norm.
+
+    Where all ranks together have under two values for a channel, the running statistics stay as they were.
+    """
 
     def _normalize(
         self: Any, x: Tensor, residual: Tensor | None, vectors: Any, training: bool, momentum: float

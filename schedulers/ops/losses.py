@@ -31,7 +31,11 @@ def cross_entropy(
     params: ReductionParams | None = None,
     backward_params: ReductionParams | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.cross_entropy`."""
+    """`torch.nn.functional.cross_entropy`. A target out of range raises, or on a GPU asserts.
+
+    With probabilities or a DTensor, the kernel gives a few numbers for each row, and torch's ops make the
+    loss of those. So ranks exchange no logits. `target` and `weight` may be plain if all ranks have the same.
+    """
     x, target = checked("input", input), checked("target", target)
     if size_average is not None or reduce is not None:
         reduction = _older_spelling(size_average, reduce)

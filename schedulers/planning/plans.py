@@ -84,7 +84,10 @@ class Plan:
         return own if own.params == self.params else explain(self.problem, self.device, **vars(self.params))
 
     def run(self, /, **arguments: "torch.Tensor | float") -> "dict[str, torch.Tensor]":
-        """Takes the inputs and scalars by name, and any outputs to write into. Returns all outputs."""
+        """Takes the inputs and scalars by name, and any outputs to write into. Returns all outputs.
+
+        Fake or meta tensors give blank ones. Autograd records nothing, but learns which tensors were written.
+        """
         inputs, outputs, scalars = self._signature
         if missing := [name for name in (*inputs, *scalars) if name not in arguments]:
             raise TypeError(f"{self.fusion.name} needs {', '.join(missing)}")

@@ -34,7 +34,14 @@ def zoo(
     sample: Annotated[int | None, Option(metavar="N", help="Only so many families.")] = None,
     only: Annotated[str | None, Option(metavar="NAME", help="Such as timm/resnet,qwen3.")] = None,
     library: Annotated[str | None, Option(metavar="NAME", help=f"Of {', '.join(LIBRARIES)}.")] = None,
-    part: Annotated[str, Option(metavar="I/N", help="One machine's share of the run.")] = "1/1",
+    part: Annotated[
+        str,
+        Option(
+            metavar="I/N",
+            help="One machine's share of the run. To see all shares as one, join their output files "
+            "with only the first one's heading line, and resume from that.",
+        ),
+    ] = "1/1",
     card: Annotated[
         str | None,
         Option(metavar="NAME|FILE", help="Run nothing, and compile for this card. With no GPU, h100."),
@@ -54,7 +61,9 @@ def zoo(
     timeout: Annotated[
         float, Option(metavar="SECONDS", help="After this long, one step of a slice counts as hung.")
     ] = DEFAULT_TIMEOUT_SECONDS,
-    workers: Annotated[int | None, Option(help="Slices at once; by default one for each core.")] = None,
+    workers: Annotated[
+        int | None, Option(help="Slices at once; by default one for each core, and at most 16 on a GPU.")
+    ] = None,
     model: Annotated[str | None, Option(metavar="NAME", help="With --only: which of the family.")] = None,
     block: Annotated[str | None, Option(metavar="PATH", help="With --only: where the slice starts.")] = None,
     batch: Annotated[int | None, Option(help="By default the seed draws it.")] = None,

@@ -1,4 +1,11 @@
-"""Read the sizes of a sweep from a CSV, TSV or JSON file."""
+"""Read the sizes of a sweep from a CSV, TSV or JSON file. It is JSON if it starts or is named like JSON.
+
+A table's cells are parted by commas, tabs, semicolons, bars, spaces, or what Excel's `sep=` line names. They
+may be padded or quoted. Titles, blank rows, comments, repeated headers and Markdown's rules are skipped.
+JSON may be a list or an object of objects, JSON Lines, or any `orient` of pandas but `values`.
+
+What could be read in two ways is refused, such as `1,024`, two columns named N, or a row of totals.
+"""
 
 import re
 from pathlib import Path
