@@ -27,6 +27,10 @@ def text_of(path):
     return "\n".join(c.source for c in nbformat.read(path, as_version=4).cells if c.cell_type == "markdown")
 
 
+def prose_of(path):
+    return re.sub(r"^```.*?^```", "", text_of(path), flags=re.DOTALL | re.MULTILINE)
+
+
 def blocks(path, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text_of(path), re.DOTALL | re.MULTILINE)
 
@@ -90,8 +94,7 @@ def test_commands_run(line, tmp_path, monkeypatch):
 
 def test_links_lead_to_files_and_headings():
     for path in [*PAGES.values(), *NOTEBOOKS]:
-        prose = re.sub(r"^```.*?^```", "", text_of(path), flags=re.DOTALL | re.MULTILINE)
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose_of(path)):
             target = path.parent / file if file else path
             assert target.exists(), f"{path.name} links to {file}"
             if anchor:
@@ -111,3 +114,24 @@ def test_notebooks_run_and_are_committed_with_their_pictures(path, tmp_path):
     committed = nbformat.read(path, as_version=4)
     assert all(cell.execution_count for cell in committed.cells if cell.cell_type == "code")
     assert pictures(execute(path, tmp_path)) == pictures(committed)
+
+
+def names_in(text):
+    return set(re.findall(r"`([^`]+)`", text))
+
+
+def test_the_manual_lists_every_stage_and_no_other():
+    """Users exclude them by name, and the warning for a wrong name points there."""
+    from schedulers.fuser.pipeline import NAMES
+
+    table = text_of(PAGES["compile.md"]).partition("| Stage |")[2].partition("\n\n")[0]
+    assert names_in(" ".join(line.split("|")[1] for line in table.splitlines()[2:])) == set(NAMES)
+
+
+def test_the_architectures_paths_exist():
+    paths = [
+        name for name in names_in(prose_of(PAGES["architecture.md"])) if re.fullmatch(r"\S+(/|\.py)", name)
+    ]
+    folders = [ROOT / folder for folder in (".", "schedulers", "schedulers/codegen", "heuristics", "shmoo")]
+    assert paths
+    assert [path for path in paths if not any((folder / path).exists() for folder in folders)] == []
