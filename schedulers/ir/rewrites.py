@@ -11,6 +11,7 @@ from typing import NamedTuple
 from schedulers.ir.graph import substituted, walk
 from schedulers.ir.pointwise import COMMUTATIVE, POINTWISE, Kind
 from schedulers.ir.reducers import EXPONENTIALS, WELFORD_WITH_INFINITIES
+from schedulers.ir.softmax_terms import GREATEST_NUMBER, LEAST_NUMBER
 from schedulers.ir.types import Types
 from schedulers.ir.value import Value, moments, reduce, where
 
@@ -18,6 +19,8 @@ Bindings = dict[Value, Value]
 
 # In a pattern, each of these stands for any float.
 a, b = Value("input", detail="_a"), Value("input", detail="_b")
+# This stands for any constant that is neither tiny nor huge.
+c = Value("input", detail="_c")
 # Two spellings of one constant, such as √0.5 and 1 / √2, can differ in their last bit.
 CONSTANT_TOLERANCE = 1e-15
 
@@ -66,6 +69,8 @@ RULES = (
     Rule(1 / ((-a).exp() + 1), a.sigmoid()),
     # Only for this numerator: a large one would show that a sigmoid's least values are flushed to 0.
     Rule(a / ((-a).exp() + 1), a * a.sigmoid()),
+    # The gradient of a soft cap, c × tanh(x / c).
+    Rule(a * c * b / c, a * b),
     # The GPU's cast to float8 clamps by itself.
     *(
         Rule(a.clamp(-448, 448).to("float8_e4m3fn", saturate=saturate), a.to("float8_e4m3fn"))
@@ -114,6 +119,9 @@ def _matches(pattern: Value, value: Value, bound: Bindings) -> Iterator[Bindings
         yield from [bound] if bound[pattern] is value else []
     elif pattern in (a, b):
         yield bound | {pattern: value}
+    elif pattern is c:
+        is_divisor = value.op == "constant" and LEAST_NUMBER <= abs(value.detail) <= GREATEST_NUMBER
+        yield from [bound | {c: value}] if is_divisor else []
     elif pattern.op != "cast" and _is_idle_cast(value):
         yield from _matches(pattern, value.args[0], bound)
     elif pattern.op == value.op == "constant":

@@ -8,7 +8,7 @@ import torch
 from schedulers import Fusion, index, tensor, where
 from schedulers.ir import resident, rewrites
 from schedulers.ir.graph import substituted
-from schedulers.ir.value import reduce
+from schedulers.ir.value import constant, reduce
 from schedulers.runtime.evaluating import evaluate
 from tests.conftest import DEVICE
 from tests.schedulers.fusions import plan_as_written
@@ -79,9 +79,10 @@ def assert_as_written(outputs, tensors, dims=(1,), sets=(), **pins):
 @pytest.mark.parametrize("number", range(len(rewrites.RULES)))
 def test_a_rule(number, pins):
     rule, outputs = rewrites.RULES[number], {}
+    given = {rewrites.b: where(w > 0, x, w), rewrites.c: constant(30.0)}
     for name, term in TERMS.items():
         patterns = {f"y_{name}": rule.pattern} | ({f"also_{name}": rule.also[0]} if rule.also else {})
-        outputs |= substituted(patterns, {rewrites.a: term, rewrites.b: where(w > 0, x, w)})
+        outputs |= substituted(patterns, given | {rewrites.a: term})
     planned = assert_as_written(outputs, troublesome(), **pins)
     assert planned.subject.resolved.outputs["y_plain"] is not outputs["y_plain"]
 
