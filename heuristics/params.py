@@ -64,6 +64,8 @@ class ReductionParams:
     staged: bool = False
     """A block's rows go through shared memory as one run, so accesses are wide even if rows are odd.
     The schedule is just as legal without it."""
+    realigned: bool = False
+    """A peeled row's tiles start at its first element, so its bits do not depend on its address."""
     # A new field goes last: exported programs store the values in this order.
 
     def __post_init__(self) -> None:

@@ -17,6 +17,7 @@ MANY_COLUMNS = 8
 _TILE_FIELDS = {
     "grouped",
     "peeled",
+    "realigned",
     "vectorize_factor",
     "tile_width",
     "row_fold",
@@ -38,7 +39,7 @@ class Geometry:
     def __init__(self, problem: Problem, params: ReductionParams) -> None:
         self.whole, self.params = problem, params
         view = problem.grouped_view if params.grouped else problem.peeled_view if params.peeled else problem
-        self.problem = problem = view
+        self.problem = problem = problem.realigned_view if params.realigned else view
         self.threads = WARP_SIZE * params.num_warps
         self.tile_elements = self.threads * params.vectorize_factor * params.rows_per_thread
         height = max(1, self.tile_elements // params.tile_width)

@@ -115,9 +115,9 @@ def _group_exchange(problem: Problem, device: Device, p: ReductionParams, g: Geo
     return "a group spans only a few tiles, so its blocks wait with exchange_hops=1"
 
 
-@rule("peeling", "peeled")
+@rule("peeling", "peeled realigned")
 def _peeling(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    if not p.peeled or (g.whole.can_peel and not p.grouped):
+    if not p.peeled or p.realigned or (g.whole.can_peel and not p.grouped):
         return None
     if p.grouped or not g.whole.fastest_dim:
         return "peeled=True needs rows: the innermost axis must be the reduced one, and not grouped"
@@ -135,6 +135,22 @@ def _peeled_vectors(problem: Problem, device: Device, p: ReductionParams, g: Geo
     if not p.peeled or p.vectorize_factor > 1:
         return None
     return "with vectorize_factor=1 every access is aligned, so there is nothing to peel"
+
+
+@rule("realigning", "peeled realigned")
+def _realigning(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    if not p.realigned or (p.peeled and g.whole.can_realign):
+        return None
+    return (
+        "realigned=True needs peeled=True, and one pass that only reads contiguous rows of 16 or of 32 bits"
+    )
+
+
+@rule("realigning", "realigned vectorize_factor")
+def _realigned_vectors(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
+    if not p.realigned or p.vectorize_factor * problem.itemsize == MAX_ACCESS_BYTES:
+        return None
+    return f"realigned=True needs vectors of {MAX_ACCESS_BYTES} bytes"
 
 
 @rule("staging", "staged")

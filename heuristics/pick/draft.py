@@ -14,7 +14,7 @@ Value = TypeVar("Value", bound=int)
 
 # How the data is read, which is settled before the regime.
 VIEW_FIELDS = ("grouped", "peeled", "staged")
-_FIRST = ["fastest_dim", *VIEW_FIELDS]
+_FIRST = ["fastest_dim", *VIEW_FIELDS, "realigned"]
 _TILE = ["vectorize_factor", "tile_width", "row_fold", "num_warps", "rows_per_thread", "register_limit"]
 _GRID = ["grid_splits", "cooperative", "exchange_hops", "reentrant", "entrances", "flip_grid", "clustered"]
 _RESIDENCY = ["persistent", "unroll_factor", "cached_tiles", "num_stages", "shared_tiles"]
@@ -41,7 +41,7 @@ class Breach(Exception):
 class Draft:
     """A field is settled once it is pinned or chosen. Until then, `params` has its default.
 
-    Fields are chosen in `CHOICE_ORDER`. A regime chooses all but the first four and the last.
+    Fields are chosen in `CHOICE_ORDER`. A regime chooses all but the first five and the last.
     """
 
     def __init__(
@@ -55,6 +55,7 @@ class Draft:
         self.geometry = Geometry(problem, self.params)
         self.problem = self.geometry.problem  # the grouped or peeled view
         axis = "the innermost axis is reduced" if problem.fastest_dim else "the innermost axis is kept"
+        reasons["realigned"] = "only batch invariance is worth its two loads for each vector"
         self.reasons = {"fastest_dim": axis, **reasons, **dict.fromkeys(pins, PINNED)}
         self._rules = _rules_by_last_field(frozenset(pins))
         self._earlier: dict[str, Geometry] = {}  # as it was before each field was chosen

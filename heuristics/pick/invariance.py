@@ -5,12 +5,16 @@ Floats round differently in another order, and the order follows from nearly eve
 the pick is made for a *stand-in*, which has the same samples in a fixed number, and serves every batch.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from math import gcd, prod
+from typing import Any
 
 from heuristics.arithmetic import clamp
+from heuristics.device import MAX_ACCESS_BYTES
 from heuristics.model.geometry import Geometry
 from heuristics.params import ReductionParams
+from heuristics.pick.facts import is_narrow
 from heuristics.problem import Problem
 from heuristics.problem.operand import Operand
 
@@ -23,11 +27,25 @@ STAND_IN_SAMPLES = 2048
 MOST_STAND_IN_ELEMENTS = 1 << 26
 # Peeling follows a row's address. The others are legal, or pay, only for some numbers of samples.
 TURNED_OFF = {"peeled": False, "staged": False, "row_fold": 1, "finishes_sums": False}
+# In a shorter row, the loose elements at its end cost as much as wide loads save.
+SHORTEST_REALIGNED_ROW = 1024
 
 
 def stand_in(problem: Problem) -> Problem:
     """With one sample, a weight cannot be told from data. So what only the last pass reads counts as one."""
     return _in_a_batch(problem, shares_late_inputs=True)
+
+
+def view_for_any_batch(problem: Problem, pins: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What the stand-in's pick must have. It follows from no address, since a batch may start at any row."""
+    rows = _in_a_batch(problem, shares_late_inputs=False)
+    is_odd = is_narrow(rows, gcd(rows.reduce_size, MAX_ACCESS_BYTES))
+    is_free = pins.get("peeled", True) and "vectorize_factor" not in pins
+    pays = is_odd and is_free and rows.reduce_size >= SHORTEST_REALIGNED_ROW
+    if not (rows.can_realign and pins.get("realigned", pays)):
+        return TURNED_OFF
+    # A pipeline's copies pass the L1 by, so each vector would come from the L2 twice.
+    return TURNED_OFF | {"peeled": True, "realigned": True, "num_stages": pins.get("num_stages", 1)}
 
 
 def narrowed(problem: Problem, params: ReductionParams) -> dict[str, int]:

@@ -8,7 +8,7 @@ from heuristics.device import Device
 from heuristics.params import FIELD_TYPES, ReductionParams, check_field_type
 from heuristics.pick.draft import Breach, Draft
 from heuristics.pick.exchange import choose_finishing
-from heuristics.pick.invariance import BATCH_INVARIANT, TURNED_OFF, narrowed, stand_in
+from heuristics.pick.invariance import BATCH_INVARIANT, narrowed, stand_in, view_for_any_batch
 from heuristics.pick.refitting import looping, refitted
 from heuristics.pick.regimes import Regime, classify, should_group, should_peel
 from heuristics.pick.solver import solve
@@ -65,7 +65,7 @@ def _decide_for_any_batch(problem: Problem, device: Device, pins: Mapping[str, A
     if "entrances" in pins:
         raise ValueError(f"entrances follow from the batch, so they cannot be pinned with {BATCH_INVARIANT}")
     usual, needed = stand_in(problem), dict[str, Any]()
-    changes: Mapping[str, Any] = TURNED_OFF
+    changes: Mapping[str, Any] = view_for_any_batch(problem, pins)
     while changes:
         if name := next((name for name, value in changes.items() if pins.get(name, value) != value), None):
             raise ValueError(f"with {name}={pins[name]}, a result's bits would depend on its batch")

@@ -263,6 +263,23 @@ class Problem:
         return replace(self, peeled=True)
 
     @cached_property
+    def can_realign(self) -> bool:
+        """Whether one pass only reads contiguous rows, of 16 or of 32 bits, and at least a vector long."""
+        full, widest = self.full_size, self.realigned_view.max_vectorize_factor()
+        is_plain = all(o.strides[-1] == 1 and not (o.table or o.output or o.in_place) for o in full)
+        one_run = self.fastest_dim and sum(self.reduced) == self.passes == 1 and not self.summed
+        return (
+            one_run and is_plain and widest > 2 and {o.itemsize * widest for o in full} == {MAX_ACCESS_BYTES}
+        )
+
+    @cached_property
+    def realigned_view(self) -> "Problem":
+        aligned = (
+            replace(o, alignment=MAX_ACCESS_BYTES) if o in self.full_size else o for o in self.operands
+        )
+        return replace(self, peeled=True, operands=tuple(aligned))
+
+    @cached_property
     def in_runs(self) -> tuple[Operand, ...]:
         """The tensors that can be `staged`: aligned ones of 16 or 32 bits, whose rows leave no gaps."""
         if not self.fastest_dim or self.reduced != tuple(sorted(self.reduced)):

@@ -12,6 +12,7 @@ from schedulers.codegen.addressing.grid import Grid
 from schedulers.codegen.addressing.grouped import GroupedColumns
 from schedulers.codegen.addressing.listed import ROW_LIST, ListedRows
 from schedulers.codegen.addressing.peeled import PeeledRows
+from schedulers.codegen.addressing.realigned import RealignedRows
 from schedulers.codegen.addressing.tiles import Addressing
 from schedulers.codegen.addressing.whole_rows import WholeRows
 from schedulers.codegen.exchanges.cluster import Cluster
@@ -86,7 +87,7 @@ def _addressing(geometry: Geometry) -> tuple[Addressing, Columns]:
     elif params.grouped:
         columns = GroupedColumns
     elif params.peeled:
-        rows = PeeledRows
+        rows = RealignedRows if params.realigned else PeeledRows
     elif params.staged:
         rows = WholeRows
     grid = Grid(code, geometry, params.reentrant, params.flip_grid)

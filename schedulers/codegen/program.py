@@ -201,6 +201,8 @@ class _Generator:
         if operand in self.choices.prefetch.in_runs:
             return MAX_ACCESS_BYTES
         problem = self.geometry.problem
+        if self.geometry.params.realigned and operand in problem.full_size:
+            return operand.itemsize  # its view only pretends to more
         # With few rows, the results of a plain outer reduction are a good part of its traffic.
         one_step = self.geometry.partials == problem.passes == len(problem.accumulators) == 1
         # A thread of an outer tile needs a whole vector of each small input, such as a batch norm's weight.

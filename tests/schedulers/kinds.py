@@ -64,6 +64,10 @@ KINDS = {
     ),
     "peeled rows in clusters": (lambda: check_op("softmax", ODD_ROWS, 1), PEELED | CLUSTER),
     "peeled rows, last arriver": (lambda: check_op("argmax", ODD_ROWS, 1), PEELED | {"grid_splits": 2}),
+    "realigned rows": (
+        lambda: check_op("argmax", ODD_ROWS, 1),
+        PEELED | {"realigned": True, "grid_splits": 2},
+    ),
     "staged rows": (
         lambda: check_op("softmax", randn(20, 50, dtype=torch.bfloat16), 1),
         STAGED | {"tile_width": 16},

@@ -44,6 +44,7 @@ CHANGES = {
     "finishes_sums": True,
     "clustered": True,
     "staged": True,
+    "realigned": True,
 }
 
 
@@ -64,6 +65,9 @@ def test_every_field_changes_the_kernel_or_its_launch(field):
     if field == "staged":
         problem = Problem.of("softmax", (64, 49), "float16")
         base = ReductionParams(fastest_dim=True, persistent=True, unroll_factor=2)
+    if field == "realigned":
+        problem = Problem.of("sum", (64, 1025), "float16", dims=1)
+        base = ReductionParams(fastest_dim=True, peeled=True, vectorize_factor=8)
     if field == "clustered":
         base = replace(base, exchange_hops=1, flip_grid=True)
     assert what_runs(problem, replace(base, **{field: CHANGES[field]})) != what_runs(problem, base)

@@ -36,9 +36,9 @@ class PeeledRows(Addressing):
 
     def locate_results(self, tile: str, lanes: str | None = None) -> None:
         super().locate_results(tile, lanes)
-        code, at, vector, unit = self.code, self.code.names, self.vector, self._longest_end
+        code, at, vector = self.code, self.code.names, self.vector
         code.let(row_start=self._row_start(self.problem.operands[0]))
-        code.let(middle_start=f"({at.row_start} + {unit - 1}) // {unit} * {unit}")
+        code.let(middle_start=self._start_of_middle(at.row_start))
         code.let(head=f"{at.middle_start} - {at.row_start}")
         code.let(middle=f"(end - {at.head}) // {vector} * {vector}")
         for part in self._parts:
@@ -67,6 +67,10 @@ class PeeledRows(Addressing):
         aligned = {offset: f"{start} + {at.position}" for offset, start in starts.items()}
         others = [operand for operand in operands if name(operand) not in starts]
         return self._tile(shape, operands, aligned | self._offsets(others, f"({at.head} + {at.position})"))
+
+    def _start_of_middle(self, row_start: str) -> str:
+        unit = self._longest_end
+        return f"({row_start} + {unit - 1}) // {unit} * {unit}"
 
     def _row_start(self, operand: Operand) -> str:
         return self.per_result(f"({self.strides.of_result(operand, self.code.names.keep)})")

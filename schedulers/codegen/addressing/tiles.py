@@ -155,6 +155,10 @@ class Addressing:
         self._mask(self.code.names.lane, steps.at(number), steps.part)
         return self.offsets(self.shape, operands)
 
+    def load(self, operand: Operand, tile: Tile, policy: str) -> str:
+        """Source for the tile that was located last. `policy` is that of `tl.load`'s further arguments."""
+        return f"tl.load({tile.address(operand)}, {tile.mask}{policy})"
+
     def locate_coarse(self, steps: Steps, number: str, operands: Sequence[Operand]) -> Tile:
         """As `locate`, with one element for each value of operands that are coarse."""
         code, at, step, part = self.code, self.code.names, steps.at(number), steps.part

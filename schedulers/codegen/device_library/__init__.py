@@ -11,6 +11,7 @@ from schedulers.codegen.device_library.flags import *
 from schedulers.codegen.device_library.functions import *
 from schedulers.codegen.device_library.interpreter import *
 from schedulers.codegen.device_library.lanes import *
+from schedulers.codegen.device_library.realigning import *
 from schedulers.codegen.device_library.shared_runs import *
 from schedulers.codegen.device_library.shared_tiles import *
 from schedulers.codegen.device_library.tagged_words import *

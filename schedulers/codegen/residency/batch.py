@@ -39,7 +39,7 @@ class Batch:
         return self.addressing.locate(self.steps, number, operands)
 
     def read(self, fetch: Fetch, number: str, tile: Tile) -> str:
-        return f"tl.load({tile.address(fetch.operand)}, {tile.mask}{self.policy(fetch)})"
+        return self.addressing.load(fetch.operand, tile, self.policy(fetch))
 
     def write(self, number: int, operand: Operand, source: str, tile: Tile) -> None:
         # An output must not push out of L2 what is about to be read again.
