@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from heuristics.problem.axes import memory_order
-from schedulers.codegen.addressing.listed import ROW_LIST
+from schedulers.codegen.addressing.listed import ROW_FACTOR, ROW_LIST
 from schedulers.formulas import x
 from schedulers.ir.fusion import Fusion
 from schedulers.ir.value import Value, scalar, tensor, where
@@ -16,7 +16,7 @@ from schedulers.ops.tensor_checks import check_dtype
 from schedulers.runtime.many_tensors import Listing, known_kind, listing_of, new_kind, run_on_rows
 
 _has_elements, _order = Value("input", detail=ROW_LIST) > 0, scalar("order")
-_SCALING = Fusion("scale_each", x=x * where(_has_elements, tensor("factor"), 1))
+_SCALING = Fusion("scale_each", x=x * where(_has_elements, tensor(ROW_FACTOR), 1))
 
 
 @cache
@@ -61,7 +61,7 @@ def norms_of(tensors: Sequence[Tensor], listing: Listing, order: float, dtype: t
 
 def scale(tensors: Sequence[Tensor], listing: Listing, factor: Tensor) -> None:
     for rows in listing.launches:
-        run_on_rows(_SCALING, rows, listing.table, tensors[rows.origin], factor=factor)
+        run_on_rows(_SCALING, rows, listing.table, tensors[rows.origin], 0.0, **{ROW_FACTOR: factor})
 
 
 def _listed(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Listing]:

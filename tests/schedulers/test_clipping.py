@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from schedulers import functional, fuser
-from schedulers.ops.list_operators import NORM_OF_EACH
+from schedulers.ops.list_operators import NORM_OF_EACH, SCALE_EACH
 from schedulers.runtime import many_tensors
+from tests.conftest import DEVICE
 from tests.schedulers.fuser.support import FORCE, fast
 from tests.schedulers.support import assert_close, randn
 
@@ -93,6 +94,16 @@ def test_small_gradients_stay_and_bad_ones_are_named():
         ours(small.to_sparse())
     with pytest.raises(TypeError, match="complex64"):
         ours(small.cfloat())
+
+
+def test_a_factor_of_one_writes_nothing():
+    signalling = torch.full(
+        (600,), 0x7F800001, dtype=torch.int32, device=DEVICE
+    )  # any product changes this NaN
+    for factor, stays in [(1.0, True), (0.5, False)]:
+        bits = signalling.clone()
+        SCALE_EACH([bits.view(torch.float32)], torch.tensor(factor, device=DEVICE))
+        assert torch.equal(bits, signalling) == stays
 
 
 def test_a_compiled_clip_runs_our_ops():

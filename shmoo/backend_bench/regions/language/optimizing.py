@@ -8,6 +8,8 @@ from torch import Tensor
 from shmoo.backend_bench.regions.case import Inputs, Maker, Region
 
 DECAY, LEARNING_RATE = 0.8, 0.01
+# Calls repeat on the same gradients, and every one must scale them. torch adds this much to their norm.
+MAX_NORM = 1e-6
 
 
 class _Parameter(NamedTuple):
@@ -18,7 +20,7 @@ class _Parameter(NamedTuple):
 
 def clipping(*gradients: Tensor) -> Tensor:
     parameters: list[Any] = [_Parameter(gradient) for gradient in gradients]
-    return torch.nn.utils.clip_grad_norm_(parameters, max_norm=1.0)
+    return torch.nn.utils.clip_grad_norm_(parameters, MAX_NORM)
 
 
 def _gpt2_gradients(make: Maker, layers: int, width: int, positions: int, vocabulary: int) -> Inputs:
