@@ -1,7 +1,8 @@
 """Compiles a slab's maths as two graphs, like any forward and backward.
 
 The first reduces the logits to a few numbers for each row. The second writes the logits' gradient over them.
-Both go through the backend's stages, so their kernels are ordinary regions.
+Both go through the backend's stages, so their kernels are ordinary regions. Where one kernel can do both,
+the first only looks up a few logits for it.
 """
 
 import operator
@@ -17,10 +18,12 @@ from torch.fx import Graph, GraphModule, Node
 from schedulers.fuser import aten
 from schedulers.fuser.aten import value_of
 from schedulers.fuser.lower.region_op import regions_in
+from schedulers.fuser.output_layer import one_kernel
 from schedulers.fuser.output_layer.around import put_in_place_of
 from schedulers.fuser.output_layer.maths import Input
 from schedulers.fuser.output_layer.members import reached
 from schedulers.fuser.reporting import origins
+from schedulers.fuser.settings import Settings
 from schedulers.torch_internals import compiling, nested_graphs
 from schedulers.torch_internals.inductor_call import HANDED_OVER
 
@@ -44,7 +47,7 @@ class Maths:
         return self
 
 
-def compile_parts(maths: Maths, writes_code: bool) -> tuple[list[str], list[int]]:
+def compile_parts(maths: Maths, settings: Settings) -> tuple[list[str], list[int]]:
     """The `code` and `values` of a `Layer`."""
     with nested_graphs.own_fake_mode() as mode:
         # No guard on this symbol is ever checked. Those that an odd hint above every slab leads to all hold.
@@ -58,23 +61,41 @@ def compile_parts(maths: Maths, writes_code: bool) -> tuple[list[str], list[int]
             put_in_place_of(count, rows)
         nested_graphs.run_joint_passes(GraphModule({}, whole), examples)
         count.meta["val"] = rows
-        known, values = whole.find_nodes(op="placeholder"), list[Any](whole.output_node().args[0])  # type: ignore[arg-type]
-        parts, code = _results_of_parts(whole, compiling.size_hint(rows) * maths.depth), []
-        logits = sum(bool(each.row_stride) for each in maths.inputs)
+        most_narrow, logits = (
+            compiling.size_hint(rows) * maths.depth,
+            sum(bool(i.row_stride) for i in maths.inputs),
+        )
+        parts = _results_of_parts(whole, most_narrow)
+        if len(parts) > 1 and (joined := _joined(whole, most_narrow, logits, mode, settings)):
+            whole, parts = joined
+        known, values, code = whole.find_nodes(op="placeholder"), list[Any](whole.output_node().args[0]), []  # type: ignore[arg-type]
         for results in parts:
-            is_last = results is parts[-1]
-            part = _part(
-                whole, known, results, mode, is_backward=is_last and bool(nested_graphs.tangents_of(whole))
-            )
-            spent = part.graph.find_nodes(op="placeholder")[1 : 1 + logits] if is_last else []
-            for node in spent:
-                node.meta[HANDED_OVER] = True
+            part, spent = _part(whole, known, results, mode, logits if results is parts[-1] else 0)
             lowered = nested_graphs.lowered(
                 part, not nested_graphs.tangents_of(whole), partial(_write_over, spent)
             )
-            code.append(nested_graphs.code_of(lowered) if writes_code else "")
+            code.append("" if settings.on_plan else nested_graphs.code_of(lowered))
             known = [*known, *results]
     return code, list(map(known.index, values))
+
+
+def _joined(
+    whole: Graph, most_narrow: int, logits: int, mode: Any, settings: Settings
+) -> tuple[Graph, list[list[Node]]] | None:
+    """A graph with the same values, and the results of its parts, if one kernel should do the work."""
+    if {"regions", "overwriting"} & set(settings.exclude) or settings.excluded_layers:
+        return None
+    twin = Graph()
+    twin.output(twin.graph_copy(whole, {}))
+    copies = one_kernel.look_up_first(twin, most_narrow)
+    results = [node for node in twin.output_node().all_input_nodes if node not in copies]
+    part, spent = _part(twin, [*twin.find_nodes(op="placeholder"), *copies], results, mode, logits)
+    with mode:  # the gradient gets the gaps between its rows only in the end
+        for node in spent:
+            node.meta["val"] = value_of(node).contiguous()
+    if one_kernel.need_no_pass(copies) and one_kernel.pays(part.graph, len(copies), most_narrow, settings):
+        return twin, [each for each in (copies, results) if each]
+    return None
 
 
 def _example(described: Input, rows: Any) -> torch.Tensor:
@@ -107,11 +128,12 @@ def _results_of_parts(whole: Graph, most_narrow: int) -> list[list[Node]]:
 
 
 def _part(
-    whole: Graph, known: Sequence[Node], results: Sequence[Node], mode: Any, is_backward: bool
-) -> GraphModule:
+    whole: Graph, known: Sequence[Node], results: Sequence[Node], mode: Any, spent: int
+) -> tuple[GraphModule, list[Node]]:
+    """With its inputs for the first `spent` logits, which it may overwrite. Only the last part has any."""
     graph, twins = Graph(), dict[Node, Node]()
     for number, node in enumerate(known):
-        is_gradient = is_backward and node.name.startswith(nested_graphs.GRADIENT_INPUT)
+        is_gradient = spent and node.name.startswith(nested_graphs.GRADIENT_INPUT)
         kind = nested_graphs.GRADIENT_INPUT if is_gradient else nested_graphs.FORWARD_INPUT
         twins[node], value = graph.placeholder(f"{kind}_{number}"), value_of(node)
         with mode:
@@ -121,7 +143,10 @@ def _part(
     ):
         twins[node] = graph.node_copy(node, twins.__getitem__)
     graph.output(tuple(map(twins.__getitem__, results)))
-    return GraphModule({}, graph)
+    logits = graph.find_nodes(op="placeholder")[1 : 1 + spent]
+    for node in logits:
+        node.meta[HANDED_OVER] = True
+    return GraphModule({}, graph), logits
 
 
 def _write_over(logits: Sequence[Node], graph: Graph) -> None:

@@ -61,7 +61,7 @@ def put_in_slabs(visit: Visit) -> Iterator[Node]:
 def compile_slabs(visit: Visit) -> Iterator[Node]:
     """After autograd, so that a hit in Inductor's cache skips it. It finishes what `put_in_slabs` began."""
     for node in visit.graph.find_nodes(op="call_function", target=slab_op.OUTPUT_LAYER):
-        code, values = compile_parts(node.meta[MATHS], writes_code=not visit.settings.on_plan)
+        code, values = compile_parts(node.meta[MATHS], visit.settings)
         node.update_arg(0, slab_op.read(str(node.args[0]))._replace(code=code, values=values).text)
     return iter(())
 

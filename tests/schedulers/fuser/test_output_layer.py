@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import schedulers
 from heuristics import slabs
 from schedulers import fuser
+from schedulers.fuser.lower.region_op import regions_in
 from schedulers.fuser.output_layer import slab_op
 from schedulers.torch_internals import nested_graphs
 from tests.conftest import DEVICE
@@ -165,7 +166,24 @@ def test_a_loss_runs_in_slabs_and_no_graph_has_the_whole_logits(loss, parts):
     assert in_slabs(report), reasons(report)
     shapes = {tuple(getattr(n.meta.get("val"), "shape", ())) for graph in graphs for n in graph.graph.nodes}
     assert not {(BATCH, LENGTH, WORDS), (BATCH * LENGTH, WORDS)} & shapes
-    assert "schedulers.region" in parts[0].code
+    assert "schedulers.region" in parts[-1].code
+
+
+def capped_with_a_shift_for_each_word(h, w, y):
+    return entropy_of(F.linear(h, w).tanh() * 3 + w[:, 0].detach(), y)
+
+
+@pytest.mark.parametrize(
+    ("loss", "kernels"),
+    [
+        (capped_with_a_shift_for_each_word, [0, 1]),
+        pytest.param(as_transformers, [0, 1], marks=slow),
+        pytest.param(lambda h, w, y: entropy_of(x := F.linear(h, w), x.argmax(-1)), [1, 1], marks=slow),
+    ],
+)
+def test_one_kernel_reads_the_logits_if_what_it_looks_up_can_be_copied_first(loss, kernels, parts):
+    assert in_slabs(compiled(loss, *inputs(10)))
+    assert [len(regions_in(part.graph)) for part in parts] == kernels
 
 
 def test_lengths_may_change_and_short_ones_get_a_graph_with_no_slabs(parts):
