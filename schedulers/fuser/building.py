@@ -28,7 +28,8 @@ def _order_of(node: Node) -> list[int]:
     return memory_order(list(map(compiling.size_hint, value_of(node).stride())))
 
 
-def _long_dims(node: Node) -> list[int]:
+def long_dims(node: Node) -> list[int]:
+    """Those that are longer than 1, in the order that they have in memory."""
     return [dim for dim in _order_of(node) if aten.shape_of(node)[dim] != 1]
 
 
@@ -76,7 +77,7 @@ class Builder:
 
     def laid_out(self, node: Node) -> Node:
         """With its dimensions in the order that `like` has in memory. A caller or a view may depend on it."""
-        if _long_dims(node) == _long_dims(self._like):
+        if long_dims(node) == long_dims(self._like):
             return node
         order, permute = _order_of(self._like), aten.aten.permute.default
         dense = self.call(

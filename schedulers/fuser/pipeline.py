@@ -10,12 +10,14 @@ from torch.fx import Graph, Node
 from schedulers.fuser import aten, hiding, many_tensors, reduction_kinds, roundings, taking
 from schedulers.fuser.buffers.overwriting import overwrite_inputs
 from schedulers.fuser.inductor_fixes import (
+    added_scatters,
     concatenations,
     crowded_scatters,
     dropout,
     equal_casts,
     one_hot_scatters,
     padded_rows,
+    product_order,
     short_sums,
     sine_tables,
     sizes,
@@ -80,6 +82,8 @@ AFTER_AUTOGRAD = (
     Stage("many_tensors", many_tensors.take_lists),
     Stage("one_hot_scatters", one_hot_scatters.spell_as_choices),
     Stage("crowded_scatters", crowded_scatters.spread_scatters),
+    Stage("added_scatters", added_scatters.scatter_onto_terms),
+    Stage("product_order", product_order.free_memory_first),
     Stage("equal_casts", equal_casts.merge_equal_casts, needs_a_reduction=True),
     Stage("rounding", roundings.mark_within, needs_a_reduction=True),
     Stage("sizes", sizes.take_from_inputs, needs_a_reduction=True),

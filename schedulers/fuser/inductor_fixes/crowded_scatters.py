@@ -39,12 +39,20 @@ def spread_scatters(visit: Visit) -> Iterator[Node]:
             yield _spread(node, copies)
 
 
+def adds_to_zeros(node: Node) -> bool:
+    """Whether it is a scatter that does so."""
+    arguments: Any = node.args
+    if not (at := INDICES_AT.get(op_of(node))):
+        return False
+    accumulates = at == 2 or node.kwargs.get("accumulate", arguments[3:] == (True,))
+    return bool(accumulates and aten.is_constant(arguments[0]) and arguments[0].args[-1] == 0)
+
+
 def _copies_for(node: Node) -> int | None:
     """For one that adds rows of fp32 to zeros."""
     arguments: Any = node.args
-    table, indices = arguments[0], arguments[at := INDICES_AT[op_of(node)]]
-    accumulates = at == 2 or node.kwargs.get("accumulate", arguments[3:] == (True,))
-    if not (accumulates and aten.is_constant(table) and table.args[-1] == 0 and len(indices) == 1):
+    indices = arguments[INDICES_AT[op_of(node)]]
+    if not adds_to_zeros(node) or len(indices) != 1:
         return None
     index, result = value_of(indices[0]), value_of(node)
     is_plain = result.dtype == torch.float32 and index.dtype in (torch.int32, torch.int64) and index.dim()

@@ -9,7 +9,8 @@ from torch.fx import Node
 
 from heuristics.slabs import slab_bounds
 from schedulers.fuser import aten
-from schedulers.fuser.aten import value_of
+from schedulers.fuser.aten import op_of, value_of
+from schedulers.fuser.inductor_fixes.added_scatters import scatter_in
 from schedulers.fuser.output_layer.around import Around, put_in_place_of
 from schedulers.fuser.output_layer.maths import Writer
 from schedulers.fuser.output_layer.members import Exit, Members, factors_of, reached, readers
@@ -72,7 +73,7 @@ def replace_with_slabs(members: Members, scaling: Scaling, slab_rows: int) -> No
             scale = around.reshaped(around.widened(scaling.seed), [])
             scale = around.call(_ATEN.div.Tensor, scale, boost) if boost else scale
             if exit.kind == "columns" and not _is_returned(node):
-                # Inductor would put this off until it adds the embedding's gradient, and keep the wide sum.
+                # Inductor would put this off until the gradient is used, and keep the wide sum.
                 whole = around.call(SCALED.op, whole, scale, value_of(node).dtype, None, None)
             else:
                 whole = around.call(_ATEN.mul.Tensor, around.widened(whole), scale)
@@ -121,8 +122,9 @@ def _finished(whole: Node, node: Node, exit: Exit, members: Members, around: Aro
 
 
 def _is_returned(node: Node) -> bool:
-    """Whether the graph only casts it or takes a view of it, on the way out."""
-    is_passed_on = (aten.is_view(u) or aten.op_of(u) is aten.prims.convert_element_type for u in node.users)
-    return all(
-        u.op == "output" or (on and _is_returned(u)) for u, on in zip(node.users, is_passed_on, strict=True)
-    )
+    """Whether the graph only casts it, takes a view of it or scatters into it, on the way out."""
+
+    def passes_on(user: Node) -> bool:
+        return aten.is_view(user) or op_of(user) is aten.prims.convert_element_type or bool(scatter_in(user))
+
+    return all(user.op == "output" or (passes_on(user) and _is_returned(user)) for user in node.users)

@@ -52,6 +52,8 @@ def test_each_stage_is_reported_and_can_be_excluded():
         "sizes",
         "output_layer",
         "crowded_scatters",
+        "added_scatters",
+        "product_order",
         "short_sums",
         "many_tensors",
         "equal_casts",
