@@ -6,12 +6,20 @@ from schedulers.fuser import aten
 from schedulers.fuser.aten import available_from
 from schedulers.fuser.regions.boundary import Boundary
 from schedulers.fuser.regions.region import Region
-from schedulers.fuser.regions.repeating import MOST_RECOMPUTED
+from schedulers.fuser.regions.repeating import MOST_RECOMPUTED, is_cheap_to_repeat
 
 
 def inputs(boundary: Boundary) -> set[Node]:
     """Those that Inductor would work out inside its own reduction."""
-    return {available_from(node) for node, _ in boundary.inputs if not aten.is_stored(node)}
+    unstored = {available_from(node) for node, _ in boundary.inputs if not aten.is_stored(node)}
+    return {node for node in unstored if not _is_made_earlier(node, boundary)}
+
+
+def _is_made_earlier(node: Node, boundary: Boundary) -> bool:
+    """As a residual's gradient is: an earlier kernel stores a cast of it, and it is dear to work out again."""
+    first = min(aten.final_users(node))
+    is_for_another = first not in boundary.computed and aten.is_pointwise(first) and aten.is_stored(first)
+    return is_for_another and not is_cheap_to_repeat(node)
 
 
 def outputs(region: Region, boundary: Boundary) -> list[Node]:
