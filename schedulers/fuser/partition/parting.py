@@ -16,7 +16,7 @@ def inputs(boundary: Boundary) -> set[Node]:
 
 
 def _is_made_earlier(node: Node, boundary: Boundary) -> bool:
-    """As a residual's gradient is: an earlier kernel stores a cast of it, and it is dear to work out again."""
+    """As a residual's gradient is: an earlier kernel stores a cast of it, and it is dear to repeat."""
     first = min(aten.final_users(node))
     is_for_another = first not in boundary.computed and aten.is_pointwise(first) and aten.is_stored(first)
     return is_for_another and not is_cheap_to_repeat(node)
