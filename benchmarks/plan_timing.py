@@ -1,9 +1,8 @@
 """What the benchmarks of plans share: kernels that compile side by side, and one way to time them."""
 
-import statistics
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from itertools import pairwise
+from functools import partial
 from multiprocessing import get_context
 
 import torch
@@ -11,13 +10,14 @@ import torch
 from heuristics.arithmetic import cdiv, clamp
 from schedulers import Fusion, Plan, TensorSpec, formulas, plan, probe_device, tensor
 from schedulers.codegen.program import Program
+from schedulers.measuring.timers import Timer, in_turns
 from schedulers.runtime.compiler import await_compiles, compile_ahead
 from schedulers.runtime.launch import Launcher
+from shmoo.measure.footprint import L2_MULTIPLE, MOST_SETS
+from shmoo.measure.timing import timer_factory
 
-REPLAYS = 9
+TURNS, TURN_MS = 2, 1.0
 SCALARS = {"eps": 1e-5}
-# A graph's calls take sets of tensors in turn, which together are this many times the L2, up to a limit.
-L2_MULTIPLE, FEWEST_CALLS, MOST_CALLS = 3, 4, 48
 
 x, target = tensor("x"), tensor("target")
 FUSIONS = {
@@ -58,35 +58,16 @@ def run(program: Program, tensors: Mapping[str, torch.Tensor]) -> None:
 
 
 def times_us(planned: Plan, programs: Iterable[Program]) -> list[float]:
-    """Of each program on the plan's tensors, in a CUDA graph. A small kernel of torch's parts the calls."""
-    count = clamp(cdiv(L2_MULTIPLE * planned.device.l2_bytes, planned.problem.moved_bytes), 1, MOST_CALLS)
-    first, spacer = tensors_for(planned), torch.zeros(1, dtype=torch.int32, device="cuda").bitwise_not_
+    """Of each program on the plan's tensors, as a sweep times it. Calls take copies of them in turn."""
+    count = clamp(cdiv(L2_MULTIPLE * planned.device.l2_bytes, planned.problem.moved_bytes), 1, MOST_SETS)
+    first = tensors_for(planned)
     sets = [first, *({name: t.clone() for name, t in first.items()} for _ in range(count - 1))]
-    calls, graphs = sets * cdiv(FEWEST_CALLS, count), []
-    for program in (None, *programs):
-        launcher, graph = (
-            program and Launcher(program, next(iter(first.values())).device),
-            torch.cuda.CUDAGraph(),
-        )
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for capturing in (False, True):
-                torch.cuda.synchronize()
-                if capturing:
-                    graph.capture_begin()
-                for tensors in calls:
-                    spacer()
-                    if launcher:
-                        launcher(tensors, SCALARS)
-            graph.capture_end()
-        graphs.append(graph)
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS * len(graphs) + 1)]
-    for graph in graphs:  # the first replay uploads it
-        graph.replay()
-    events[0].record()
-    for graph, event in zip(graphs * REPLAYS, events[1:], strict=True):
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    spans = [1e3 * start.elapsed_time(end) / len(calls) for start, end in pairwise(events)]
-    spacers, *medians = (statistics.median(spans[n :: len(graphs)]) for n in range(len(graphs)))
-    return [median - spacers for median in medians]
+    launchers = [Launcher(program, next(iter(first.values())).device) for program in programs]
+    calls = [[partial(launcher, tensors, SCALARS) for tensors in sets] for launcher in launchers]
+    for own in calls:  # a kernel cannot be loaded while a graph is captured
+        own[0]()
+
+    def timers() -> list[Timer]:
+        return list(map(timer_factory("spaced", "rotate"), calls))
+
+    return [timing.time_us for timing in in_turns(timers, TURNS, TURN_MS)]

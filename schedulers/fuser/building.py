@@ -34,17 +34,18 @@ def long_dims(node: Node) -> list[int]:
 
 
 class Builder:
-    """Each new node comes before `like`, and counts as part of the same call in the user's model."""
+    """Each new node counts as part of the same call in the user's model as `like`, and comes before it."""
 
-    def __init__(self, like: Node) -> None:
-        self._like = like
+    def __init__(self, like: Node, before: Node | None = None) -> None:
+        """New nodes may come `before` another instead."""
+        self._like, self._before = like, before or like
 
     @cached_property
     def _sizes(self) -> compiling.SizeNodes:
         return compiling.SizeNodes(self._like.graph)
 
     def call(self, target: Any, *arguments: Any, **named: Any) -> Node:
-        with self._like.graph.inserting_before(self._like):
+        with self._like.graph.inserting_before(self._before):
             node = self._like.graph.call_function(target, arguments, named)
         node.meta = origins.inherited(self._like) | {"val": compiling.fake_result(node)}
         return node
@@ -59,12 +60,12 @@ class Builder:
         """For an op that takes a tensor and the shape of its result, which may have symbolic sizes."""
         if aten.shape_of(node) == shape:
             return node
-        return self.call(target, node, self._size_nodes(shape))
+        return self.call(target, node, self.size_nodes(shape))
 
     def numbers(self, length: Any, dim: int, device: torch.device) -> Node:
         """From 0 on, as int32, along a dimension that counts from the end."""
         options = {"start": 0, "step": 1, "dtype": torch.int32, "device": device, "requires_grad": False}
-        row = self.call(aten.prims.iota.default, *self._size_nodes([length]), **options)
+        row = self.call(aten.prims.iota.default, *self.size_nodes([length]), **options)
         return self.shaped(aten.aten.reshape.default, row, [length, *[1] * (-dim - 1)])
 
     def as_a_reduction(self, row_values: Node, shape: list[Any], dim: int) -> Node:
@@ -85,9 +86,9 @@ class Builder:
         )
         return self.call(permute, dense, [order.index(dim) for dim in range(len(order))])
 
-    def _size_nodes(self, sizes: list[Any]) -> list[Any]:
+    def size_nodes(self, sizes: list[Any]) -> list[Any]:
         builders = list(map(self._sizes.builder, sizes))
-        with self._like.graph.inserting_before(self._like):
+        with self._like.graph.inserting_before(self._before):
             return [build() for build in builders]
 
     def converted(self, node: Node, dtype: torch.dtype) -> Node:

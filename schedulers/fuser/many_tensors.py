@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, value_of
+from schedulers.fuser.building import Builder
 from schedulers.fuser.reporting import origins
 from schedulers.fuser.settings import Settings
 from schedulers.fuser.visit import Visit
@@ -49,7 +50,7 @@ def take_lists(visit: Visit) -> Iterator[Node]:
     for node in visit.graph.find_nodes(op="call_function", target=_ATEN._foreach_mul.Tensor):
         tensors, factor = tuple[Any, ...](node.args)
         if not _why_not([*tensors, factor], visit.settings) and (copies := _copies_back(node, tensors)):
-            scaling = _add(min(copies), node, SCALE_EACH, tensors, factor)
+            scaling = Builder(node, min(copies)).call(SCALE_EACH, tensors, factor)
             _erase([*copies, *node.users, node])
             yield scaling
 
@@ -69,18 +70,19 @@ def _why_not(nodes: Sequence[Node], settings: Settings) -> str | None:
 def _take_norms(node: Node, tensors: Sequence[Node], order: float) -> Node:
     dtypes = {result.dtype for result in value_of(node)}
     dtype = reduce(torch.promote_types, dtypes)
-    norms = _add(node, node, NORM_OF_EACH, tensors, order, dtype)
+    norms = Builder(node).call(NORM_OF_EACH, tensors, order, dtype)
     # A stack of them all is the op's own result. Inductor would copy them one by one.
     for stack in {last for part in node.users for view in part.users for last in view.users}:
         if op_of(stack) is _ATEN.cat and _numbers_stacked(stack, node) == list(range(len(tensors))):
             views = stack.all_input_nodes
-            stack.replace_all_uses_with(_add(stack, stack, _ATEN.clone.default, norms))
+            stack.replace_all_uses_with(Builder(stack).call(_ATEN.clone.default, norms))
             _erase([stack, *views])
     for part in list(node.users):
         if part.users:  # as a copy, since torch's results share no memory
-            own = _add(part, node, _ATEN.select.int, norms, 0, part.args[1])
+            add = Builder(node, part).call
+            own = add(_ATEN.select.int, norms, 0, part.args[1])
             part.replace_all_uses_with(
-                _add(part, node, aten.prims.convert_element_type.default, own, value_of(part).dtype)
+                add(aten.prims.convert_element_type.default, own, value_of(part).dtype)
             )
     _erase([*node.users, node])
     return norms
@@ -105,13 +107,6 @@ def _copies_back(node: Node, tensors: Sequence[Node]) -> list[Node]:
     readers = {user for tensor in tensors for user in tensor.users} - own
     is_alone = all(user < first and not aten.is_view(user) for user in readers)
     return copies if is_alone and node.args[1] not in tensors else []
-
-
-def _add(before: Node, like: Node, target: Any, *arguments: Any) -> Node:
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, arguments)
-    node.meta = origins.inherited(like) | {"val": compiling.fake_result(node)}
-    return node
 
 
 def _erase(nodes: Sequence[Node]) -> None:

@@ -9,12 +9,11 @@ from torch.fx import Node
 
 from schedulers.fuser import aten
 from schedulers.fuser.aten import value_of
+from schedulers.fuser.building import Builder
 from schedulers.fuser.output_layer.members import reached
 from schedulers.fuser.output_layer.rows import Cut, Place, shape_of
 from schedulers.fuser.output_layer.scaling import Scaling
-from schedulers.fuser.reporting import origins
 from schedulers.runtime.slabs import FP16_GRADIENT, sum_dtype
-from schedulers.torch_internals import compiling
 
 _ATEN = aten.aten
 
@@ -35,37 +34,33 @@ def put_in_place_of(old: Node, size: Any) -> None:
         )
 
 
-class Around:
-    """Adds nodes before the node `at`, and as part of the same call in the user's model."""
+class Around(Builder):
+    """Its place moves, and it brings along any argument that the graph makes only later."""
 
     def __init__(self, product: Node, at: Node) -> None:
-        self._product, self._graph, self.at = product, product.graph, at
-        self._sizes, self._numbers = compiling.SizeNodes(product.graph), dict[tuple[Cut, ...], Node]()
+        super().__init__(at)
+        self._product, self._numbers = product, dict[tuple[Cut, ...], Node]()
+
+    def move_to(self, at: Node) -> None:
+        self._like = self._before = at
 
     def call(self, target: Any, *arguments: Any, **named: Any) -> Node:
-        with self._graph.inserting_before(self.at):
-            node = self._graph.call_function(target, arguments, named)
+        node = super().call(target, *arguments, **named)
         later = reached(node.all_input_nodes, lambda arg: arg.all_input_nodes if node < arg else ())
         for arg in sorted(arg for arg in later if node < arg):  # such as a mask that backward makes
             node.prepend(arg)
-        node.meta = origins.inherited(self.at) | {"val": compiling.fake_result(node)}
         return node
 
     def size(self, size: Any) -> Any:
-        with self._graph.inserting_before(self.at):
-            return self._sizes.builder(size)()
-
-    def cast(self, node: Node, dtype: torch.dtype) -> Node:
-        same = value_of(node).dtype == dtype
-        return node if same else self.call(aten.prims.convert_element_type.default, node, dtype)
+        return self.size_nodes([size])[0]
 
     def widened(self, node: Node) -> Node:
-        return self.cast(node, sum_dtype(value_of(node).dtype))
+        return self.converted(node, sum_dtype(value_of(node).dtype))
 
     def reshaped(self, node: Node, shape: Sequence[Any]) -> Node:
         if shape_of(node) == list(shape):
             return node
-        return self.call(_ATEN.view.default, self._dense(node), list(map(self.size, shape)))
+        return self.call(_ATEN.view.default, self._dense(node), self.size_nodes(list(shape)))
 
     def permuted(self, node: Node, order: Sequence[int]) -> Node:
         return node if list(order) == sorted(order) else self.call(_ATEN.permute.default, node, list(order))
@@ -77,7 +72,7 @@ class Around:
     def as_rows(self, node: Node, place: Place, spread: Sequence[Any] | None) -> Node:
         """A matrix. A row that was sliced away repeats the first that was not, so its target is valid."""
         if spread:
-            node = self.call(_ATEN.expand.default, node, list(map(self.size, spread)))
+            node = self.call(_ATEN.expand.default, node, self.size_nodes(list(spread)))
         node = self.permuted(node, rows_first(len(shape_of(node)), place))
         shape, count = shape_of(node), len(place.dims)
         node = self.reshaped(node, [prod(shape[:count]), prod(shape[count:])])
@@ -120,7 +115,7 @@ class Around:
         """The power of two that brings the largest of them near `FP16_GRADIENT`."""
         peak = None
         for gradient in gradients:
-            sizes = self.call(_ATEN.abs.default, self.cast(gradient, torch.float32))
+            sizes = self.call(_ATEN.abs.default, self.converted(gradient, torch.float32))
             own = self.call(_ATEN.amax.default, sizes, list(range(len(shape_of(sizes)))))
             peak = own if peak is None else self.call(_ATEN.maximum.default, peak, own)
         exponent = self.call(_ATEN.floor.default, self.call(_ATEN.log2.default, peak))

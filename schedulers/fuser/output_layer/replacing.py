@@ -68,7 +68,7 @@ def replace_with_slabs(members: Members, scaling: Scaling, slab_rows: int) -> No
         nested_graphs.move_to_forward(node)
 
     for (node, exit), whole in zip(members.exits.items(), wholes, strict=True):
-        around.at = node
+        around.move_to(node)
         if scaling.seed and node in scaling.scaled:
             scale = around.reshaped(around.widened(scaling.seed), [])
             scale = around.call(_ATEN.div.Tensor, scale, boost) if boost else scale
@@ -80,7 +80,7 @@ def replace_with_slabs(members: Members, scaling: Scaling, slab_rows: int) -> No
         node.replace_all_uses_with(_finished(whole, node, exit, members, around))
     for node in members.nodes:
         for query in set(node.users) - set(readers(node)):  # the size of a tensor that will not exist
-            around.at = query
+            around.move_to(query)
             put_in_place_of(query, around.size(compiling.expression(value_of(query))))
     product.graph.eliminate_dead_code()
     return op
@@ -97,7 +97,7 @@ def _unscaled(members: Members, scaling: Scaling, around: Around) -> tuple[dict[
         boost = around.boost_for(list(gradients.values()))
         for node, twin in gradients.items():
             boosted = around.call(_ATEN.mul.Tensor, around.widened(twin), boost)
-            gradients[node] = around.cast(boosted, value_of(twin).dtype)
+            gradients[node] = around.converted(boosted, value_of(twin).dtype)
     return gradients, boost
 
 
@@ -118,7 +118,7 @@ def _finished(whole: Node, node: Node, exit: Exit, members: Members, around: Aro
         shape = [n if dim in place.dims else 1 for dim, n in enumerate(shape_of(exit.source))]
         named = {name: value for name, value in node.kwargs.items() if name != "dtype"}
         whole = around.call(node.target, around.from_rows(whole, place, shape), *node.args[1:], **named)
-    return around.cast(around.reshaped(whole, shape_of(node)), value_of(node).dtype)
+    return around.converted(around.reshaped(whole, shape_of(node)), value_of(node).dtype)
 
 
 def _is_returned(node: Node) -> bool:
