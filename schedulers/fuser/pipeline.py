@@ -31,6 +31,7 @@ from schedulers.fuser.settings import Settings
 from schedulers.fuser.visit import Visit
 from schedulers.fuser.with_autograd import (
     logits,
+    permutations,
     pooling,
     probabilities,
     row_picks,
@@ -71,6 +72,7 @@ WITH_AUTOGRAD = (
     Stage("losses", softmax_sums.add_up_in_the_forward),
     Stage("losses", logits.save_only_logits),
     Stage("top_k", top_k.spell_by_rank),
+    Stage("permutations", permutations.look_up_in_reverse),
     Stage("pooling", pooling.forget_averaged_inputs),
     Stage("pooling", pooling.add_up_at_the_maxima),
     Stage("rounding", roundings.mark_across),

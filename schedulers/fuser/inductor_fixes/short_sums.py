@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, value_of
+from schedulers.fuser.building import Builder
 from schedulers.fuser.visit import Visit
 from schedulers.torch_internals import inductor_ir
 
@@ -34,6 +35,8 @@ inductor_ir.lower_with(SHORT_SUM, lambda *arguments: inductor_ir.sum_written_out
 def write_out_sums(visit: Visit) -> Iterator[Node]:
     for node in visit.graph.find_nodes(op="call_function", target=aten.aten.sum.dim_IntList):
         if is_short_sum(node) and not visit.settings.wrong_device(value_of(node).device):
+            # Under autocast, a sum has a wider type than its terms.
+            node.update_arg(0, Builder(node).converted(node.all_input_nodes[0], value_of(node).dtype))
             node.target, node.kwargs = SHORT_SUM, {}
             yield node
 
@@ -43,7 +46,7 @@ def is_short_sum(node: Node) -> bool:
         return False
     source, dims = node.all_input_nodes[0], aten.reduced_dims(node)
     shape: Any = aten.shape_of(source)
-    is_plain = value_of(node).dtype == value_of(source).dtype and "keepdim" not in node.kwargs
+    is_plain = value_of(node).is_floating_point() and "keepdim" not in node.kwargs
     is_across = len(dims) == 1 and dims[0] < len(shape) - 1 and isinstance(shape[dims[0]], int)
     return is_plain and is_across and 1 < shape[dims[0]] <= MOST_TERMS and _is_looked_up(source)
 

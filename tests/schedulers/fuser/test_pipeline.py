@@ -54,6 +54,7 @@ def test_each_stage_is_reported_and_can_be_excluded():
         "crowded_scatters",
         "added_scatters",
         "product_order",
+        "permutations",
         "short_sums",
         "many_tensors",
         "equal_casts",
