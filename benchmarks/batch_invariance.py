@@ -12,7 +12,7 @@ CHECKED = (1, 2, 3, 16, 131, 512, 2049, MOST_ROWS)
 TIMED = (1, 512, 2048, MOST_ROWS)
 CASES = [
     *((name, width) for name in ("rms_norm", "layer_norm") for width in (128, 768, 2048, 4096, 8192)),
-    *(("softmax", width) for width in (64, 197, 1024, 4096, 32_000, 151_936)),
+    *(("softmax", width) for width in (64, 197, 1024, 4096, 32_000, 50_257, 151_936)),
     *(("log_probabilities", width) for width in (32_000, 50_257, 128_256, 151_936)),
 ]
 

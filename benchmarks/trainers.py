@@ -1,6 +1,6 @@
 """What `schedulers.enable()` alone gains in real trainers: step time, peak memory and the loss.
 
-python benchmarks/trainers.py [--only trainer lightning lora]
+python benchmarks/trainers.py [--only trainer loss_only lightning lora]
 
 Each trains a Qwen3-0.6B that is cut to six layers, with and without that line. All compile at once, and then
 each has the GPU to itself. It needs transformers, accelerate, lightning and peft, and an 80 GB card.
@@ -15,6 +15,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import wraps
 from itertools import pairwise
 from threading import BrokenBarrierError
 
@@ -119,6 +120,19 @@ def trainer(run, learning_rate=LEARNING_RATE, **more):
     made.train()
 
 
+def loss_only(run):
+    """The manual's way to keep `Trainer`'s model from returning logits that nobody reads."""
+    model, forward = run.model, run.model.forward
+
+    @wraps(forward)
+    def without_logits(*arguments, **keywords):
+        outputs = forward(*arguments, **keywords)
+        return {"loss": outputs.loss} if model.training and outputs.loss is not None else outputs
+
+    model.forward = without_logits
+    trainer(run)
+
+
 def lora(run):
     import peft
 
@@ -164,7 +178,7 @@ def lightning(run):
     )
 
 
-TRAINERS = {train.__name__: train for train in (trainer, lightning, lora)}
+TRAINERS = {train.__name__: train for train in (trainer, loss_only, lightning, lora)}
 
 
 def train(name, side, options, folder, barrier):
