@@ -12,7 +12,8 @@ from heuristics.model.geometry import Geometry
 from heuristics.params import ReductionParams
 from heuristics.pick.draft import VIEW_FIELDS
 from heuristics.pick.facts import USUAL_REGISTER_LIMIT, is_plain
-from heuristics.pick.residency import PIPELINE_STAGES, PIPELINE_TILES, PIPELINED_UNROLL
+from heuristics.pick.pipelines import PIPELINE_STAGES, PIPELINED_UNROLL
+from heuristics.pick.residency import PIPELINE_TILES
 from heuristics.pick.scheduling import schedule
 from heuristics.problem import Problem
 
@@ -125,6 +126,7 @@ class _Space:
         halved = min(pick.tile_width, max(pick.vectorize_factor, ceil_pow2(self.problem.keep_size) // 2))
         yield tile | {"reentrant": True} | ({"tile_width": halved} if pick.row_fold > 1 else {})
         yield tile | {"row_fold": 1}
+        yield {"reentrant": False}
         yield {"cooperative": not pick.cooperative}
         yield {"grid_splits": 1}
         yield {"clustered": not pick.clustered}

@@ -1,18 +1,14 @@
 """Whether the blocks that share a result should be a cluster, whose exchange never leaves the SMs."""
 
-from heuristics.device import MAX_CLUSTER_BLOCKS, WARP_SIZE, Device
+from heuristics.device import MAX_CLUSTER_BLOCKS, Device
 from heuristics.model.geometry import Geometry
-from heuristics.model.resources import can_copy, resident_blocks
-from heuristics.params import varied
+from heuristics.model.resources import resident_blocks
 from heuristics.pick.draft import Draft
-from heuristics.pick.facts import LARGE_WARPS, has_weights_along_rows, is_plain, is_variance, is_widest
 
 # The card's SMs come in sets of about this many, called GPCs. A cluster runs on different SMs of one GPC.
 GPC_SMS = 16
 # Some GPCs have a pair of SMs more or fewer, so only this share of all SMs is in such a set.
 WHOLE_GPC_SHARE = 0.91
-# A cluster's exchange is so quick that its waves can be short: one batch of loads, of all inputs together.
-WAVE_LOADS = 8
 
 
 def clusters_at_once(device: Device, size: int) -> int:
@@ -30,31 +26,6 @@ def obstacle_to_any_cluster(draft: Draft) -> str | None:
     needed = {"clustered": True, "cooperative": True, "exchange_hops": 1, "flip_grid": True, "row_fold": 1}
     others = [field for field, value in needed.items() if pins.get(field, value) != value]
     return f"{others[0]} is pinned" if others else None
-
-
-def rows_suit_clusters(draft: Draft) -> bool:
-    """Whether there are many long rows, as in a softmax over a vocabulary, that short waves can hold."""
-    problem, device, pins = draft.problem, draft.device, draft.pins
-    if problem.run_length != problem.reduce_size or not problem.fastest_dim or problem.summed:
-        return False
-    vector, batch = problem.max_vectorize_factor(), LARGE_WARPS * WARP_SIZE * WAVE_LOADS
-    vectors = problem.reduce_size // vector
-    if vectors <= batch or vectors * len(problem.loaded_itemsizes) > MAX_CLUSTER_BLOCKS * batch:
-        return False
-    # Slow merges and loads of weights would come back in every wave.
-    if is_plain(problem) or is_variance(problem) or has_weights_along_rows(problem):
-        return False
-    needed = {"vectorize_factor": vector, "persistent": True, "reentrant": True, "num_stages": 2}
-    needed |= {"cached_tiles": 0, "shared_tiles": 0}
-    return (
-        problem.keep_size > device.sm_count
-        and is_widest(problem, vector)
-        and problem.kept_itemsizes == problem.loaded_itemsizes
-        and can_copy(problem, device, varied(draft.params, needed))
-        and all(pins.get(field, value) == value for field, value in needed.items())
-        and 2 <= pins.get("grid_splits", 2) <= MAX_CLUSTER_BLOCKS
-        and not obstacle_to_any_cluster(draft)
-    )
 
 
 def obstacle_to_clustered_tile(draft: Draft, geometry: Geometry) -> str | None:
@@ -76,7 +47,7 @@ def obstacle_to_clustered_grid(draft: Draft, geometry: Geometry) -> str | None:
     if obstacle := obstacle_to_clustered_tile(draft, geometry):
         return obstacle
     most = clusters_at_once(draft.device, geometry.params.grid_splits)
-    in_waves = rows_suit_clusters(draft) or (_has_short_waves(draft) and geometry.params.entrances > 1)
+    in_waves = _has_short_waves(draft) and geometry.params.entrances > 1
     if geometry.groups > most and not (draft.pins.get("clustered") or in_waves):
         return f"the grid would have {geometry.groups} clusters, and about {most} get SMs of their own"
     return None

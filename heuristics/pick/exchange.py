@@ -11,7 +11,6 @@ from heuristics.pick.clusters import (
 )
 from heuristics.pick.draft import Draft
 from heuristics.pick.facts import is_plain
-from heuristics.problem import Problem
 
 # A mailbox slot carries 8 bytes of state, and a count needs none. More takes a second round of polling.
 MOST_POLLED_STATE_BYTES = 12
@@ -83,25 +82,23 @@ def _entrances_for_few_partial_sums(draft: Draft, entrances: int) -> int:
 
 def _choose_flip(draft: Draft) -> None:
     """Blocks start in order along grid x, so flipping puts blocks of different tiles on one SM."""
-    geometry, p = draft.geometry, draft.params
-    blocks_share_sms = p.grid_splits > 1 and geometry.blocks > draft.device.sm_count
+    problem, geometry, p = draft.problem, draft.geometry, draft.params
     # Neighbouring tiles of an outer reduction share cache lines, so they had better start together.
     # That matters less in a grouped one, unless it has several inputs.
-    read_together = not p.fastest_dim or (p.grouped and len(draft.problem.loaded_itemsizes) > 1)
-    if p.cooperative and (p.entrances > 1 or (blocks_share_sms and not read_together)):
+    read_together = not p.fastest_dim or (p.grouped and len(problem.loaded_itemsizes) > 1)
+    blocks_share_sms = geometry.blocks > draft.device.sm_count and not read_together
+    streams_along_rows = (
+        problem.is_elementwise and p.fastest_dim and problem.run_length == problem.reduce_size
+    )
+    if p.grid_splits == 1:
+        draft.choose("flip_grid", False, "there are no splits to put on grid x")
+    elif p.cooperative and (p.entrances > 1 or blocks_share_sms):
         reason = "splits on grid x: an SM's blocks serve different tiles, so one loads while another waits"
         draft.choose("flip_grid", True, reason)
-    elif p.grid_splits == 1:
-        draft.choose("flip_grid", False, "there are no splits to put on grid x")
-    elif _streams_along_rows(draft.problem) and geometry.groups <= MAX_GRID_Y:
+    elif streams_along_rows and geometry.groups <= MAX_GRID_Y:
         draft.choose("flip_grid", True, "splits on grid x: blocks that start together read along one row")
     else:
         draft.choose("flip_grid", False, "tiles on grid x: blocks that start together read adjacent memory")
-
-
-def _streams_along_rows(problem: Problem) -> bool:
-    """Whether nothing is reduced, and each row is one run of memory."""
-    return problem.is_elementwise and problem.fastest_dim and problem.run_length == problem.reduce_size
 
 
 def choose_finishing(draft: Draft) -> None:

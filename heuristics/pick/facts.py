@@ -12,7 +12,6 @@ from heuristics.problem import Problem
 SMALL_WARPS = 4
 # With 255 registers a thread, one of these fills an SM's register file. With 128, two share it.
 MEDIUM_WARPS = 8
-MEDIUM_BLOCKS_PER_SM = 2
 # Merging results across more warps than this costs more than their loads gain.
 LARGE_WARPS = 16
 
@@ -21,6 +20,10 @@ USUAL_REGISTER_LIMIT = 128
 WIDEST_OUTER_TILE = 1024
 # The share of the register file that can hold data. The rest holds addresses and running state.
 DATA_SHARE_OF_REGISTERS = 0.7
+# All tiles have the same number of splits, which leaves some SMs idle. This share of them must have work.
+LEAST_FILL = 0.8
+# Short blocks should come in this many rounds, or the card is idle for much of the last one.
+SHORT_BLOCK_ROUNDS = 8
 # A masked lane takes all of a real one's arithmetic. Sparing this share of them is worth a smaller batch.
 MASKED_SHARE = 0.125
 # Up to this much input for each SM, time is latency, and narrow or half-used accesses cost nothing.
@@ -89,6 +92,11 @@ def halving_masks_less(length: int, batch: int) -> bool:
     """Whether batches of half the size waste much less. For 9 items, batches of 8 cover 16, and of 4, 12."""
     half = batch // 2
     return cdiv(length, half) * half < (1 - MASKED_SHARE) * cdiv(length, batch) * batch
+
+
+def fills(tiles: int, blocks: int, share: float = LEAST_FILL) -> bool:
+    """Whether equal splits of `tiles` use this share of `blocks`. 70 tiles use only 70 of 132."""
+    return blocks // tiles * tiles >= share * blocks
 
 
 def is_latency_bound(problem: Problem, device: Device) -> bool:

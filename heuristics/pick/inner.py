@@ -4,29 +4,22 @@ A tile is `tile_width` elements of one row or of several. A block steps along it
 and each thread loads one vector in each step. So a narrower tile means more loads for each thread.
 """
 
+from math import ceil, gcd
+
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp, floor_pow2, is_pow2
-from heuristics.device import (
-    MAX_ACCESS_BYTES,
-    MAX_CLUSTER_BLOCKS,
-    MAX_GRID_Y,
-    MAX_REGISTERS_PER_THREAD,
-    MAX_WARPS_PER_BLOCK,
-    SECTOR_BYTES,
-    WARP_SIZE,
-)
+from heuristics.device import MAX_ACCESS_BYTES, MAX_GRID_Y, MAX_REGISTERS_PER_THREAD, SECTOR_BYTES, WARP_SIZE
 from heuristics.display import counted
-from heuristics.model.resources import can_pipeline, resident_blocks
+from heuristics.model.resources import resident_blocks
 from heuristics.params import varied
-from heuristics.pick.clusters import WAVE_LOADS
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import choose_exchange
 from heuristics.pick.facts import (
     LARGE_WARPS,
-    MEDIUM_BLOCKS_PER_SM,
     MEDIUM_WARPS,
+    SHORT_BLOCK_ROUNDS,
     SMALL_WARPS,
     USUAL_REGISTER_LIMIT,
-    finds_an_index,
+    fills,
     has_weights_along_rows,
     is_costly_plain,
     is_narrow,
@@ -35,16 +28,8 @@ from heuristics.pick.facts import (
     tile_across,
     writes_elements,
 )
-from heuristics.pick.outer_tile import LEAST_FILL, fills
-from heuristics.pick.residency import (
-    choose_persistent,
-    choose_pipeline,
-    choose_residency,
-    choose_shared_tiles,
-    choose_usual_registers,
-    hold_all_tiles,
-    most_held_tiles,
-)
+from heuristics.pick.pipelines import obstacle_to_loading_rows_ahead
+from heuristics.pick.residency import choose_residency, choose_usual_registers, most_held_tiles
 from heuristics.pick.splits import choose_splits_by_model, choose_waves_if_any
 from heuristics.problem import Problem
 from heuristics.problem.body import LIGHT_INSTRUCTIONS
@@ -54,8 +39,8 @@ from heuristics.problem.body import LIGHT_INSTRUCTIONS
 
 # Even on a tiny input, a plain reduction's second load is quicker than the shuffle that it spares.
 FEWEST_PLAIN_LOADS = 2
-# With a second sum each load has running sums of its own, and more would leave an SM too few threads.
-SECOND_SUM_LOADS = 3
+# Few enough to leave an SM many threads, and enough that under half of the lanes are masked.
+FEW_LOADS = 3
 # Enough that the shuffles are a small part of a thread's work.
 USUAL_LOADS = 4
 # As many as a thread keeps in flight at once.
@@ -65,12 +50,8 @@ MOST_LOADS = 16
 
 # A full SM has 2,048 threads. With this much each, they cover DRAM latency, and a block outlasts its start.
 THREAD_BYTES = 2 * MAX_ACCESS_BYTES
-# A block that holds this much of a row reads the rest again from L2, which is quicker than an exchange.
-HELD_SHARE = 0.6
 # An SM holds four to eight small blocks, and must have rows for all of them.
 ROWS_FOR_SMALL_BLOCKS = 8
-# Half of the usual, so that an SM holds 32 warps.
-LEAN_REGISTER_LIMIT = 64
 _ALL_REGISTERS = {"register_limit": MAX_REGISTERS_PER_THREAD}
 
 
@@ -80,20 +61,20 @@ def elementwise_rows(draft: Draft) -> None:
     Blocks start in order, so the card then moves through memory as one stream. Long blocks would each
     have a stream of their own, and the last of them would leave most SMs idle.
     """
-    _choose_vector(draft)
+    problem, vector = draft.problem, _choose_vector(draft)
     _choose_tile(draft, most_warps=SMALL_WARPS)
     choose_usual_registers(draft)
     geometry, resident = draft.geometry, resident_blocks(draft.device, draft.params)
-    wanted = cdiv(THREAD_BYTES, max(1, _bytes_per_load(draft.problem, draft.params.vectorize_factor)))
-    problem = draft.problem
+    tiles_each = geometry.tiles * geometry.max_splits / resident
+    loads = min(ceil(tiles_each), cdiv(THREAD_BYTES, max(1, _bytes_per_load(problem, vector))), MANY_LOADS)
     is_light = len(problem.loaded_itemsizes) == 1 and 2 * problem.body.instructions <= LIGHT_INSTRUCTIONS
     if problem.peeled and is_light and all(map(problem.is_peeled_alike, problem.full_size)):
-        wanted = MANY_LOADS  # every block also works through the row's two ends
-    loads = clamp(cdiv(geometry.tiles * geometry.max_splits, resident), 1, min(wanted, MANY_LOADS))
+        # Every block also works through the row's two ends.
+        loads = clamp(int(tiles_each) // SHORT_BLOCK_ROUNDS, loads, MANY_LOADS)
     splits = min(cdiv(geometry.max_splits, loads), MAX_GRID_Y)
     draft.choose("grid_splits", splits, f"a block takes {counted(loads, 'tile')}, and makes room for another")
     choose_exchange(draft)
-    if draft.geometry.steps <= min(loads, most_held_tiles(draft.problem, draft.params)):
+    if draft.geometry.steps <= min(loads, most_held_tiles(problem, draft.params)):
         draft.choose("persistent", True, "with no loop, all of a block's loads start at once")
     choose_residency(draft)
 
@@ -104,96 +85,27 @@ def plain_rows(draft: Draft) -> None:
     problem = draft.problem
     # Where a block has work of its own at each end of a row, several share an SM to cover it.
     has_slow_ends = problem.peeled or writes_elements(problem) or is_costly_plain(problem)
-    many_rows = problem.keep_size >= ROWS_FOR_SMALL_BLOCKS * draft.device.sm_count
-    _choose_tile(draft, most_warps=SMALL_WARPS if has_slow_ends and many_rows else LARGE_WARPS)
+    _choose_tile(draft, most_warps=SMALL_WARPS if has_slow_ends and _has_many_rows(draft) else LARGE_WARPS)
     choose_usual_registers(draft)
     choose_splits_by_model(draft)
     choose_exchange(draft)
     choose_residency(draft)
 
 
-def rows_on_chip(draft: Draft) -> None:
-    """A layer norm or a softmax whose rows fit in a block's registers, so that memory is read once."""
-    problem, vector = draft.problem, _choose_vector(draft)
-    # The block's size matters only for rows of thousands of elements. A variance is slow to merge across
-    # warps, so it gets medium blocks, two to an SM, even if one then cannot hold all of its row.
-    # The exception is a row that needs a large block, and would have an SM to itself anyway.
-    needs_large_block = problem.reduce_size > longest_row_held(draft, vector, MEDIUM_WARPS)
-    has_its_own_sm = problem.keep_size <= draft.device.sm_count
-    medium = is_variance(problem) and not (needs_large_block and has_its_own_sm)
-    # Several inputs with many loads a thread also get medium blocks: one reads while the other merges.
-    inputs = len(problem.loaded_itemsizes)
-    many_loads = inputs * cdiv(problem.reduce_size, LARGE_WARPS * WARP_SIZE * vector) > USUAL_LOADS
-    medium |= inputs > 1 and many_loads and not (needs_large_block or has_its_own_sm)
+def normalized_rows(draft: Draft) -> None:
+    """A layer norm or a softmax. A block holds a row in its registers, so that memory is read once.
 
-    most_warps = MEDIUM_WARPS if medium else LARGE_WARPS
-    _choose_tile(draft, SMALL_WARPS if _suits_small_blocks(draft, vector) else most_warps)
+    A row that is too long for that is held by several blocks, in waves, or part of it is read twice.
+    """
+    _choose_tile(draft, _most_warps_to_normalize(draft, _choose_vector(draft)))
     choose_usual_registers(draft)
-    _choose_splits(draft)
-    choose_exchange(draft)
-    if is_variance(problem) and not medium and draft.geometry.steps > MANY_LOADS:
-        reason = "a held variance takes two passes, which no other block on the SM would hide"
-        draft.choose("persistent", False, reason)
-    choose_residency(draft)
-
-
-def long_rows(draft: Draft) -> None:
-    """Rows that no block can hold. Several blocks hold one, in waves, or part of it is read twice."""
-    problem, vector = draft.problem, _choose_vector(draft)
-    mostly_held = HELD_SHARE * problem.reduce_size <= longest_row_held(draft, vector, LARGE_WARPS)
-    # Large blocks run one to an SM, so a last round with few rows would leave most SMs idle.
-    rows, sms = problem.keep_size, draft.device.sm_count
-    one_block_a_row = mostly_held and rows >= 2 * LEAST_FILL * sms
-
-    # Blocks that share a row wait for each other, so two share an SM, and one loads while the other waits.
-    _choose_tile(draft, most_warps=LARGE_WARPS if one_block_a_row else MEDIUM_WARPS)
-    choose_usual_registers(draft)
-    if hides_a_second_read(draft):
+    if draft.pins.get("persistent"):  # otherwise waves are one of the model's options
+        choose_waves_if_any(draft)
+    elif _hides_a_second_read(draft):
         draft.choose("grid_splits", 1, "arithmetic hides a second read, but not the waits of an exchange")
-    else:
-        _choose_splits(draft)
+    choose_splits_by_model(draft)
     choose_exchange(draft)
     choose_residency(draft)
-
-
-def hides_a_second_read(draft: Draft) -> bool:
-    """Whether many rows take much arithmetic and give only results, as in a Jensen-Shannon divergence."""
-    problem = draft.problem
-    is_heavy = problem.body.extra_instructions >= LIGHT_INSTRUCTIONS and not writes_elements(problem)
-    is_free = draft.pins.keys().isdisjoint(
-        {"grid_splits", "persistent", "cooperative", "clustered", "reentrant"}
-    )
-    return is_heavy and is_free and problem.keep_size >= ROWS_FOR_SMALL_BLOCKS * draft.device.sm_count
-
-
-def clustered_rows(draft: Draft) -> None:
-    """Many long rows. A cluster holds one at a time, and copies the next while it works on this one."""
-    problem, vector = draft.problem, _choose_vector(draft)
-    inputs = len(problem.loaded_itemsizes)
-    loads = cdiv(inputs * problem.reduce_size, vector * MAX_CLUSTER_BLOCKS * MEDIUM_WARPS * WARP_SIZE)
-    medium = loads <= WAVE_LOADS
-    _choose_tile(draft, most_warps=MEDIUM_WARPS if medium else LARGE_WARPS)
-    choose_usual_registers(draft)
-    splits = clamp(ceil_pow2(cdiv(inputs * draft.geometry.max_splits, WAVE_LOADS)), 2, MAX_CLUSTER_BLOCKS)
-    draft.choose("grid_splits", splits, "the smallest cluster that reads a row in one batch of loads")
-    choose_exchange(draft)
-    choose_residency(draft)
-
-
-def long_narrow_rows(draft: Draft) -> None:
-    """Long rows of an odd width. A narrow load takes a whole register, so holding them gains little."""
-    _choose_vector(draft)
-    _choose_tile(draft, most_warps=MAX_WARPS_PER_BLOCK)
-    choose_usual_registers(draft)
-    _choose_splits(draft)
-    choose_exchange(draft)
-    if choose_persistent(draft):
-        hold_all_tiles(draft)
-    else:
-        draft.choose("unroll_factor", USUAL_LOADS, "few registers a thread, so that an SM is full of threads")
-        draft.choose("cached_tiles", 0, "a narrow vector wastes most of a register")
-        choose_pipeline(draft)
-        choose_shared_tiles(draft)
 
 
 def rows_with_a_second_sum(draft: Draft) -> None:
@@ -209,17 +121,13 @@ def rows_with_a_second_sum(draft: Draft) -> None:
     _choose_warps(draft, shared_by_rows=SMALL_WARPS if narrow else MEDIUM_WARPS)
     draft.choose("rows_per_thread", 1, "each row that a thread takes would need running sums of its own")
 
-    holds_a_row = draft.geometry.max_splits <= most_held_tiles(problem, draft.params)
-    lean = varied(draft.params, {"register_limit": LEAN_REGISTER_LIMIT})
-    roomy = varied(draft.params, _ALL_REGISTERS)
-    if narrow and draft.geometry.max_splits <= most_held_tiles(problem, lean):
-        draft.choose(
-            "register_limit", LEAN_REGISTER_LIMIT, "narrow loads need many threads to keep enough in flight"
-        )
-    elif holds_a_row and not can_pipeline(problem, draft.device, draft.params):
+    usual = varied(draft.params, {"register_limit": USUAL_REGISTER_LIMIT})
+    holds_a_row = draft.geometry.max_splits <= most_held_tiles(problem, usual)
+    one_an_sm = resident_blocks(draft.device, varied(draft.params, _ALL_REGISTERS))
+    if holds_a_row and obstacle_to_loading_rows_ahead(draft):
         reason = "with no pipeline, only a second block on the SM can cover the wait for the next rows"
         draft.choose("register_limit", USUAL_REGISTER_LIMIT, reason)
-    elif holds_a_row and not fills(draft.geometry.period, resident_blocks(draft.device, roomy)):
+    elif holds_a_row and not fills(draft.geometry.period, one_an_sm):
         reason = f"blocks come in sets of {draft.geometry.period}, and with one on each SM many would be idle"
         draft.choose("register_limit", USUAL_REGISTER_LIMIT, reason)
     else:
@@ -233,10 +141,38 @@ def rows_with_a_second_sum(draft: Draft) -> None:
     choose_residency(draft)
 
 
-def longest_row_held(draft: Draft, vector: int, warps: int) -> int:
-    """The elements that a block of this size can keep in its registers."""
+# The steps that these regimes share
+
+
+def _most_warps_to_normalize(draft: Draft, vector: int) -> int:
+    """The block's size matters only for rows of thousands of elements."""
+    problem, rows_per_sm = draft.problem, draft.problem.keep_size / draft.device.sm_count
     params = varied(draft.params, {"vectorize_factor": vector, "register_limit": USUAL_REGISTER_LIMIT})
-    return most_held_tiles(draft.problem, params) * warps * WARP_SIZE * vector
+    warps = problem.reduce_size / (most_held_tiles(problem, params) * WARP_SIZE * vector)  # to hold a row
+    has_several_inputs = len(problem.loaded_itemsizes) > 1
+    if warps > MEDIUM_WARPS:
+        # A large block has its SM to itself, which waits while it merges. That pays only if there are SMs to
+        # spare, or much to read for each merge.
+        is_held = warps <= LARGE_WARPS and (rows_per_sm <= 1 or has_several_inputs)
+        return LARGE_WARPS if is_held else MEDIUM_WARPS
+    if not is_variance(problem):
+        # With several inputs, two medium blocks share an SM, and one reads while the other merges.
+        return MEDIUM_WARPS if has_several_inputs and rows_per_sm > 1 else LARGE_WARPS
+    # A variance is slow to merge across warps, so it gets few, unless SMs would then be idle.
+    loads = cdiv(problem.reduce_size, SMALL_WARPS * WARP_SIZE * vector)
+    return SMALL_WARPS if warps <= SMALL_WARPS and loads < MOST_LOADS and rows_per_sm > 2 else MEDIUM_WARPS
+
+
+def _hides_a_second_read(draft: Draft) -> bool:
+    """Whether many rows take much arithmetic and give only results, as in a Jensen-Shannon divergence."""
+    problem = draft.problem
+    is_heavy = problem.body.extra_instructions >= LIGHT_INSTRUCTIONS and not writes_elements(problem)
+    is_free = draft.pins.keys().isdisjoint({"persistent", "cooperative", "clustered", "reentrant"})
+    return is_heavy and is_free and _has_many_rows(draft)
+
+
+def _has_many_rows(draft: Draft) -> bool:
+    return draft.problem.keep_size >= ROWS_FOR_SMALL_BLOCKS * draft.device.sm_count
 
 
 def _choose_tile(draft: Draft, most_warps: int) -> None:
@@ -246,161 +182,98 @@ def _choose_tile(draft: Draft, most_warps: int) -> None:
 
 
 def _choose_vector(draft: Draft) -> int:
+    problem, vector = draft.problem, draft.problem.max_vectorize_factor()
     reason = "the widest access that types, alignment, strides and the row length allow"
-    if draft.problem.peeled:
+    if problem.peeled:
         reason = "the widest access for a row's aligned middle"
-    return draft.choose("vectorize_factor", draft.problem.max_vectorize_factor(), reason)
+    elif problem.extents[-1] % vector:
+        vector = gcd(vector, problem.extents[-1])
+        reason = "a wider one would span two axes, and each element would need a division for its place"
+    return draft.choose("vectorize_factor", vector, reason)
 
 
 def _choose_width(draft: Draft, most_warps: int) -> None:
     """A row's length over the loads that a thread should have, between a sector or two and a whole block."""
     problem, vector = draft.problem, draft.params.vectorize_factor
-    length, wanted = problem.tiled_length(vector), _wanted_loads(problem, vector)
-    if problem.sums_across:
-        wanted = min(wanted, most_held_tiles(problem, varied(draft.params, _ALL_REGISTERS)))
+    length, wanted = problem.tiled_length(vector), _wanted_loads(draft)
     # On a small input time is latency. Threads then take fewer loads, so that every SM gets a small block.
     available = problem.keep_size * length // vector // (draft.device.sm_count * SMALL_WARPS * WARP_SIZE)
     loads = clamp(available, FEWEST_PLAIN_LOADS if is_plain(problem) else 1, wanted)
 
-    narrowest, across = _narrowest_width(draft), tile_across(problem, vector)
+    narrowest, across = _narrowest_width(problem, vector), tile_across(problem, vector)
     widest = draft.pins.get("num_warps", most_warps) * WARP_SIZE * vector
-    widest = max(narrowest, across.widest) if across else widest
-    width = clamp(ceil_pow2(cdiv(length, loads)), narrowest, widest)
-    if width > narrowest and loads == wanted and _fits_one_warp(problem, width, vector):
-        width, reason = width // 2, "a row stays within one warp, whose lanes merge with no barrier"
-    elif width * loads < length and across:
-        reason = "the widest that leaves a tile several rows, which a transposed operand needs"
-    elif width * loads < length:
-        reason = "long rows: a whole block reads along one"
-    else:
-        reason = f"a row takes each of its threads {counted(cdiv(length, width), 'load')}"
-    if width > narrowest and _suits_half_a_warp(draft, width):
-        width, reason = width // 2, "half a warp a row: the rows still fill the card, with fewer slow merges"
+    width = clamp(
+        ceil_pow2(cdiv(length, loads)), narrowest, max(narrowest, across.widest) if across else widest
+    )
     if width > narrowest and length <= USUAL_LOADS * width and _groups_wait_in_waves(draft, width):
         width, reason = width // 2, "a narrow tile has more rows, so that a group spans fewer blocks"
+    elif width * loads >= length:
+        reason = f"a row takes each of its threads {counted(cdiv(length, width), 'load')}"
+    elif across:
+        reason = "the widest that leaves a tile several rows, which a transposed operand needs"
+    else:
+        reason = f"long rows: a whole block of {most_warps} warps reads along one"
     draft.choose("tile_width", width, reason)
     draft.choose("row_fold", 1, "only outer reductions fold rows")
 
 
-def _wanted_loads(problem: Problem, vector: int) -> int:
+def _wanted_loads(draft: Draft) -> int:
+    problem, vector = draft.problem, draft.params.vectorize_factor
+    if problem.sums_across:  # each load has running sums of its own
+        held = most_held_tiles(problem, varied(draft.params, _ALL_REGISTERS))
+        return min(held, MANY_LOADS if is_narrow(problem, vector) else FEW_LOADS)
     if is_narrow(problem, vector):  # to keep as many bytes in flight as wide loads do
         return MANY_LOADS
-    if problem.state_size * problem.accumulator_itemsize > 2 * MAX_ACCESS_BYTES:
-        return MOST_LOADS  # as for a top-k: merging two lanes takes longer than several loads do
-    if is_costly_plain(problem):  # fewer lanes, so fewer of its slow merges
-        return MANY_LOADS
-    if problem.sums_across:
-        # One input and one sum leave registers for more rows in a tile, which then share their merges' waits.
-        is_lean = len(problem.loaded_itemsizes) == len(problem.summed) == 1 and not is_plain(problem)
-        spans_warps = problem.reduce_size >= MANY_LOADS * WARP_SIZE * vector
-        return MANY_LOADS if is_lean and spans_warps else SECOND_SUM_LOADS
+    # Merging two lanes of a variance, a log-sum-exp or a top-k takes longer than several loads do.
+    if is_costly_plain(problem) or problem.state_size * problem.accumulator_itemsize > 2 * MAX_ACCESS_BYTES:
+        return MOST_LOADS
     if has_weights_along_rows(problem):  # as many as keep a row in one warp, which needs no barrier
         return clamp(cdiv(problem.reduce_size, WARP_SIZE * vector), USUAL_LOADS, MANY_LOADS)
-    if not is_plain(problem) and problem.operands == problem.full_size:
-        # A softmax has no statistics to store or weights to load, which more loads would spread out.
-        return cdiv(THREAD_BYTES, _bytes_per_load(problem, vector))
-    return USUAL_LOADS
+    # A softmax has no statistics to store or weights to load, which more loads would spread out.
+    return FEW_LOADS if problem.operands == problem.full_size else USUAL_LOADS
 
 
-def _narrowest_width(draft: Draft) -> int:
-    """Whole sectors, unless rows are so short that they share their sectors anyway."""
-    problem, device, vector = draft.problem, draft.device, draft.params.vectorize_factor
-    length, narrow = problem.reduce_size, is_narrow(problem, vector)
-    if narrow and problem.sums_across:  # a block's rows follow each other, so they share their sectors
-        return vector
-    if not is_plain(problem):
-        sectors = 1 if narrow else 2
-        return max(vector, min(ceil_pow2(length), sectors * SECTOR_BYTES // problem.itemsize))
-    width = floor_pow2(length)
-    threads = problem.keep_size * width / vector
-    if narrow and width < length and threads > device.sm_count * device.max_threads_per_sm:
-        width //= 2  # more threads than the card holds would only wait for their turn
-    return max(vector, min(width, SECTOR_BYTES // problem.itemsize))
-
-
-def _fits_one_warp(problem: Problem, width: int, vector: int) -> bool:
-    """Whether a costly reduction that would take two warps a row can do with one, and twice the loads."""
-    if not is_costly_plain(problem) or width != 2 * WARP_SIZE * vector:
-        return False
-    loads = cdiv(problem.reduce_size, WARP_SIZE * vector)
-    # With the most, an argmax would need a pipeline to keep its loads in flight.
-    return loads < MOST_LOADS if finds_an_index(problem) else loads <= MOST_LOADS
-
-
-def _suits_half_a_warp(draft: Draft, width: int) -> bool:
-    """Whether a variance or a log-sum-exp that would take one warp a row has rows enough for half of one."""
-    problem, lanes = draft.problem, WARP_SIZE // 2
-    if not is_costly_plain(problem) or finds_an_index(problem):
-        return False
-    threads = draft.device.sm_count * LARGE_WARPS * WARP_SIZE
-    return width == WARP_SIZE * draft.params.vectorize_factor and problem.keep_size * lanes >= threads
+def _narrowest_width(problem: Problem, vector: int) -> int:
+    """Two sectors, or one for a plain reduction. Narrow loads leave it to the L1 to keep a sector's rest."""
+    size = SECTOR_BYTES // 4 if is_narrow(problem, vector) else SECTOR_BYTES * (1 if is_plain(problem) else 2)
+    row = (floor_pow2 if is_plain(problem) else ceil_pow2)(problem.reduce_size)
+    return max(vector, min(row, size // problem.itemsize))
 
 
 def _groups_wait_in_waves(draft: Draft, width: int) -> bool:
     """Whether a group of rows would span several small blocks, and the card could not hold them all."""
     problem, lanes = draft.problem, width // draft.params.vectorize_factor
-    # Heavy arithmetic needs the threads more than it needs fewer waves.
-    if problem.group_size == 1 or is_plain(problem) or problem.body.extra_instructions:
+    if problem.group_size == 1 or is_plain(problem):
         return False
     whole = is_pow2(problem.group_size) and problem.group_size * lanes <= SMALL_WARPS * WARP_SIZE
     return not whole and problem.keep_size * lanes > draft.device.sm_count * LARGE_WARPS * WARP_SIZE
 
 
-def _suits_small_blocks(draft: Draft, vector: int) -> bool:
-    """Whether a variance's rows outnumber the medium blocks that run at once, and small ones hold them."""
-    problem = draft.problem
-    queued = problem.keep_size > MEDIUM_BLOCKS_PER_SM * draft.device.sm_count
-    loads = cdiv(problem.reduce_size, SMALL_WARPS * WARP_SIZE * vector)
-    held = problem.reduce_size <= longest_row_held(draft, vector, SMALL_WARPS)
-    return is_variance(problem) and queued and held and loads < MOST_LOADS
-
-
 def _choose_warps(draft: Draft, shared_by_rows: int) -> None:
     """As many as one row takes. Short rows share a block of up to `shared_by_rows` warps."""
-    lanes = draft.params.tile_width // draft.params.vectorize_factor
-    if across := tile_across(draft.problem, draft.params.vectorize_factor):
+    problem, lanes = draft.problem, draft.params.tile_width // draft.params.vectorize_factor
+    if across := tile_across(problem, draft.params.vectorize_factor):
         warps = clamp(lanes * across.rows // WARP_SIZE, SMALL_WARPS, LARGE_WARPS)
-        draft.choose(
-            "num_warps", warps, "a transposed operand needs a tile of several rows, for whole sectors"
-        )
-        return
-    fills_a_block = draft.problem.group_size * lanes == MEDIUM_WARPS * WARP_SIZE
-    if fills_a_block and _groups_wait_in_waves(draft, 2 * draft.params.tile_width):
-        draft.choose("num_warps", MEDIUM_WARPS, "as many as make a tile one whole group tall")
-        return
-    if lanes >= shared_by_rows * WARP_SIZE:
-        draft.choose("num_warps", lanes // WARP_SIZE, "as many as span the tile, which is one row tall")
-        return
-    warps_per_sm = floor_pow2(draft.problem.keep_size * lanes // (draft.device.sm_count * WARP_SIZE))
-    warps = clamp(warps_per_sm, cdiv(lanes, WARP_SIZE), shared_by_rows)
-    reason = "several rows share a block, as far as that leaves a block for every SM"
-    if warps * WARP_SIZE == lanes:
-        reason = "rows are too few to share blocks and still leave one for every SM"
+        reason = "a transposed operand needs a tile of several rows, for whole sectors"
+    else:
+        warps_per_sm = floor_pow2(problem.keep_size * lanes // (draft.device.sm_count * WARP_SIZE))
+        warps = max(cdiv(lanes, WARP_SIZE), min(warps_per_sm, shared_by_rows))
+        reason = "several rows share a block, as far as that leaves a block for every SM"
+        if warps * WARP_SIZE == lanes:
+            reason = "as many as span the tile, which is one row tall"
     draft.choose("num_warps", warps, reason)
 
 
 def _choose_rows_per_thread(draft: Draft) -> None:
     problem, device, p = draft.problem, draft.device, draft.params
-    loads = cdiv(problem.reduce_size, p.tile_width)
-    wanted = THREAD_BYTES // (loads * _bytes_per_load(problem, p.vectorize_factor))
+    row_bytes = cdiv(problem.reduce_size, p.tile_width) * _bytes_per_load(problem, p.vectorize_factor)
     threads = problem.keep_size * p.tile_width // p.vectorize_factor
     available = threads // (device.sm_count * device.max_threads_per_sm)
-    rows = floor_pow2(min(wanted, available))
-    # Each row merges its lanes by itself, and narrow loads leave few issue slots for that.
-    most_loads = 1 if is_narrow(problem, p.vectorize_factor) else USUAL_LOADS
-    if rows > 1 and loads <= most_loads:
-        reason = f"very short rows: a thread takes {rows}, to keep enough bytes in flight"
-        draft.choose("rows_per_thread", rows, reason)
-    elif wanted > 1 and loads <= most_loads:
-        draft.choose("rows_per_thread", 1, "with several rows a thread, threads would not fill the card")
-    else:
-        draft.choose("rows_per_thread", 1, "one row gives a thread enough to do")
-
-
-def _choose_splits(draft: Draft) -> None:
-    if draft.pins.get("persistent"):  # otherwise waves are one of the model's options
-        choose_waves_if_any(draft)
-    choose_splits_by_model(draft)
+    rows = floor_pow2(min(THREAD_BYTES // max(1, row_bytes), available))
+    reason = f"very short rows: a thread takes {rows}, to keep enough bytes in flight"
+    if rows == 1:
+        reason = f"a thread takes more only to reach {THREAD_BYTES} bytes, and only if threads fill the card"
+    draft.choose("rows_per_thread", rows, reason)
 
 
 def _bytes_per_load(problem: Problem, vector: int) -> int:

@@ -1,4 +1,4 @@
-"""Steps for columns or groups whose input fits in the card's registers."""
+"""The regime of a normalization of columns whose input fits in the card's registers."""
 
 from math import gcd
 from typing import NamedTuple
@@ -7,22 +7,25 @@ from heuristics.arithmetic import cdiv, clamp, powers_of_two
 from heuristics.device import LINE_BYTES, MAX_REGISTERS_PER_THREAD, SECTOR_BYTES, WARP_SIZE
 from heuristics.model.resources import MOST_SLOTS_IN_FLIGHT
 from heuristics.pick.draft import Draft
-from heuristics.pick.exchange import most_polled_per_thread
+from heuristics.pick.exchange import choose_exchange, most_polled_per_thread
 from heuristics.pick.facts import (
     MEDIUM_WARPS,
     SMALL_WARPS,
+    WIDEST_OUTER_TILE,
+    fills,
     is_variance,
     is_widest,
 )
 from heuristics.pick.outer_tile import (
     Width,
+    choose_fold,
     choose_warps,
-    fills,
+    choose_width,
     row_bytes,
     widest_vector,
     width_for,
 )
-from heuristics.pick.residency import choose_usual_registers
+from heuristics.pick.residency import choose_residency, choose_usual_registers
 from heuristics.pick.splits import choose_splits_by_model
 
 # A thread's loads all fly at once, and it adds them up by itself. Threads merge through shuffles, shared
@@ -37,6 +40,8 @@ TRANSPOSED_VECTOR = 4
 FEW_PARTIALS = 2.5
 # With this few tiles, each is split over a third of the SMs or more. So many partials are slow to merge.
 FEW_TILES = 3
+# A wider tile fills more of the card, but has more groups to merge. This share of the blocks is enough.
+ENOUGH_FILL = 2 / 3
 
 
 class Grid(NamedTuple):
@@ -52,6 +57,20 @@ class Grid(NamedTuple):
     @property
     def elements(self) -> float:
         return self.vector * self.warps * WARP_SIZE * self.sms * self.loads
+
+
+def columns_on_chip(draft: Draft) -> None:
+    """Merging bounds its time, so it gets few threads."""
+    grid = smallest_grid(draft)
+    choose_vector_up_to(draft, grid.vector)
+    width = _width(draft, grid)
+    choose_width(draft, *(_resident_width(draft, width) if draft.problem.group_size > 1 else width))
+    choose_fold(draft)
+    _choose_warps(draft, grid)
+    choose_registers_to_hold(draft)
+    _choose_splits(draft, grid)
+    choose_exchange(draft)
+    choose_residency(draft)
 
 
 def smallest_grid(draft: Draft, may_fold: bool = True) -> Grid:
@@ -83,7 +102,7 @@ def choose_vector_up_to(draft: Draft, wanted: int, may_fold: bool = True) -> int
     return draft.choose("vectorize_factor", min(wanted, widest), reason)
 
 
-def on_chip_width(draft: Draft, grid: Grid) -> Width:
+def _width(draft: Draft, grid: Grid) -> Width:
     """Each block reads all the partials of its tile, so the smaller the input, the narrower the tile."""
     problem = draft.problem
     if grid.tiny:
@@ -113,15 +132,22 @@ def _has_few_wide_tiles(draft: Draft) -> bool:
     return size < LINE_BYTES and tiles <= FEW_TILES and problem.foldable and not draft.params.grouped
 
 
-def choose_on_chip_warps(draft: Draft, grid: Grid) -> None:
+def _resident_width(draft: Draft, least: Width) -> Width:
+    """Tiles that share a group wait for each other. Two small blocks with all of the registers fill an SM."""
+    blocks = draft.device.sm_count * MEDIUM_WARPS // SMALL_WARPS
+    for width in powers_of_two(least[0], WIDEST_OUTER_TILE):
+        if fills(cdiv(draft.problem.keep_size, width), blocks, ENOUGH_FILL):
+            return width, "the narrowest whose tiles are all resident, and whose splits fill the card"
+    return least
+
+
+def _choose_warps(draft: Draft, grid: Grid) -> None:
     p, tiles, all_sms = draft.params, draft.geometry.tiles, draft.device.sm_count
     splits = grid.sms // tiles
     polled_per_thread = splits * p.row_fold * p.tile_width / (grid.warps * WARP_SIZE)
     if grid.warps == SMALL_WARPS:
         if polled_per_thread > FEW_PARTIALS and not grid.tiny:
             choose_warps(draft, MEDIUM_WARPS, "a small input with many partials: more threads poll for them")
-        elif splits == 2 and _pair_fits_one_block(draft, grid):
-            choose_warps(draft, MEDIUM_WARPS, "one block in place of two small ones, which would exchange")
         else:
             choose_warps(draft, SMALL_WARPS, "a small input: few warps merge their results sooner")
     elif grid.sms == all_sms and not fills(tiles, all_sms):
@@ -130,12 +156,6 @@ def choose_on_chip_warps(draft: Draft, grid: Grid) -> None:
         choose_warps(draft, SMALL_WARPS, "two small blocks an SM share out the merging of many partials")
     else:
         choose_warps(draft, MEDIUM_WARPS, "one block an SM, which leaves the fewest partials")
-
-
-def _pair_fits_one_block(draft: Draft, grid: Grid) -> bool:
-    """Whether one medium block can do the work of a tile's two small ones, and then needs no exchange."""
-    p = draft.params
-    return grid.warps == SMALL_WARPS and p.row_fold == 1 and not (grid.tiny or p.grouped)
 
 
 def choose_registers_to_hold(draft: Draft) -> None:
@@ -149,13 +169,11 @@ def choose_registers_to_hold(draft: Draft) -> None:
         choose_usual_registers(draft)
 
 
-def choose_on_chip_splits(draft: Draft, grid: Grid) -> None:
+def _choose_splits(draft: Draft, grid: Grid) -> None:
     if "reentrant" in draft.pins or "entrances" in draft.pins:
         choose_splits_by_model(draft)
         return
     blocks, tiles = grid.sms * cdiv(grid.warps, draft.params.num_warps), draft.geometry.tiles
     splits = clamp(blocks // tiles, 1, draft.geometry.max_splits)
-    if splits == 2 and _pair_fits_one_block(draft, grid):
-        splits = 1
     reason = f"{splits * tiles} blocks have threads enough; more would only add partials"
     draft.choose("grid_splits", splits, reason)

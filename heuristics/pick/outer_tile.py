@@ -3,11 +3,10 @@
 from math import gcd
 
 from heuristics.arithmetic import ceil_pow2, is_pow2
-from heuristics.device import LINE_BYTES, MAX_ACCESS_BYTES, SECTOR_BYTES, WARP_SIZE
+from heuristics.device import LINE_BYTES, MAX_ACCESS_BYTES, WARP_SIZE
 from heuristics.pick.draft import Draft
 from heuristics.pick.facts import (
     SMALL_WARPS,
-    fits_on_chip,
     is_plain,
     is_widest,
     tile_across,
@@ -15,8 +14,6 @@ from heuristics.pick.facts import (
 
 # With fewer loads for each thread, a block takes longer to start and to merge than to read.
 FEWEST_COLUMN_LOADS = 4
-# All tiles have the same number of splits, which leaves some SMs idle. This share of them must have work.
-LEAST_FILL = 0.8
 # An SM runs four small blocks. With three, their loads still cover DRAM latency.
 UNSPLIT_BLOCKS_PER_SM = 3
 
@@ -55,8 +52,6 @@ def width_for(draft: Draft, wanted_bytes: int, reason: str, may_fold: bool = Tru
     filled_by_folding = may_fold and problem.foldable and not is_pow2(row)
     if ceil_pow2(row) < width and not filled_by_folding:
         return ceil_pow2(row), "short rows: one tile spans a whole row"
-    if is_plain(problem) and row_bytes(draft) < SECTOR_BYTES and fits_on_chip(problem, draft.device):
-        return SECTOR_BYTES // problem.itemsize, "tiny rows: one sector, which leaves the least to merge"
     return width, reason
 
 
@@ -79,14 +74,10 @@ def choose_fold(draft: Draft) -> None:
         fold, reason = 1, "only one dense matrix folds, with no value a row and no second sum"
     elif exact == 1:
         fold, reason = 1, "tiles divide a row exactly"
-    elif draft.pins.get("grid_splits") == 1:
-        fold, reason = 1, "folding would need an exchange between blocks"
-    elif misaligned and few_tiles:
+    elif misaligned and few_tiles and draft.pins.get("grid_splits") != 1:
         fold, reason = exact, f"{exact} rows make a whole number of tiles: no masked lanes, and whole sectors"
     elif row % vector:
         fold, reason = vector // gcd(row, vector), "the fewest rows that hold whole vectors"
-    elif misaligned and problem.reduce_size % 2 and not is_widest(problem, vector):
-        fold, reason = 1, "with an odd number of rows, a wider vector would pass the tensor's end"
     elif misaligned:
         fold, reason = 1, f"only {exact} rows make a whole number of tiles, and those would be too many"
     else:
@@ -108,11 +99,6 @@ def has_columns_to_spare(draft: Draft) -> bool:
     problem = draft.problem
     many = row_bytes(draft) >= UNSPLIT_BLOCKS_PER_SM * draft.device.sm_count * 2 * LINE_BYTES
     return many and is_plain(problem) and is_widest(problem, problem.max_vectorize_factor())
-
-
-def fills(tiles: int, blocks: int, share: float = LEAST_FILL) -> bool:
-    """Whether equal splits of `tiles` use this share of `blocks`. 70 tiles use only 70 of 132."""
-    return blocks // tiles * tiles >= share * blocks
 
 
 def row_bytes(draft: Draft) -> int:

@@ -17,8 +17,7 @@ from heuristics.device import (
     Device,
 )
 from heuristics.model.sectors import lies_across
-from heuristics.pick import groups, inner, outer, short, staged
-from heuristics.pick.clusters import rows_suit_clusters
+from heuristics.pick import groups, inner, on_chip, outer, small, staged
 from heuristics.pick.draft import Draft
 from heuristics.pick.facts import (
     LARGE_WARPS,
@@ -41,18 +40,12 @@ class Regime(NamedTuple):
 
 
 def classify(draft: Draft) -> Regime:
-    """Pins count: a narrower vector makes a row harder to hold, and a split rules out the short regimes."""
-    problem = draft.problem
-    if problem.fastest_dim:
-        return _inner_regime(draft)
-    if problem.group_size > 1 and problem.accumulators:
-        return _grouped_regime(draft)
-    return _outer_regime(draft)
+    """The first that matches wins. Pins count: a split rules out short columns, for example."""
+    return _inner_regime(draft) if draft.problem.fastest_dim else _outer_regime(draft)
 
 
 def _inner_regime(draft: Draft) -> Regime:
     problem = draft.problem
-    vector = draft.pins.get("vectorize_factor") or problem.max_vectorize_factor()
     row = f"a row of {problem.reduce_size:,}"
     if draft.params.staged:
         return Regime("staged rows", staged.staged_rows, f"{row} moves through shared memory")
@@ -62,62 +55,36 @@ def _inner_regime(draft: Draft) -> Regime:
         return Regime("elementwise rows", inner.elementwise_rows, f"nothing is reduced along {row}")
     if is_plain(problem):
         return Regime("plain rows", inner.plain_rows, f"each element of {row} is used once")
-    if rows_suit_clusters(draft) and not inner.hides_a_second_read(draft):
-        why = f"{row} would take a whole SM's registers, and leave it idle while it merges"
-        return Regime("clustered rows", inner.clustered_rows, why)
-    longest = inner.longest_row_held(draft, vector, MEDIUM_WARPS)
-    if is_narrow(problem, vector) and problem.reduce_size > longest:
-        why = f"{row} has only {vector * problem.itemsize}-byte loads, with which a block holds {longest:,}"
-        return Regime("long narrow rows", inner.long_narrow_rows, why)
-    longest = longest * LARGE_WARPS // MEDIUM_WARPS
-    if problem.reduce_size <= longest:
-        why = f"{row} is within the {longest:,} that a block of {LARGE_WARPS} warps can hold in registers"
-        return Regime("rows on chip", inner.rows_on_chip, why)
-    why = f"{row} is more than the {longest:,} that a block of {LARGE_WARPS} warps can hold in registers"
-    return Regime("long rows", inner.long_rows, why)
+    return Regime("normalized rows", inner.normalized_rows, f"{row} is needed again after its reduction")
 
 
 def _outer_regime(draft: Draft) -> Regime:
     problem = draft.problem
-    if problem.sums_across and outer.fewest_warps_to_hold(draft):
+    rows, has_groups = f"{problem.reduce_size:,} rows", problem.group_size > 1 and bool(problem.accumulators)
+    if problem.sums_across and not has_groups and outer.summing_tile(draft):
         why = "an output adds up all columns, and a block's registers hold a few of them"
         return Regime("columns with a second sum", outer.columns_with_a_second_sum, why)
     if problem.is_elementwise and any(operand.loads > 1 for operand in problem.tiled):
         return Regime("windows", outer.windows, "nothing is reduced, and each element takes several loads")
-    clustered = not is_plain(problem) and outer.cluster_tile(draft)
-    if short.are_columns_short(draft, beside_clusters=bool(clustered)):
-        return Regime("short columns", outer.short_columns, _why_short(problem))
-    if is_plain(problem):
-        why = f"each element of a column of {problem.reduce_size:,} is used once"
-        return Regime("plain columns", outer.plain_columns, why)
-    if clustered:
-        why = f"{MAX_CLUSTER_BLOCKS} small blocks read {problem.reduce_size:,} rows in one batch of loads"
-        return Regime("clustered columns", outer.clustered_columns, why)
-    if short.wide_tile(draft):
-        why = f"{problem.keep_size:,} columns keep the card busy, and one block holds all of their rows"
-        return Regime("wide columns", outer.wide_columns, why)
-    if fits_on_chip(problem, draft.device):
-        return Regime("columns on chip", outer.columns_on_chip, _why_size(draft, "fits in"))
-    return Regime("streamed columns", outer.streamed_columns, _why_size(draft, "exceeds"))
-
-
-def _grouped_regime(draft: Draft) -> Regime:
-    problem = draft.problem
-    if short.are_columns_short(draft) and groups.divide_a_cache_line(problem):
-        return Regime("short groups", groups.short_groups, _why_short(problem))
-    if fits_on_chip(problem, draft.device):
-        if groups.need_more_threads(draft):
-            why = f"{problem.reduce_size} rows are too few to split, and a large input needs many threads"
-            return Regime("streamed groups", groups.streamed_groups, why)
-        return Regime("groups on chip", groups.groups_on_chip, _why_size(draft, "fits in"))
+    cluster_tile = not has_groups and small.cluster_tile(draft)
+    if small.are_columns_short(draft, beside_clusters=bool(cluster_tile)):
+        why = f"one block reads {rows} sooner than several could exchange results"
+        return Regime("short columns", small.short_columns, why)
+    if is_plain(problem) and not has_groups:
+        return Regime("plain columns", outer.plain_columns, f"each element of {rows} is used once")
+    if cluster_tile:
+        why = f"{MAX_CLUSTER_BLOCKS} small blocks read {rows} in one batch of loads"
+        return Regime("clustered columns", small.clustered_columns, why)
+    fits = fits_on_chip(problem, draft.device)
+    if fits and not (has_groups and groups.are_many(draft)):
+        return Regime("columns on chip", on_chip.columns_on_chip, _why_size(draft, "fits in"))
+    if not has_groups:
+        return Regime("streamed columns", outer.streamed_columns, _why_size(draft, "exceeds"))
     if groups.can_run_in_waves(draft):
         why = f"{_why_size(draft, 'exceeds')}, but a few groups at a time fit"
         return Regime("groups in waves", groups.groups_in_waves, why)
-    return Regime("streamed groups", groups.streamed_groups, _why_size(draft, "exceeds"))
-
-
-def _why_short(problem: Problem) -> str:
-    return f"one block reads {problem.reduce_size:,} rows sooner than several could exchange results"
+    why = f"{problem.keep_size:,} columns need many blocks at once" if fits else _why_size(draft, "exceeds")
+    return Regime("resident groups", groups.resident_groups, why)
 
 
 def _why_size(draft: Draft, verb: str) -> str:
@@ -131,7 +98,7 @@ SHORTEST_RUN_BYTES = 2 * LINE_BYTES
 MEDIUM_BLOCK_VECTORS = MEDIUM_WARPS * WARP_SIZE * inner.MANY_LOADS
 LARGE_BLOCK_VECTORS = LARGE_WARPS * WARP_SIZE * inner.MOST_LOADS
 # Merging a tile's columns into groups costs about as much as reading this many rows of it.
-FEWEST_GROUPED_ROWS = 8
+FEWEST_GROUPED_ROWS = 16
 
 
 def should_group(problem: Problem, device: Device) -> tuple[bool, str]:

@@ -11,12 +11,10 @@ from heuristics.pick.clusters import clusters_in_a_wave, obstacle_to_clustered_g
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import fewest_entrances, hops_for
 from heuristics.pick.facts import (
-    LARGE_WARPS,
     USUAL_REGISTER_LIMIT,
     has_weights_along_rows,
     is_narrow,
     is_plain,
-    is_widest,
     on_chip_bytes,
 )
 from heuristics.pick.residency import MOST_UNROLLED, held_while_polling, most_held_tiles
@@ -28,8 +26,8 @@ MODEL_ERROR = 0.03
 MOST_UNSPLIT_BYTES = 512 * KIB
 LEAST_BUSY_SHARE = 0.25
 # Beyond this many times what the registers hold, waves of clusters beat a stream, by more than the model
-# predicts. A stream of several inputs has fewer registers for each, and loses sooner.
-MOST_STREAMED, MOST_STREAMED_OF_SEVERAL = 2, 1.5
+# predicts.
+MOST_STREAMED = 2
 # A wave whose rows have weights holds this many tiles in 128 registers. With more, a cluster's kernel spills.
 MOST_HELD_BESIDE_WEIGHTS = 13
 
@@ -117,18 +115,10 @@ def _sensible_splits(draft: Draft) -> dict[int, str]:
     # Waves need long runs of memory, as rows are, and loads that fill their registers.
     worth_holding = draft.pins.get("persistent", not is_narrow(problem, p.vectorize_factor))
     if problem.fastest_dim and worth_holding and not p.shared_tiles and (waves := waves_for(draft, geometry)):
-        if waves.clustered and _clusters_beat_a_stream(draft):
+        if waves.clustered and problem.input_bytes > MOST_STREAMED * on_chip_bytes(draft.device):
             return {waves.splits: waves.reason}
         options.setdefault(waves.splits, waves.reason)
     return options
-
-
-def _clusters_beat_a_stream(draft: Draft) -> bool:
-    problem, p = draft.problem, draft.params
-    if p.num_warps >= LARGE_WARPS and not is_widest(problem, p.vectorize_factor):
-        return False  # such a block has its SM to itself, and is slow to issue its wave's copies
-    most = MOST_STREAMED_OF_SEVERAL if len(problem.loaded_itemsizes) > 1 else MOST_STREAMED
-    return problem.input_bytes > most * on_chip_bytes(draft.device)
 
 
 def _predicted_us(draft: Draft, splits: int) -> float:

@@ -13,11 +13,11 @@ from heuristics.pick.facts import (
     MEDIUM_WARPS,
     SMALL_WARPS,
     USUAL_REGISTER_LIMIT,
-    has_weights_along_rows,
     is_latency_bound,
     is_plain,
 )
-from heuristics.pick.residency import PIPELINE_STAGES, choose_usual_registers
+from heuristics.pick.pipelines import PIPELINE_STAGES
+from heuristics.pick.residency import choose_usual_registers
 from heuristics.problem import Problem
 
 # What a thread takes of its row. With less, copying and merging cost more instructions than the maths.
@@ -26,8 +26,6 @@ THREAD_BYTES = 56
 FEWEST_ELEMENTS = 12
 # With a second sum each element has a running sum, which it must write out in the end.
 SECOND_SUM_ELEMENTS = 8
-# Beyond this many times the L2, a block with a second sum loops so often that two rows at a time pay.
-TWO_ROWS_BEYOND_L2S = 2
 # A medium block holds this much, at 32 elements a thread.
 LONGEST_ROW = 32 * MEDIUM_WARPS * WARP_SIZE
 
@@ -43,8 +41,6 @@ def should_stage(problem: Problem, device: Device, pins: Mapping[str, Any]) -> t
     longest = SECOND_SUM_ELEMENTS * WARP_SIZE if problem.sums_across else LONGEST_ROW - 1
     if problem.reduce_size > longest or pins.get("peeled"):
         return False, "rows are peeled" if pins.get("peeled") else f"rows are longer than {longest:,}"
-    if has_weights_along_rows(problem):
-        return False, "the weights would still be read one at a time"
     if is_latency_bound(problem, device):
         return False, "a small input: the trip through shared memory would only add to its latency"
     return True, "rows are aligned only to 2 bytes, but a block's rows together are one long run"
@@ -63,10 +59,12 @@ def staged_rows(draft: Draft) -> None:
     draft.choose("row_fold", 1, "only outer reductions fold rows")
     reason = "small blocks share an SM, so that some copy while others compute"
     draft.choose("num_warps", max(SMALL_WARPS, width // WARP_SIZE), reason)
-    if _loops_long_enough_for_two_rows(draft):
-        draft.choose("rows_per_thread", 2, "a long loop: twice the rows make half as many trips")
+    if problem.sums_across:
+        doubled = draft.geometry.varied(rows_per_thread=2, register_limit=USUAL_REGISTER_LIMIT)
+        rows = 2 if doubled.max_splits <= tile_room(problem, doubled.params) else 1
+        draft.choose("rows_per_thread", rows, "two where registers hold them, for half as many trips")
     else:
-        rows = 1 if problem.sums_across else floor_pow2(clamp(FEWEST_ELEMENTS // length, 1, room))
+        rows = floor_pow2(clamp(FEWEST_ELEMENTS // length, 1, room))
         draft.choose("rows_per_thread", rows, f"with {counted(rows, 'row')}, a thread has enough to do")
     choose_usual_registers(draft)
     draft.choose("grid_splits", 1, "a block copies whole rows")
@@ -80,12 +78,3 @@ def staged_rows(draft: Draft) -> None:
     else:
         draft.choose("num_stages", 1, "there is no loop to pipeline")
     draft.choose("shared_tiles", 0, "registers hold every tile")
-
-
-def _loops_long_enough_for_two_rows(draft: Draft) -> bool:
-    """With a second sum, a second row also doubles the partial sums, which only a large input repays."""
-    problem = draft.problem
-    if not problem.sums_across or problem.input_bytes <= TWO_ROWS_BEYOND_L2S * draft.device.l2_bytes:
-        return False
-    doubled = draft.geometry.varied(rows_per_thread=2, register_limit=USUAL_REGISTER_LIMIT)
-    return doubled.max_splits <= tile_room(problem, doubled.params)
