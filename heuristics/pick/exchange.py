@@ -16,10 +16,6 @@ from heuristics.pick.facts import is_plain
 MOST_POLLED_STATE_BYTES = 12
 # One block reads this much in one batch of loads, which is quicker than a launch that cannot overlap.
 MOST_FINISHED_BYTES = 16 * KIB
-# Partial sums are written and read back, so at this share of a tensor they add a fifth of its traffic.
-PARTIAL_SUMS_SHARE = 0.1
-# With fewer small blocks than this, an SM has too few loads in flight to give one up.
-FEWEST_SUMMING_BLOCKS = 6
 
 
 def choose_exchange(draft: Draft) -> None:
@@ -54,30 +50,10 @@ def _choose_entrances(draft: Draft) -> None:
         draft.choose("reentrant", True, "a block adds up the summed outputs of many tiles in its registers")
     else:
         draft.choose("reentrant", True, f"the grid cannot hold all {tiles} output tiles at once")
-    if draft.params.reentrant and (more := _entrances_for_few_partial_sums(draft, fewest)) > fewest:
-        draft.choose("entrances", more, "an SM can spare some of its blocks, which leaves fewer partial sums")
-    elif draft.params.reentrant:
+    if draft.params.reentrant:
         draft.choose("entrances", max(fewest, min(2, tiles)), f"the fewest that cover {tiles} output tiles")
     else:
         draft.choose("entrances", 1, "there is no loop over output tiles")
-
-
-def usual_entrances(draft: Draft) -> int:
-    """For a re-entrant schedule whose other fields are settled."""
-    return _entrances_for_few_partial_sums(draft, fewest_entrances(draft, draft.geometry))
-
-
-def _entrances_for_few_partial_sums(draft: Draft, entrances: int) -> int:
-    """Takes one block at a time from every SM, so that all stay equally busy."""
-    problem, geometry, sms = draft.problem, draft.geometry, draft.device.sm_count
-    if entrances == 1 or not problem.sums_across:
-        return entrances
-    room = PARTIAL_SUMS_SHARE * problem.keep_size * problem.reduce_size * problem.itemsize
-    for blocks in range(resident_blocks(draft.device, draft.params) // sms, FEWEST_SUMMING_BLOCKS - 1, -1):
-        more = _entrances_for(geometry, max(1, blocks * sms // draft.params.grid_splits))
-        if geometry.varied(entrances=more).partial_sums * problem.accumulator_itemsize < room:
-            return more
-    return entrances
 
 
 def _choose_flip(draft: Draft) -> None:
@@ -103,19 +79,17 @@ def _choose_flip(draft: Draft) -> None:
 
 def choose_finishing(draft: Draft) -> None:
     """The last field of every regime."""
-    size = draft.geometry.partial_sums * draft.problem.accumulator_itemsize
+    geometry, device = draft.geometry, draft.device
+    size = geometry.partial_sums * draft.problem.accumulator_itemsize
     if not size:
         draft.choose("finishes_sums", False, "there is no second sum")
-    elif draft.device.compute_capability >= OVERLAP_CAPABILITY:
+    elif device.compute_capability >= OVERLAP_CAPABILITY:
         draft.choose("finishes_sums", False, "a second launch starts while this one ends, which is quicker")
-    elif draft.geometry.blocks > resident_blocks(draft.device, draft.params):
+    else:  # blocks that count themselves in would hold up any that wait behind them
+        is_small = size <= MOST_FINISHED_BYTES and geometry.blocks <= resident_blocks(device, draft.params)
         draft.choose(
-            "finishes_sums", False, "blocks that count themselves in would hold up those behind them"
+            "finishes_sums", is_small, f"the last block adds up {MOST_FINISHED_BYTES:,} bytes at most"
         )
-    elif size <= MOST_FINISHED_BYTES:
-        draft.choose("finishes_sums", True, f"the last block adds up the {size:,} bytes of partial sums")
-    else:
-        draft.choose("finishes_sums", False, f"{size:,} bytes of partial sums need a launch of many blocks")
 
 
 def hops_for(geometry: Geometry, device: Device) -> tuple[int, str]:
@@ -146,12 +120,6 @@ def fewest_entrances(draft: Draft, geometry: Geometry) -> int:
     at_once = resident_blocks(draft.device, p) // p.grid_splits if only_resident else tiles
     if at_once < tiles and not obstacle_to_clustered_tile(draft, geometry):
         at_once = clusters_in_a_wave(draft, geometry, p.grid_splits) or at_once
-    return _entrances_for(geometry, clamp(at_once, 1, MAX_GRID_Y if p.flip_grid else tiles))
-
-
-def _entrances_for(geometry: Geometry, at_once: int) -> int:
-    """For a grid that serves up to this many output tiles at once."""
-    tiles, period = geometry.tiles, geometry.period
-    if at_once >= tiles:
-        return 1
-    return cdiv(tiles, max(1, at_once // period) * period)  # an entrance takes whole results
+    at_once, period = clamp(at_once, 1, MAX_GRID_Y if p.flip_grid else tiles), geometry.period
+    # An entrance takes whole results.
+    return 1 if at_once >= tiles else cdiv(tiles, max(1, at_once // period) * period)

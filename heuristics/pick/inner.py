@@ -266,13 +266,18 @@ def _choose_warps(draft: Draft, shared_by_rows: int) -> None:
 
 def _choose_rows_per_thread(draft: Draft) -> None:
     problem, device, p = draft.problem, draft.device, draft.params
-    row_bytes = cdiv(problem.reduce_size, p.tile_width) * _bytes_per_load(problem, p.vectorize_factor)
+    loads = cdiv(problem.reduce_size, p.tile_width)
+    # Each row merges its lanes by itself, and several narrow loads leave few issue slots for that.
+    is_busy = loads > 1 and is_narrow(problem, p.vectorize_factor)
+    wanted = 1 if is_busy else THREAD_BYTES // max(1, loads * _bytes_per_load(problem, p.vectorize_factor))
     threads = problem.keep_size * p.tile_width // p.vectorize_factor
     available = threads // (device.sm_count * device.max_threads_per_sm)
-    rows = floor_pow2(min(THREAD_BYTES // max(1, row_bytes), available))
+    rows = floor_pow2(min(wanted, available))
     reason = f"very short rows: a thread takes {rows}, to keep enough bytes in flight"
     if rows == 1:
-        reason = f"a thread takes more only to reach {THREAD_BYTES} bytes, and only if threads fill the card"
+        reason = (
+            "with more, threads would not fill the card" if wanted > 1 else "one gives a thread enough to do"
+        )
     draft.choose("rows_per_thread", rows, reason)
 
 

@@ -31,8 +31,6 @@ from heuristics.pick.splits import choose_splits_by_model
 # A thread's loads all fly at once, and it adds them up by itself. Threads merge through shuffles, shared
 # memory and L2, which is slower. So an input on chip gets no more threads than leaves each this many loads.
 ON_CHIP_LOADS = 14
-# A tile of half a sector wastes half of each request, so its threads get only this many on average.
-TINY_LOADS = 3.5
 # From this vector on, a block transposes its tile in shared memory, so that one warp merges each column.
 # Narrower vectors merge across warps, which is slower.
 TRANSPOSED_VECTOR = 4
@@ -50,12 +48,10 @@ class Grid(NamedTuple):
     vector: int
     warps: int
     sms: int
-    loads: float
-    tiny: bool = False
-    """Its tiles are half a sector wide."""
+    loads: int
 
     @property
-    def elements(self) -> float:
+    def elements(self) -> int:
         return self.vector * self.warps * WARP_SIZE * self.sms * self.loads
 
 
@@ -76,20 +72,8 @@ def columns_on_chip(draft: Draft) -> None:
 def smallest_grid(draft: Draft, may_fold: bool = True) -> Grid:
     """The first size that is large enough. SMs and warps grow first, and the vector last."""
     problem, all_sms, widest = draft.problem, draft.device.sm_count, widest_vector(draft, may_fold)[0]
-    half, quarter, vector = cdiv(all_sms, 2), cdiv(all_sms, 4), min(TRANSPOSED_VECTOR, widest)
-    if is_variance(problem):  # slow to merge, so its tiles stay narrow, and its blocks small, for longer
-        grids = [
-            Grid(vector, SMALL_WARPS, quarter, TINY_LOADS, tiny=True),
-            Grid(vector, SMALL_WARPS, half, TINY_LOADS, tiny=True),
-            Grid(vector, SMALL_WARPS, all_sms, TINY_LOADS, tiny=True),
-            Grid(vector, SMALL_WARPS, half, ON_CHIP_LOADS),
-        ]
-    else:
-        grids = [
-            Grid(1, SMALL_WARPS, half, ON_CHIP_LOADS, tiny=True),
-            Grid(vector, SMALL_WARPS, half, ON_CHIP_LOADS // 2),
-            Grid(vector, MEDIUM_WARPS, half, ON_CHIP_LOADS // 2),
-        ]
+    half, vector = cdiv(all_sms, 2), min(TRANSPOSED_VECTOR, widest)
+    grids = [Grid(vector, warps, half, ON_CHIP_LOADS // 2) for warps in (SMALL_WARPS, MEDIUM_WARPS)]
     grids += [Grid(wider, MEDIUM_WARPS, all_sms, ON_CHIP_LOADS) for wider in powers_of_two(vector, widest)]
     elements = problem.reduce_size * problem.keep_size
     return next((grid for grid in grids if elements <= grid.elements), grids[-1])
@@ -105,8 +89,6 @@ def choose_vector_up_to(draft: Draft, wanted: int, may_fold: bool = True) -> int
 def _width(draft: Draft, grid: Grid) -> Width:
     """Each block reads all the partials of its tile, so the smaller the input, the narrower the tile."""
     problem = draft.problem
-    if grid.tiny:
-        return width_for(draft, SECTOR_BYTES // 2, "a tiny input: half a sector leaves the fewest partials")
     if is_widest(problem, grid.vector):
         if problem.reduce_size * problem.keep_size <= grid.elements and _has_few_wide_tiles(draft):
             return width_for(
@@ -146,7 +128,7 @@ def _choose_warps(draft: Draft, grid: Grid) -> None:
     splits = grid.sms // tiles
     polled_per_thread = splits * p.row_fold * p.tile_width / (grid.warps * WARP_SIZE)
     if grid.warps == SMALL_WARPS:
-        if polled_per_thread > FEW_PARTIALS and not grid.tiny:
+        if polled_per_thread > FEW_PARTIALS:
             choose_warps(draft, MEDIUM_WARPS, "a small input with many partials: more threads poll for them")
         else:
             choose_warps(draft, SMALL_WARPS, "a small input: few warps merge their results sooner")

@@ -5,7 +5,7 @@ from heuristics.model.geometry import Geometry
 from heuristics.model.legality import check
 from heuristics.params import ReductionParams, varied
 from heuristics.pick.draft import Draft
-from heuristics.pick.exchange import usual_entrances
+from heuristics.pick.exchange import fewest_entrances
 from heuristics.problem import Problem
 
 
@@ -15,7 +15,8 @@ def refitted(problem: Problem, device: Device, params: ReductionParams) -> Reduc
     if geometry.partials == 1:  # a lone group may lie in one tile, where the next would reach into two
         params = varied(params, {"cooperative": False, "exchange_hops": 0})
     if params.reentrant:
-        params = varied(params, {"entrances": usual_entrances(Draft(problem, device, vars(params), {}))})
+        draft = Draft(problem, device, vars(params), {})
+        params = varied(params, {"entrances": fewest_entrances(draft, draft.geometry)})
     elif params.flip_grid and geometry.tiles > MAX_GRID_Y:
         params = varied(params, {"flip_grid": False})
     check(problem, device, params)

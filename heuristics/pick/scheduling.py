@@ -10,9 +10,10 @@ from heuristics.pick.draft import Breach, Draft
 from heuristics.pick.exchange import choose_finishing
 from heuristics.pick.invariance import BATCH_INVARIANT, narrowed, stand_in, view_for_any_batch
 from heuristics.pick.refitting import looping, refitted
-from heuristics.pick.regimes import Regime, classify, should_group, should_peel
+from heuristics.pick.regimes import Regime, classify
 from heuristics.pick.solver import solve
 from heuristics.pick.staged import should_stage
+from heuristics.pick.views import should_group, should_peel
 from heuristics.problem import Problem
 
 

@@ -100,7 +100,7 @@ def _narrowest_vector(draft: Draft, width: int) -> int:
         return TRANSPOSED_VECTOR
     vector = ceil_pow2(cdiv(draft.problem.reduce_size * width, MEDIUM_WARPS * WARP_SIZE * ON_CHIP_LOADS))
     grid = smallest_grid(draft, may_fold=False)
-    is_large = grid.sms == draft.device.sm_count and not grid.tiny  # so that wide loads begin to pay
+    is_large = grid.sms == draft.device.sm_count  # so that wide loads begin to pay
     return max(vector, grid.vector // 2) if is_large else vector
 
 

@@ -61,8 +61,9 @@ def staged_rows(draft: Draft) -> None:
     draft.choose("num_warps", max(SMALL_WARPS, width // WARP_SIZE), reason)
     if problem.sums_across:
         doubled = draft.geometry.varied(rows_per_thread=2, register_limit=USUAL_REGISTER_LIMIT)
-        rows = 2 if doubled.max_splits <= tile_room(problem, doubled.params) else 1
-        draft.choose("rows_per_thread", rows, "two where registers hold them, for half as many trips")
+        # Where each row of a tile has sums of its own, a second row would double the workspace.
+        is_free = not problem.slab and doubled.max_splits <= tile_room(problem, doubled.params)
+        draft.choose("rows_per_thread", 1 + is_free, "two if registers hold them and they share their sums")
     else:
         rows = floor_pow2(clamp(FEWEST_ELEMENTS // length, 1, room))
         draft.choose("rows_per_thread", rows, f"with {counted(rows, 'row')}, a thread has enough to do")

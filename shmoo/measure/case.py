@@ -32,6 +32,8 @@ INTEGER_BOUND = 100
 FEW_ELEMENTS = 16
 LEAST_SCALE = 2**-10
 LARGEST_SUM = 2**12
+# Terms of under 2 each, whose sum is still finite in fp16.
+MOST_HALF_TERMS = 2**15
 WIDE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -121,11 +123,17 @@ class Case:
             # dy follows x, or the terms that the reductions add to dx would vanish.
             if inputs["dy"].shape == main.shape:
                 inputs["dy"].add_(main, alpha=0.25)
+                halves = [t.numel() for t in self._outputs() if t.dtype == torch.float16]
+                terms = elements // min(halves, default=elements)  # of an fp16 weight's gradient
+                inputs["dy"].mul_(min(1, MOST_HALF_TERMS / terms))
             subject = self.workload._replace(op=self.workload.op.removesuffix(BACKWARD)).subject()
             forward = subject.fusion
             given = {name: inputs.get(name, main.new_ones([1] * main.dim())) for name in forward.inputs}
             saved = {name: tensor for name, tensor in inputs.items() if name in forward.outputs}
             reference.fill(saved, forward, subject.axis_sets, given | {"x": main}, self.scalars)
+
+    def _outputs(self) -> list[Tensor]:
+        return [self.sets[0][name] for name in self.fusion.outputs]
 
     def program(self, params: ReductionParams) -> Program:
         """The one that the compile processes built."""

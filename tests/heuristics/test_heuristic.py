@@ -197,11 +197,11 @@ def test_the_pick_follows_the_size_and_the_device():
 
 @pytest.mark.parametrize("op", ["batch_norm", "batch_norm_backward"])
 @pytest.mark.parametrize("channels", [24, 72, 256])
-def test_a_larger_input_on_chip_gets_a_wider_tile_and_never_a_narrower_vector(op, channels):
+def test_a_larger_input_on_chip_never_gets_a_narrower_vector(op, channels):
     picks = [channels_last_pick(op, 2**n, channels, 14, 14, clustered=False) for n in range(2, 8)]
     vectors = [params.vectorize_factor for params in picks]
     assert vectors == sorted(vectors)
-    assert picks[0].tile_width < picks[-1].tile_width
+    assert vectors[0] < vectors[-1]
 
 
 def test_a_long_argmax_is_pipelined_where_a_maximum_is_not():
@@ -237,10 +237,10 @@ def test_a_contiguous_norm_too_large_for_the_chip_is_tried_in_waves_and_as_one_s
     assert any(not p.persistent and not p.reentrant for p in space)
 
 
-def test_short_rows_share_a_block_and_odd_ones_are_read_by_whole_warps():
+def test_short_rows_share_a_block_and_odd_ones_that_are_not_staged_are_read_by_whole_warps():
     short, odd = (Problem.of("layer_norm", (2**20, width), "bfloat16") for width in (16, 197))
     assert Geometry(short, schedule(short, H100)).keep_tile >= 64
-    params = schedule(odd, H100)
+    params = schedule(odd, H100, staged=False)
     assert (params.vectorize_factor, params.tile_width, params.persistent) == (1, 32, True)
 
 
@@ -261,22 +261,12 @@ def test_small_images_are_read_along_their_runs_if_every_sm_has_channels_of_its_
     assert grouped(200, 600, 6, 6)
 
 
-@pytest.mark.parametrize("op", ["batch_norm", "batch_norm_backward"])
-def test_a_large_batch_norm_of_few_odd_images_gets_more_warps(op):
-    def warps_per_sm(*shape):
-        geometry = Geometry(problem := Problem.of(op, shape, "float16"), schedule(problem, H100))
-        assert geometry.params.cooperative
-        return geometry.blocks * geometry.params.num_warps / H100.sm_count
-
-    assert warps_per_sm(96, 256, 11, 11) < warps_per_sm(48, 256, 21, 21)
-
-
-def test_a_plain_row_takes_fewer_lanes_where_rows_still_fill_the_card():
+def test_a_variance_takes_fewer_lanes_than_a_sum_while_its_rows_still_fill_the_card():
     def width(op, *shape):
         return schedule(Problem.of(op, shape, "bfloat16", dims=1), H100).tile_width
 
-    assert width("var", 8000, 3072) < width("var", 2000, 3072)
-    assert width("sum", 100_000, 10) < width("sum", 30_000, 10)
+    assert width("var", 8000, 3072) < width("sum", 8000, 3072)
+    assert width("var", 8000, 3072) < width("var", 200, 3072)
 
 
 def test_a_short_column_sum_has_larger_blocks_if_it_has_fewer_than_sms():

@@ -9,7 +9,7 @@ import pytest
 from heuristics import Device, Operand, Problem, Tiling, check, explain, schedule
 from heuristics.device import BUILT_IN
 from heuristics.params import FIELD_TYPES
-from heuristics.pick import regimes, scheduling, staged
+from heuristics.pick import regimes, scheduling, staged, views
 from heuristics.pick.draft import CHOICE_ORDER, Draft
 from heuristics.pick.exchange import choose_finishing
 from heuristics.problem.operand import Table
@@ -23,15 +23,13 @@ def channels_last(op, *shape, **options):
 
 X = Operand("x", "bfloat16", strides=(32_768, 1))
 WINDOW = Operand("x", "bfloat16", (64, 1), table=Table((32_768,), (64,), loads=9))
+UNALIGNED = Problem.of("softmax", (1024, 50_257), "bfloat16", alignment=2)
 EXAMPLES = {
     "staged rows": Problem.of("softmax", (100_000, 197), "bfloat16"),
     "rows with a second sum": Problem.of("layer_norm_backward", (4096, 768), "bfloat16"),
     "elementwise rows": Problem.fused((4096, 32_768), (1,), [X, replace(X, name="y", output=True)], ()),
     "plain rows": Problem.of("sum", (4096, 768), "float32", dims=1),
-    "clustered rows": Problem.of("softmax", (1024, 131_072), "bfloat16"),
-    "long narrow rows": Problem.of("softmax", (1024, 50_257), "bfloat16", alignment=2),
-    "rows on chip": Problem.of("layer_norm", (4096, 768), "bfloat16"),
-    "long rows": Problem.of("batch_norm", (128, 256, 56, 56), "float16"),
+    "normalized rows": Problem.of("layer_norm", (4096, 768), "bfloat16"),
     "columns with a second sum": Problem.of("layer_norm_backward", (64, 96, 56, 56), "bfloat16", dims=1),
     "windows": Problem.fused(
         (32_768, 64), (0,), [WINDOW, Operand("y", "bfloat16", (64, 1), output=True)], ()
@@ -39,20 +37,14 @@ EXAMPLES = {
     "short columns": channels_last("batch_norm", 4, 1024, 7, 7),
     "plain columns": Problem.of("sum", (4096, 768), "float32", dims=0),
     "clustered columns": channels_last("batch_norm", 8, 72, 14, 14),
-    "wide columns": channels_last("batch_norm", 24, 1280, 7, 7),
     "columns on chip": channels_last("batch_norm", 64, 72, 28, 28),
     "streamed columns": channels_last("batch_norm", 256, 72, 56, 56),
-    "short groups": Problem.of("batch_norm", (256, 2048, 4, 4), "float16"),
-    "groups on chip": channels_last("group_norm", 2, 320, 64, 64, groups=32),
     "groups in waves": channels_last("group_norm", 32, 128, 128, 128, groups=32),
-    "streamed groups": channels_last("group_norm", 16, 320, 64, 64, groups=32),
+    "resident groups": channels_last("group_norm", 16, 320, 64, 64, groups=32),
 }
 
 
-def test_the_manual_lists_every_regime_in_the_classifiers_order():
-    manual = (Path(__file__).parents[2] / "docs" / "heuristics.md").read_text("utf-8")
-    table = manual.partition("| Regime | When")[2].partition("\n\n")[0]
-    assert re.findall(r"^\| `(.*?)`", table, re.MULTILINE) == list(EXAMPLES)
+def test_every_regime_has_an_example():
     named = re.findall(r'Regime\(\s*"(.*?)"', Path(regimes.__file__).read_text("utf-8"))
     assert set(named) == set(EXAMPLES)
 
@@ -69,7 +61,7 @@ def test_explain_begins_with_the_regime_and_why(name):
 def test_a_regime_proposes_a_whole_legal_schedule_in_order_with_no_solver(device):
     assert sorted(CHOICE_ORDER) == sorted(FIELD_TYPES)
     for problem in EXAMPLES.values():
-        view = {"grouped": regimes.should_group(problem, device), "peeled": regimes.should_peel(problem, {})}
+        view = {"grouped": views.should_group(problem, device), "peeled": views.should_peel(problem, {})}
         draft = Draft(problem, device, {}, view | {"staged": staged.should_stage(problem, device, {})})
         regime = regimes.classify(draft)
         regime.propose(draft)
@@ -112,12 +104,12 @@ def test_a_pin_that_rules_out_a_cluster_is_kept(pins):
         ("columns on chip", {"clustered": True, "grid_splits": 16}, "2 to 8 blocks"),
         ("plain columns", {"peeled": True}, "innermost axis must be the reduced one"),
         ("rows with a second sum", {"peeled": True}, "no second sum"),
-        ("long narrow rows", {"peeled": True}, "first elements are aligned"),
+        ("unaligned", {"peeled": True}, "first elements are aligned"),
     ],
 )
 def test_a_feature_that_is_refused_names_what_it_lacks(name, pins, cause):
     with pytest.raises(ValueError, match=cause):
-        schedule(EXAMPLES[name], H100, **pins)
+        schedule(EXAMPLES.get(name, UNALIGNED), H100, **pins)
 
 
 def test_waves_in_clusters_leave_out_the_sms_that_no_cluster_can_have():
@@ -131,7 +123,7 @@ def test_long_rows_of_an_odd_width_are_peeled_unless_a_pin_forbids_it():
     params = schedule(problem, H100)
     assert (params.peeled, params.vectorize_factor) == (True, 8)
     for pins in ({"peeled": False}, {"vectorize_factor": 1}):
-        assert explain(problem, H100, **pins).regime == "long narrow rows"
+        assert not schedule(problem, H100, **pins).peeled
 
 
 def test_small_second_sums_finish_in_the_same_launch_only_where_launches_cannot_overlap():
@@ -144,9 +136,9 @@ def test_small_second_sums_finish_in_the_same_launch_only_where_launches_cannot_
 
 def test_regimes_that_spare_an_exchange_or_a_second_read_do_so():
     picks = {name: schedule(problem, H100) for name, problem in EXAMPLES.items()}
-    for name in ("short columns", "short groups", "rows on chip"):
+    for name in ("short columns", "normalized rows"):
         assert Tiling.of(EXAMPLES[name], picks[name]).exchange == "none"
-    for name in ("rows on chip", "columns on chip", "groups on chip", "groups in waves"):
+    for name in ("normalized rows", "columns on chip", "groups in waves"):
         assert picks[name].persistent
     assert picks["groups in waves"].entrances > 1
 
@@ -175,12 +167,12 @@ def test_schedule_calls_the_heuristic_of_the_problems_kind(kind, name, monkeypat
     [
         (Problem.of("softmax", (8192, 8191), "float16"), "peeled", "a row of under 8,192"),
         (Problem.of("softmax", (8192, 50_257), "float16"), "vectorize_factor", "aligned middle"),
-        (EXAMPLES["long narrow rows"], "peeled", "most tensors"),
-        (EXAMPLES["long narrow rows"], "num_stages", "so narrow a load"),
-        (EXAMPLES["long rows"], "num_stages", "the next wave is copied"),
+        (UNALIGNED, "peeled", "most tensors"),
+        (UNALIGNED, "num_stages", "so narrow a load"),
+        (Problem.of("batch_norm", (128, 256, 56, 56), "float16"), "num_stages", "the next wave is copied"),
         (EXAMPLES["plain columns"], "row_fold", "tiles divide a row exactly"),
-        (EXAMPLES["short columns"], "num_warps", "slow to merge"),
-        (EXAMPLES["short columns"], "unroll_factor", "13 tiles, rounded up"),
+        (channels_last("batch_norm", 8, 2048, 7, 7), "num_warps", "slow to merge"),
+        (channels_last("batch_norm", 8, 4096, 7, 7), "unroll_factor", "13 tiles, rounded up"),
         (Problem.of("sum", (256, 512, 7, 7), "float16", dims=(0, 2, 3)), "grouped", "plain reduction"),
     ],
     ids=str,

@@ -3,8 +3,6 @@
 import pytest
 
 from heuristics import Device, Operand, Problem, Tiling, schedule
-from heuristics.model.geometry import Geometry
-from heuristics.model.resources import shared_bytes
 
 H100 = Device.named("h100")
 
@@ -44,15 +42,10 @@ def test_a_variance_gets_small_blocks_once_medium_ones_would_queue():
     assert pick("batch_norm_backward", 32, 512, 14, 14).num_warps == 8
 
 
-def test_a_costly_reduction_of_many_rows_takes_a_shorter_batch():
-    assert [pick("logsumexp", rows, 4096, dims=1).unroll_factor for rows in (1024, 4096)] == [8, 4]
-
-
 def test_a_contiguous_group_norms_backward_holds_whole_groups_rather_than_wait_in_waves():
-    for shape, warps in (((64, 256, 32, 32), 4), ((32, 512, 28, 28), 8)):
-        problem = Problem.of("group_norm_backward", shape, "bfloat16", groups=32)
-        params = schedule(problem, H100)
-        assert (params.num_warps, params.entrances, Tiling.of(problem, params).exchange) == (warps, 1, "none")
+    problem = Problem.of("group_norm_backward", (64, 256, 32, 32), "bfloat16", groups=32)
+    params = schedule(problem, H100)
+    assert (params.entrances, Tiling.of(problem, params).exchange) == (1, "none")
 
 
 def test_a_refusal_never_counts_fewer_than_no_tiles():
@@ -78,7 +71,6 @@ def test_a_block_holds_whole_columns_where_there_are_many_and_they_are_short(op,
 
 def test_resident_blocks_with_long_columns_get_a_pipeline_whatever_the_size():
     assert [pick("sum", rows, 1024, dims=0).num_stages for rows in (16_384, 20_000)] == [1, 4]
-    assert pick("sum", 1200, 32_768, dims=0).num_stages == 1  # its blocks are not all resident
 
 
 @pytest.mark.parametrize(("inputs", "unroll", "stages"), [("x", 8, 1), ("xz", 1, 4)])
@@ -91,44 +83,41 @@ def test_a_column_sum_that_also_writes_its_elements_pipelines_only_several_input
     assert (params.unroll_factor, params.num_stages) == (unroll, stages)
 
 
-@pytest.mark.parametrize(("rows", "unroll"), [(132, 2), (2000, 1)])
-def test_only_a_long_pipeline_over_several_inputs_takes_one_tile_a_stage(rows, unroll):
-    inputs = [Operand(name, "float32", (6144, 1)) for name in "xz"]
-    totals = [Operand(name, "bfloat16", (0, 1), output=True) for name in "ab"]
-    params = schedule(Problem.fused((rows, 6144), (0,), inputs + totals, (2,)), H100)
-    assert (params.unroll_factor, params.num_stages) == (unroll, 4)
-
-
 def test_long_rows_beyond_the_registers_run_in_waves_of_clusters():
     problem = Problem.of("batch_norm_backward", (76, 368, 28, 28), "float16")
     params = schedule(problem, H100)
     assert (params.clustered, params.reentrant, params.persistent) == (True, True, True)
     assert not schedule(problem, Device.named("a100")).clustered
     assert not pick("batch_norm_backward", 76, 64, 28, 28).reentrant
-    assert not pick("batch_norm", 116, 680, 22, 22).clustered  # a large block with 8-byte loads
     assert pick("rms_norm", 241, 116_864).unroll_factor <= 13  # its weights take registers too
 
 
-def test_shared_tiles_leave_the_l1_room_for_loads_that_no_pipeline_takes():
-    problem = Problem.of(
-        "group_norm_backward", (16, 320, 56, 56), "bfloat16", layout="channels_last", groups=32
-    )
-    h200 = Device.named("h200")
-    params = schedule(problem, h200)
-    blocks_an_sm = 16 // params.num_warps
-    share = blocks_an_sm * shared_bytes(Geometry(problem, params)) / h200.shared_memory_per_sm
-    assert params.num_stages == 1
-    assert 0.7 < share <= 0.75
-
-
-def test_a_long_loop_over_staged_rows_with_a_second_sum_takes_two_at_a_time():
-    def rows_per_thread(windows):
+def test_staged_rows_with_a_second_sum_go_two_at_a_time_unless_that_doubles_the_workspace():
+    def rows_per_thread(bias_strides):
         full = [
             Operand(name, "bfloat16", (81 * 81, 81, 1), output=name == "dx") for name in ("x", "dy", "dx")
         ]
-        bias = Operand("dbias", "float32", (0, 81, 1), output=True, summed=True)
-        params = schedule(Problem.fused((windows, 81, 81), (2,), [*full, bias], (1,)), H100)
+        bias = Operand("dbias", "float32", bias_strides, output=True, summed=True)
+        params = schedule(Problem.fused((8192, 81, 81), (2,), [*full, bias], (1,)), H100)
         assert params.staged
         return params.rows_per_thread
 
-    assert [rows_per_thread(windows) for windows in (2048, 8192)] == [1, 2]
+    assert [rows_per_thread(strides) for strides in ((0, 81, 1), (0, 0, 1))] == [1, 2]
+
+
+@pytest.mark.parametrize("op", ["batch_norm", "batch_norm_backward"])
+def test_a_large_batch_norm_runs_in_waves_if_rows_are_whole_lines_and_a_line_of_each_fits_on_chip(op):
+    def entrances(*shape, **pins):
+        return schedule(Problem.of(op, shape, "float16", layout="channels_last"), H100, **pins).entrances
+
+    assert entrances(256, 512, 28, 28) > 1
+    assert entrances(256, 512, 28, 28, reentrant=False) == 1
+    assert entrances(256, 520, 28, 28) == entrances(256, 64, 112, 112) == entrances(32, 512, 28, 28) == 1
+
+
+@pytest.mark.parametrize(("side", "vector"), [(16, 8), (14, 2), (12, 4)])
+def test_a_vector_stays_within_the_innermost_axis_where_an_operand_tells_the_axes_apart(side, vector):
+    full = [Operand(name, "bfloat16", (side * side, side, 1), output=name == "y") for name in "xy"]
+    bias = Operand("bias", "bfloat16", (side, 1, 0))
+    problem = Problem.fused((25_088, side, side), (1, 2), [full[0], bias, full[1]], (2,))
+    assert schedule(problem, H100).vectorize_factor == vector

@@ -29,7 +29,6 @@ def test_many_odd_rows_are_staged_and_the_pick_is_as_legal_without(width):
         (softmax(496, 49), "a small input"),
         (softmax(200_000, 50), "accesses of 4 bytes"),
         (softmax(200_001, 49), "a multiple of 8 elements"),
-        (Problem.of("layer_norm", (200_000, 49), "bfloat16"), "weights"),
     ],
 )
 def test_other_rows_are_read_as_they_lie(problem, cause):

@@ -110,3 +110,10 @@ def test_rewriting_the_inputs_changes_neither_their_values_nor_their_versions(wo
     for t, (values, version) in zip(inputs, before, strict=True):
         assert torch.equal(t, values)
         assert t._version == version
+
+
+def test_an_fp16_weights_gradient_over_many_elements_stays_finite():
+    (workload,) = workloads([Size(4, 8, 256, 256, op="group_norm", groups=1)], ["backward"], "float16")
+    case = Case(workload, torch.device("cpu"), sets=1)
+    rounded = {name: case._expected[name].half() for name in ("dweight", "dbias")}
+    assert case.check(rounded) is None

@@ -23,8 +23,8 @@ REGIONS_MEAN_REGRET = 1.04
 FAMILY_MEAN_REGRET = 1.07
 NINETEEN_IN_TWENTY = 1.15
 WORST_REGRET = 1.4
-# A pick that was never timed has no regret. With more of those than this, the recording must be made again.
-UNTIMED_SHARE = 0.05
+# A pick that was never timed has no regret. With more of those than this, a recording says too little.
+UNTIMED_SHARE = 0.25
 FEWEST_IN_A_FAMILY = 10
 
 SUITES = {

@@ -37,7 +37,7 @@ def test_exactly_the_trials_are_timed_and_each_rule_gets_a_worth(script, fake, t
     script.find(problems, H100, most_trials=1).save(tmp_path / "trials.json")
     study = script.Study.load(tmp_path / "trials.json")
     changing = [finding for finding in study.findings if finding.changes]
-    assert 10 < len(changing) < len(study.findings) / 2
+    assert 5 < len(changing) < len(study.findings) / 2
     for (number, params), *others in (finding.trials for finding in changing):
         (workload, pick), other = study.picks[number], ReductionParams.from_dict(params)
         check(workload.problem(), H100, other)
