@@ -198,7 +198,7 @@ def test_the_pick_follows_the_size_and_the_device():
 @pytest.mark.parametrize("op", ["batch_norm", "batch_norm_backward"])
 @pytest.mark.parametrize("channels", [24, 72, 256])
 def test_a_larger_input_on_chip_never_gets_a_narrower_vector(op, channels):
-    picks = [channels_last_pick(op, 2**n, channels, 14, 14, clustered=False) for n in range(2, 8)]
+    picks = [channels_last_pick(op, 2**n, channels, 14, 14, clustered=False) for n in range(2, 10)]
     vectors = [params.vectorize_factor for params in picks]
     assert vectors == sorted(vectors)
     assert vectors[0] < vectors[-1]
