@@ -182,14 +182,19 @@ def _choose_tile(draft: Draft, most_warps: int) -> None:
 
 
 def _choose_vector(draft: Draft) -> int:
-    problem, vector = draft.problem, draft.problem.max_vectorize_factor()
+    problem, last, vector = draft.problem, draft.problem.extents[-1], draft.problem.max_vectorize_factor()
     reason = "the widest access that types, alignment, strides and the row length allow"
     if problem.peeled:
         reason = "the widest access for a row's aligned middle"
-    elif problem.extents[-1] % vector:
-        vector = gcd(vector, problem.extents[-1])
+    elif 1 < (within := gcd(vector, last)) < vector and not is_pow2(last) and _reduces_a_broadcast(problem):
+        vector = within
         reason = "a wider one would span two axes, and each element would need a division for its place"
     return draft.choose("vectorize_factor", vector, reason)
+
+
+def _reduces_a_broadcast(problem: Problem) -> bool:
+    """As attention's scores of a window do with a bias for each of its rows."""
+    return any(o.is_read and not o.late and o not in problem.full_size for o in problem.tiled)
 
 
 def _choose_width(draft: Draft, most_warps: int) -> None:

@@ -168,7 +168,10 @@ def summing_tile(draft: Draft) -> tuple[int, int, int] | None:
     # Each element of a vector has statistics of its own. But a transposed operand needs a tall tile.
     vector = widest if problem.transposed else min(TRANSPOSED_VECTOR, widest)
     width = max(vector, min(2 * SECTOR_BYTES // problem.itemsize, ceil_pow2(problem.keep_size)))
-    if _warps_to_hold(draft, vector, width) > MEDIUM_WARPS:
+    if (
+        _warps_to_hold(draft, vector, width) > MEDIUM_WARPS
+        and problem.keep_size >= width * draft.device.sm_count
+    ):
         width = max(vector, width // 2)
     warps = _warps_to_hold(draft, vector, width)
     # A medium block has its SM to itself, and takes a tile of twice the size if that fits.
