@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from math import gcd, sqrt
 from typing import Any
 
@@ -23,6 +24,9 @@ MOST_KERNELS = 8
 FIRST_GAIN, GAIN_GROWTH = 0.1, 1.25
 # The last place, and any beyond it, is for a size that no kernel can run, or only so many times too slowly.
 WORST_SLOWDOWN = 4
+# With no pipeline, a block loads nothing while it works on a batch. A longer batch than a size needs takes
+# the registers of the blocks that would load meanwhile.
+LONG_BATCH_SLOWDOWN = 1.3
 # In a shorter row, the two ends cost more than narrow loads do.
 SHORTEST_PEELED_ROW = 640
 
@@ -59,13 +63,13 @@ class Repertoire:
             with suppress(ValueError):  # the pick for a longer reduction may split this one too finely
                 new = _spread(problem, device, _for_any_shorter(self._rounded_up(problem), device, pins))
         if count < self.most - 1:
-            slowdown, time = 1 + FIRST_GAIN * GAIN_GROWTH ** (count - 1), _time
+            slowdown, time = 1 + FIRST_GAIN * GAIN_GROWTH ** (count - 1), partial(_time, problem, device, own)
         else:
-            slowdown, time = WORST_SLOWDOWN, predicted_us
-        longest = slowdown * time(problem, device, new)
-        times = _times(problem, device, self._kernels.values())
+            slowdown, time = WORST_SLOWDOWN, partial(predicted_us, problem, device)
+        longest = slowdown * time(new)
+        times = _times(problem, device, own, self._kernels.values())
         for params in sorted(times, key=times.__getitem__):
-            if time(problem, device, params) <= longest and kernel_of(params) in self._kernels:
+            if time(params) <= longest and kernel_of(params) in self._kernels:
                 return params
         self._kernels.setdefault(kernel_of(new), new)
         return new
@@ -96,22 +100,26 @@ def _for_any_shorter(problem: Problem, device: Device, pins: Mapping[str, Any]) 
     return looping(problem, params)
 
 
-def _time(problem: Problem, device: Device, params: ReductionParams) -> float:
-    """Until most tiles are masked, the cost model expects memory to hide more of their cost than it does."""
+def _time(problem: Problem, device: Device, own: ReductionParams, params: ReductionParams) -> float:
+    """The cost model's, and two costs that it sees too little of, since a size's `own` pick avoids them."""
     geometry = Geometry(problem, params)
     held = params.held_tiles * params.grid_splits * params.row_fold * geometry.reduce_tile
-    return predicted_us(problem, device, params) * sqrt(min(max(1, held / geometry.problem.reduce_size), 2))
+    # Until most tiles are masked, it expects memory to hide more of their cost than it does.
+    masked = sqrt(min(max(1, held / geometry.problem.reduce_size), 2))
+    streams = params.num_stages == 1 and not (params.persistent or own.persistent)
+    crowds = streams and params.unroll_factor > own.unroll_factor
+    return predicted_us(problem, device, params) * masked * (LONG_BATCH_SLOWDOWN if crowds else 1)
 
 
 def _times(
-    problem: Problem, device: Device, picks: Iterable[ReductionParams]
+    problem: Problem, device: Device, own: ReductionParams, picks: Iterable[ReductionParams]
 ) -> dict[ReductionParams, float]:
     """Those that can run the problem, as they would run it, each with its predicted time."""
     times = {}
     for pick in picks:
         with suppress(ValueError):
             params = _spread(problem, device, pick)
-            times[params] = _time(problem, device, params)
+            times[params] = _time(problem, device, own, params)
     return times
 
 
