@@ -1,6 +1,8 @@
 # mypy: allow-untyped-decorators
 """A device function that reads 16-byte vectors from any address, which the GPU's own loads cannot."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -8,14 +10,14 @@ from schedulers.codegen.device_library.interpreter import INTERPRETED, device_fu
 
 if INTERPRETED:
 
-    def _pair(low: tl.tensor, high: tl.tensor, bit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    def _pair(low: tl.tensor, high: tl.tensor, bit: tl.tensor) -> Any:
         word = ((high.to(tl.uint64) << 32) | low.to(tl.uint64)) >> bit.to(tl.uint64)
         return word.to(tl.uint16), (word >> 16).to(tl.uint16)
 
 else:
 
     @triton.jit
-    def _pair(low: tl.tensor, high: tl.tensor, bit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    def _pair(low: tl.tensor, high: tl.tensor, bit: tl.tensor) -> Any:
         """The two 16-bit values from a bit of `low` on, in one instruction where the compiler takes four."""
         source: tl.constexpr = "{ .reg .b32 word; shf.r.wrap.b32 word, $2, $3, $4; mov.b32 {$0, $1}, word; }"
         return tl.inline_asm_elementwise(

@@ -16,6 +16,7 @@ from schedulers.fuser.building import Builder, erase_unused, long_dims
 from schedulers.fuser.inductor_fixes.crowded_scatters import adds_to_zeros
 from schedulers.fuser.visit import Visit
 from schedulers.runtime.slabs import sum_dtype
+from schedulers.torch_internals import compiling
 
 
 def scatter_onto_terms(visit: Visit) -> Iterator[Node]:
@@ -41,5 +42,6 @@ def scatter_in(total: Node) -> Node | None:
 
 def _lies_as(term: Node, total: Node) -> bool:
     own = value_of(term)
-    is_alike = isinstance(own, Tensor) and own.dtype == value_of(total).dtype
+    is_beside = compiling.context_of(term) == compiling.context_of(total)
+    is_alike = is_beside and isinstance(own, Tensor) and own.dtype == value_of(total).dtype
     return is_alike and shape_of(term) == shape_of(total) and long_dims(term) == long_dims(total)

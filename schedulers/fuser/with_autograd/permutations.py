@@ -25,10 +25,11 @@ _PUT = _ATEN.index_put.default
 
 def look_up_in_reverse(visit: Visit) -> Iterator[Node]:
     for node in visit.graph.find_nodes(op="call_function", target=_PUT):
-        _, (index, *others), terms = tuple[Any, ...](node.args[:3])
-        if others or not adds_to_zeros(node) or visit.settings.wrong_device(value_of(node).device):
+        _, indices, terms = tuple[Any, ...](node.args[:3])
+        by_rows = len(indices) == 1 and aten.elements_of(node) > 1
+        if not (by_rows and adds_to_zeros(node)) or visit.settings.wrong_device(value_of(node).device):
             continue
-        (order, copies), (rows, *row) = _divided(index), shape_of(node)
+        (order, copies), (rows, *row) = _divided(indices[0]), shape_of(node)
         is_whole = shape_of(terms) == [rows * copies, *row] and shape_of(order) == [rows * copies]
         if is_whole and value_of(node).is_floating_point() and _is_permutation(order):
             build = Builder(node)
@@ -51,7 +52,7 @@ def _divided(index: Node) -> tuple[Node, int]:
 def _is_permutation(node: Node) -> bool:
     """For a tensor of one dimension."""
     is_sorted = node.target is getitem and op_of(node.all_input_nodes[0]) is _ATEN.sort and node.args[1] == 1
-    return is_sorted or _inverted(node) is not None
+    return bool(is_sorted) or _inverted(node) is not None
 
 
 def _inverted(node: Node) -> Node | None:
