@@ -31,7 +31,7 @@ class Explanation:
     params: ReductionParams
     reasons: Mapping[str, str]
     regime: str = ""
-    """The name of the problem's regime, as in the manual's table."""
+    """The kind of problem, which decides the strategy."""
     regime_reason: str = ""
 
     def __str__(self) -> str:

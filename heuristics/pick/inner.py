@@ -276,7 +276,7 @@ def _choose_rows_per_thread(draft: Draft) -> None:
     is_busy = loads > 1 and is_narrow(problem, p.vectorize_factor)
     wanted = 1 if is_busy else THREAD_BYTES // max(1, loads * _bytes_per_load(problem, p.vectorize_factor))
     threads = problem.keep_size * p.tile_width // p.vectorize_factor
-    available = threads // (device.sm_count * device.max_threads_per_sm)
+    available = cdiv(threads, device.sm_count * device.max_threads_per_sm)
     rows = floor_pow2(min(wanted, available))
     reason = f"very short rows: a thread takes {rows}, to keep enough bytes in flight"
     if rows == 1:
