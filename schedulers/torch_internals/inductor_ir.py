@@ -19,7 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 
 from heuristics.device import MAX_ACCESS_BYTES
-from schedulers.torch_internals.compiling import size_hint
+from schedulers.torch_internals.compiling import is_backward_graph, is_training_forward, size_hint
 
 _ir: Any = ir
 _compile_fx: Any = compile_fx
@@ -43,6 +43,23 @@ def returned_results(node: fx.Node) -> dict[int, int]:
     return {number: size_hint(value.numel()) * value.element_size() for number, value in found.items()}
 
 
+def turns_convolutions(graph: fx.Graph) -> bool:
+    """Whether Inductor will run channels-last a convolution that was not traced so."""
+    if all(map(_is_channels_last, _convolutions(graph))):
+        return False
+    infers = not (is_training_forward(graph) or is_backward_graph(graph))
+    module: Any = graph.owning_module
+    return bool(GraphLowering.decide_layout_opt(module, is_inference=infers))
+
+
+def _convolutions(graph: fx.Graph) -> list[fx.Node]:
+    return list(graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default))
+
+
+def _is_channels_last(node: fx.Node) -> bool:
+    return size_hint(node.meta["val"].stride(1)) == 1
+
+
 def keep_layouts_of_channels_last_graph() -> None:
     """Near a convolution, Inductor saves every 4-D tensor for backward as channels-last NCHW.
 
@@ -52,10 +69,8 @@ def keep_layouts_of_channels_last_graph() -> None:
     graph: Any = V.graph
     if not graph.nodes_prefer_channels_last:
         return
-    convolutions = graph.module.graph.find_nodes(
-        op="call_function", target=torch.ops.aten.convolution.default
-    )
-    if all(size_hint(node.meta["val"].stride(1)) == 1 for node in convolutions):
+    convolutions = _convolutions(graph.module.graph)
+    if all(map(_is_channels_last, convolutions)):
         graph.nodes_prefer_channels_last &= {arg for node in convolutions for arg in node.all_input_nodes}
 
 

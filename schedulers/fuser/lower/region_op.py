@@ -18,9 +18,10 @@ from heuristics.device import MAX_ACCESS_BYTES
 from heuristics.problem.axes import dense_strides
 from schedulers.codegen.device_library import INTERPRETED
 from schedulers.codegen.program import Program
-from schedulers.fuser.lower.call import Call, Dims, axis_order, dim_order, turned
+from schedulers.fuser.lower.call import Call, dim_order
 from schedulers.fuser.lower.sharing import hosts_of_outputs
 from schedulers.fuser.lower.site import Site, site
+from schedulers.fuser.lower.turning import Turn
 from schedulers.fuser.settings import Settings
 from schedulers.planning.plans import Plan
 from schedulers.planning.tensors import TensorSpec
@@ -45,7 +46,9 @@ class Taken:
 
     call: Call
     plan: Plan
-    """For the layouts that were traced."""
+    """For the layouts that were expected when it was chosen."""
+    orders: Sequence[Sequence[int]]
+    """In those, each output's dimensions from the outermost."""
     settings: Settings
     pads: bool = False
     """Whether rows that a matrix product reads are padded."""
@@ -59,10 +62,13 @@ def describe(node: Node, taken: Taken) -> None:
     node.meta[_TAKEN] = taken
 
 
+def taken_of(node: Node) -> Taken:
+    taken: Taken = node.meta[_TAKEN]
+    return taken
+
+
 def regions_in(graph: Graph) -> list[tuple[Node, Taken]]:
-    return [
-        (node, node.meta[_TAKEN]) for op in OPS for node in graph.find_nodes(op="call_function", target=op)
-    ]
+    return [(node, taken_of(node)) for op in OPS for node in graph.find_nodes(op="call_function", target=op)]
 
 
 def program_of(plan: Plan) -> Program:
@@ -107,25 +113,17 @@ def _region(text: str, inputs: list[Tensor], written: list[Tensor], sizes: list[
 
 
 def _lower(text: str, inputs: list[Any], updated: list[Any], sizes: list[Any]) -> list[Any]:
-    """Inductor runs the convolutions of a contiguous model channels-last, so the strides that were traced are
-    only a wish. Where the main input has been turned, all that lay like it are turned with it."""
     node = inductor_ir.current_node()
-    taken: Taken = node.meta[_TAKEN]
+    taken = taken_of(node)
     call = taken.call
     inductor_ir.keep_layouts_of_channels_last_graph()
     given = in_call_order(call, inputs, updated)
     traced = [spec_of(each.meta["val"]) for each in in_call_order(call, *node.args[1:3])]
     actual = list(map(inductor_ir.fixed_strides, given))
-    main = call.main_input(traced, preferred=[strides is not None for strides in actual])
-    wished = axis_order(call.inputs[main], traced[main].strides)
-    found = axis_order(call.inputs[main], actual[main] or traced[main].strides)
-
-    def order_for(dims: Dims, own: Sequence[int], free: bool) -> Sequence[int]:
-        return turned(dims, own, found) if free or [a for dim in own for a in dims[dim]] == wished else own
-
+    turn = Turn(call, traced, actual)
     given = [
         inductor_ir.in_memory(
-            tensor, None if strides else order_for(dims, dim_order(spec.strides), free=True)
+            tensor, None if strides else turn.order_for(dims, dim_order(spec.strides), free=True)
         )
         for tensor, strides, dims, spec in zip(given, actual, call.inputs, traced, strict=True)
     ]
@@ -134,7 +132,7 @@ def _lower(text: str, inputs: list[Any], updated: list[Any], sizes: list[Any]) -
     def laid_out(as_traced: Collection[int]) -> tuple[list[Any], Plan | None]:
         outputs = []
         for number, (o, shape) in enumerate(zip(call.outputs, call.output_shapes(sizes), strict=True)):
-            order = o.order if number in as_traced else order_for(o.dims, o.order, o.free)
+            order = o.order if number in as_traced else turn.order_for(o.dims, o.order, o.free)
             outputs.append(inductor_call.result(shape, o.strides(shape, order, taken.pads), o.dtype, device))
         specs = [TensorSpec(*inductor_ir.described(tensor)) for tensor in (*given, *outputs)]
         try:
@@ -144,7 +142,7 @@ def _lower(text: str, inputs: list[Any], updated: list[Any], sizes: list[Any]) -
 
     (outputs, plan), hosts = laid_out(()), {}
     # Inductor would copy these back into the order that the caller expects.
-    if plan and wished != found and (returned := inductor_ir.returned_results(node)):
+    if plan and turn and (returned := inductor_ir.returned_results(node)):
         other, copied = laid_out(returned), 2 * sum(returned.values()) / plan.device.dram_bandwidth
         if other[1] and other[1].predicted_us < plan.predicted_us + 1e6 * copied:
             outputs, plan = other

@@ -1,7 +1,7 @@
 """The edit that puts one op in a region's place: as plain data, and then made."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,8 @@ class Replacement:
 
     call: Call
     plan: Plan
-    """For the layouts that were traced."""
+    orders: Sequence[Sequence[int]]
+    """As for `region_op.Taken`."""
     sizes: tuple[Extent, ...]
     seed: str
     inputs: tuple[str, ...]
@@ -39,11 +40,12 @@ class Replacement:
     """It comes just before this node, if that is late enough."""
 
     @staticmethod
-    def of(lowering: Lowering, call: Call, plan: Plan) -> "Replacement":
+    def of(lowering: Lowering, call: Call, plan: Plan, orders: Sequence[Sequence[int]]) -> "Replacement":
         region, boundary = lowering.region, lowering.boundary
         return Replacement(
             call,
             plan,
+            orders,
             tuple(lowering.sizes),
             seed=region.seed.name,
             inputs=_names(node for node, _ in lowering.inputs),
@@ -86,7 +88,7 @@ class Editor:
             fused = self._add(name, op, (call.text, read, [inputs[n] for n in call.updated], sizes))
             assert all(node < fused for node in inputs), "the op comes before one of its inputs"
             fused.meta = origins.inherited(named(edit.seed)) | {"val": compiling.fake_result(fused)}
-            region_op.describe(fused, region_op.Taken(call, edit.plan, self._settings))
+            region_op.describe(fused, region_op.Taken(call, edit.plan, edit.orders, self._settings))
             for number, old in enumerate(map(named, edit.outputs)):
                 last = self._add(f"{name}_y{number}", operator.getitem, (fused, number))
                 last.meta = origins.inherited(old) | {"val": fused.meta["val"][number]}

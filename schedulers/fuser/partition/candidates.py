@@ -9,11 +9,11 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from schedulers.fuser import aten
-from schedulers.fuser.aten import op_of, value_of
+from schedulers.fuser.aten import op_of
 from schedulers.fuser.inductor_fixes import padded_rows
-from schedulers.fuser.lower import region_op
 from schedulers.fuser.lower.replacement import Replacement
 from schedulers.fuser.lower.to_fusion import Lowering
+from schedulers.fuser.partition import layouts
 from schedulers.fuser.partition.costs import Cost, cost_of
 from schedulers.fuser.regions.boundary import Boundary, boundary_of
 from schedulers.fuser.regions.growth import Limits, Reach, grow
@@ -52,7 +52,9 @@ class Refusal(NamedTuple):
 class Candidates:
     """Of one graph."""
 
-    def __init__(self, graph: Graph, settings: Settings) -> None:
+    def __init__(self, graph: Graph, settings: Settings, turns: bool) -> None:
+        """`turns` says that Inductor will make the results of its convolutions channels-last."""
+        self._layouts = layouts.beside_channels_last if turns else layouts.as_traced
         self._graph, self._settings = graph, settings
         # A region reads memory at one moment, so it must not reach across a write.
         self._writes = [
@@ -107,14 +109,15 @@ class Candidates:
         call = replace(call, batch_invariant=settings.batch_invariant)
         if not lowering.inputs:
             raise ValueError("it reads no tensor")
-        inputs = [region_op.spec_of(value_of(node)) for node, _ in lowering.inputs]
+        sources = [node for node, _ in lowering.inputs]
         sizes, pads = list(map(compiling.size_hint, lowering.sizes)), padded_rows.NAME not in settings.exclude
-        call = call.following(inputs) if self._strides_are_free else call
+        call = call.following(layouts.as_traced(call, sources)[0]) if self._strides_are_free else call
+        inputs, orders = self._layouts(call, sources)
         outputs = [
-            TensorSpec(tuple(shape), output.dtype, tuple(output.strides(shape, output.order, pads)))
-            for output, shape in zip(call.outputs, call.output_shapes(sizes), strict=True)
+            TensorSpec(tuple(shape), output.dtype, tuple(output.strides(shape, order, pads)))
+            for output, shape, order in zip(call.outputs, call.output_shapes(sizes), orders, strict=True)
         ]
         plan = call.plan(sizes, inputs + outputs, settings.card_for(aten.first_result(region.seed).device))
         return Candidate(
-            region, boundary, Replacement.of(lowering, call, plan), cost_of(plan, region, boundary)
+            region, boundary, Replacement.of(lowering, call, plan, orders), cost_of(plan, region, boundary)
         )

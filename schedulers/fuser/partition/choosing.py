@@ -21,7 +21,7 @@ from schedulers.fuser.regions.growth import Reach
 from schedulers.fuser.reporting import origins
 from schedulers.fuser.reporting.decisions import Finding
 from schedulers.fuser.settings import Settings
-from schedulers.torch_internals import compiling
+from schedulers.torch_internals import compiling, inductor_ir
 
 # How far to follow a reduction's result, to see whether it comes back to the data.
 MOST_FOLLOWED = 32
@@ -68,7 +68,8 @@ def choose_last_passes(graph: Graph, settings: Settings) -> Partition:
 class _Draft:
     def __init__(self, graph: Graph, settings: Settings, partition: Partition) -> None:
         self._editor, self._settings = Editor(copy.deepcopy(graph), settings), settings
-        self._candidates, self._partition = Candidates(self._editor.graph, settings), partition
+        self._candidates = Candidates(self._editor.graph, settings, inductor_ir.turns_convolutions(graph))
+        self._partition = partition
 
     def decide(self, name: str) -> None:
         seed, known = self._editor.nodes[name], self._partition.findings

@@ -81,7 +81,7 @@ def _load_library_kernels(built: BuiltSlice) -> None:
             weight.dim() == 4 and built.draw.layout == "contiguous" for weight in built.module.parameters()
         ):
             # As Inductor may run its convolutions.
-            Step(built, built.module.to(memory_format=torch.channels_last), 0)()  # type: ignore[call-overload]
+            Step(built, built.module.to(memory_format=torch.channels_last), 0)()
 
 
 def begin(draw: dict[str, Any], device: str, force: bool, gpu_lock: str) -> str:

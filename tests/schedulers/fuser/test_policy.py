@@ -63,3 +63,11 @@ def test_no_kernel_reads_a_large_tensor_in_parts_of_sectors():
     x = torch.empty(128, 3136, 64, dtype=torch.bfloat16, device="meta")
     assert any(plan.problem.transposed for plan in schedulers.capture(function, x, force=True))
     assert not any(plan.problem.transposed for plan in schedulers.capture(function, x))
+
+
+def test_a_region_is_priced_in_the_layout_that_inductor_gives_the_convolutions():
+    model = nn.Sequential(nn.Conv2d(128, 128, 3, bias=False), nn.BatchNorm2d(128), nn.Conv2d(128, 128, 3))
+    with torch.no_grad(), fuser.report() as report:
+        (plan,) = schedulers.capture(model.bfloat16(), empty(64, 128, 30, 30))
+    assert not plan.params.fastest_dim
+    assert [decision.params for decision in report.decisions] == [plan.params]
