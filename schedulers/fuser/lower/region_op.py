@@ -21,7 +21,7 @@ from schedulers.codegen.program import Program
 from schedulers.fuser.lower.call import Call, dim_order
 from schedulers.fuser.lower.sharing import hosts_of_outputs
 from schedulers.fuser.lower.site import Site, site
-from schedulers.fuser.lower.turning import Turn
+from schedulers.fuser.lower.turning import Turn, takes_any_order
 from schedulers.fuser.settings import Settings
 from schedulers.planning.plans import Plan
 from schedulers.planning.tensors import TensorSpec
@@ -118,14 +118,15 @@ def _lower(text: str, inputs: list[Any], updated: list[Any], sizes: list[Any]) -
     call = taken.call
     inductor_ir.keep_layouts_of_channels_last_graph()
     given = in_call_order(call, inputs, updated)
-    traced = [spec_of(each.meta["val"]) for each in in_call_order(call, *node.args[1:3])]
+    sources = in_call_order(call, *node.args[1:3])
+    traced, frees = [spec_of(each.meta["val"]) for each in sources], list(map(takes_any_order, sources))
     actual = list(map(inductor_ir.fixed_strides, given))
     turn = Turn(call, traced, actual)
     given = [
         inductor_ir.in_memory(
-            tensor, None if strides else turn.order_for(dims, dim_order(spec.strides), free=True)
+            tensor, None if strides else turn.order_for(dims, dim_order(spec.strides), free)
         )
-        for tensor, strides, dims, spec in zip(given, actual, call.inputs, traced, strict=True)
+        for tensor, strides, dims, spec, free in zip(given, actual, call.inputs, traced, frees, strict=True)
     ]
     device = given[0].get_device()
 

@@ -6,6 +6,9 @@ wish. Where a region's main input has been turned, all tensors that lay like it 
 
 from collections.abc import Sequence
 
+from torch.fx import Node
+
+from schedulers.fuser import aten
 from schedulers.fuser.lower.call import Call, Dims, axis_order, turned
 from schedulers.planning.tensors import TensorSpec
 
@@ -26,3 +29,11 @@ class Turn:
         """A tensor's dimensions from the outermost in memory. If it is `free`, any order suits its users."""
         lay_alike = [axis for dim in own for axis in dims[dim]] == self._wished
         return turned(dims, own, self._found) if free or lay_alike else own
+
+
+def takes_any_order(node: Node) -> bool:
+    """For an input that Inductor has yet to lay out.
+
+    The order of a reduction's result is also that of its kernel's loops, over a far larger input.
+    """
+    return not aten.is_reduction(aten.available_from(node))

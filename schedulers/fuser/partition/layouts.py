@@ -14,7 +14,7 @@ from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, value_of
 from schedulers.fuser.lower import region_op
 from schedulers.fuser.lower.call import Call, dim_order
-from schedulers.fuser.lower.turning import Strides, Turn
+from schedulers.fuser.lower.turning import Strides, Turn, takes_any_order
 from schedulers.planning.tensors import TensorSpec
 from schedulers.torch_internals import compiling
 
@@ -30,10 +30,12 @@ def beside_channels_last(call: Call, inputs: Sequence[Node]) -> tuple[list[Tenso
     """As `as_traced`, for a graph whose convolutions give channels-last results."""
     traced, fixed = as_traced(call, inputs)[0], list(map(_fixed_strides, inputs))
     turn, specs = Turn(call, traced, fixed), []
-    for dims, spec, strides in zip(call.inputs, traced, fixed, strict=True):
+    for node, dims, spec, strides in zip(inputs, call.inputs, traced, fixed, strict=True):
         if strides is None and turn and all(spec.strides or ()):
             strides = tuple(
-                dense_strides(spec.shape, turn.order_for(dims, dim_order(spec.strides), free=True))
+                dense_strides(
+                    spec.shape, turn.order_for(dims, dim_order(spec.strides), takes_any_order(node))
+                )
             )
         specs.append(replace(spec, strides=strides or spec.strides))
     return specs, [turn.order_for(output.dims, output.order, output.free) for output in call.outputs]

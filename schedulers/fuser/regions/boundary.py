@@ -12,7 +12,7 @@ from schedulers.fuser.aten import available_from, op_of, value_of
 from schedulers.fuser.regions import moves
 from schedulers.fuser.regions.domain import Place, same
 from schedulers.fuser.regions.region import Member, Region
-from schedulers.fuser.regions.repeating import is_cheap_to_repeat
+from schedulers.fuser.regions.repeating import ends_a_larger_reduction, is_cheap_to_repeat
 from schedulers.fuser.roundings import Mark
 from schedulers.torch_internals import compiling
 
@@ -158,6 +158,8 @@ def _is_written(region: Region, node: Node, use: Use, core: set[Node], is_repeat
         read = _needed(region, [node]) - region.members.keys()
         if any(region.is_large(region.inputs[arg][0]) for arg in read - core):
             return False  # it would cost a read that Inductor has to make anyway
+        if not use.needs_memory and ends_a_larger_reduction(node):
+            return False
     return not is_repeated
 
 

@@ -36,3 +36,21 @@ def is_cheap_to_repeat(node: Node, spare: Set[Node] = frozenset()) -> bool:
         else:
             read += aten.bytes_of(source)
     return read < 2 * size
+
+
+def ends_a_larger_reduction(node: Node) -> bool:
+    """Whether it is only combined with the results of reductions, which have more elements to read.
+
+    Inductor works it out in their kernels, for next to nothing. If it were stored, Inductor would have no
+    reason to keep such a reduction beside its user, and might hold that large input for longer.
+    """
+    return all(
+        aten.is_pointwise(user) and any(_is_reduced_to(node, other) for other in user.all_input_nodes)
+        for user in aten.final_users(node)
+    )
+
+
+def _is_reduced_to(like: Node, node: Node) -> bool:
+    while (aten.is_view(node) or aten.is_pointwise(node)) and len(node.all_input_nodes) == 1:
+        node = node.all_input_nodes[0]
+    return aten.is_reduction(node) and aten.elements_of(node) == aten.elements_of(like)

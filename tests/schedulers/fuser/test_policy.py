@@ -71,3 +71,14 @@ def test_a_region_is_priced_in_the_layout_that_inductor_gives_the_convolutions()
         (plan,) = schedulers.capture(model.bfloat16(), empty(64, 128, 30, 30))
     assert not plan.params.fastest_dim
     assert [decision.params for decision in report.decisions] == [plan.params]
+
+
+@pytest.mark.parametrize(("is_reduced", "outputs"), [(False, 2), (True, 1)])
+def test_a_value_is_not_stored_for_the_end_of_a_larger_reduction(is_reduced, outputs):
+    def function(a, b, state):
+        product = a.float() * b.float()
+        return product.sum(0), product.bfloat16() + (state.sum(-1) if is_reduced else state[..., 0])
+
+    state = empty(4096, 1024, 256)  # Inductor holds such a row, so its sum is left
+    plans = schedulers.capture(function, empty(4096, 1024), empty(4096, 1024), state)
+    assert [len(plan.fusion.outputs) for plan in plans if len(plan.subject.shape) == 2] == [outputs]
