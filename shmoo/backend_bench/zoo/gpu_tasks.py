@@ -31,6 +31,7 @@ class _Sides:
         _empty_caches(self.folder / "start")
         _warm_up(device)
         torch.compiler.reset()
+        driver.load.cache_clear()  # an earlier slice may have had some of the same kernels
         if device == "cuda":
             _load_library_kernels(self.made(exact=False))
         self.built = self.made(exact=False)
@@ -96,7 +97,6 @@ def build(side: str) -> dict[str, Any]:
     """Compiles one side as its first user would, and runs it at each size."""
     sides = _current()
     _empty_caches(sides.folder / side)
-    driver.load.cache_clear()  # an earlier slice may have had some of the same kernels
     forget_varying_sizes()
     forward = compiling.compiled(
         sides.built.module, side, sides.force, sides.note if sides.device == "cuda" else None
