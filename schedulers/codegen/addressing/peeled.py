@@ -34,6 +34,10 @@ class PeeledRows(Addressing):
     def is_coarse(self, operand: Operand) -> bool:
         return False
 
+    def is_same_in_all_entrances(self, operand: Operand) -> bool:
+        """A weight's tiles start where the row's middle does."""
+        return not self.grid.reentrant and super().is_same_in_all_entrances(operand)
+
     def locate_results(self, tile: str, lanes: str | None = None) -> None:
         super().locate_results(tile, lanes)
         code, at, vector = self.code, self.code.names, self.vector
