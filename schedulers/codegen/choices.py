@@ -12,7 +12,7 @@ from schedulers.codegen.addressing.grid import Grid
 from schedulers.codegen.addressing.grouped import GroupedColumns
 from schedulers.codegen.addressing.listed import ROW_LIST, ListedRows
 from schedulers.codegen.addressing.peeled import PeeledRows
-from schedulers.codegen.addressing.realigned import RealignedRows
+from schedulers.codegen.addressing.realigned import RealignedRows, RealignedWeights
 from schedulers.codegen.addressing.tiles import Addressing
 from schedulers.codegen.addressing.whole_rows import WholeRows
 from schedulers.codegen.exchanges.cluster import Cluster
@@ -86,8 +86,10 @@ def _addressing(geometry: Geometry) -> tuple[Addressing, Columns]:
         rows, columns = FoldedRows, FoldedColumns
     elif params.grouped:
         columns = GroupedColumns
-    elif params.peeled:
-        rows = RealignedRows if params.realigned else PeeledRows
+    elif params.realigned:
+        rows = RealignedRows
+    elif params.peeled:  # a pipeline would copy both loads of each realigned vector from the L2
+        rows = RealignedWeights if params.persistent and params.num_stages == 1 else PeeledRows
     elif params.staged:
         rows = WholeRows
     grid = Grid(code, geometry, params.reentrant, params.flip_grid)

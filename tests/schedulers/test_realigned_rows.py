@@ -5,7 +5,7 @@ import torch
 
 from heuristics import Device, Problem, schedule
 from schedulers import Fusion, plan, tensor
-from tests.schedulers.support import randn
+from tests.schedulers.support import assert_close, randn
 
 H100 = Device.named("h100")
 x, y = tensor("x"), tensor("y")
@@ -47,3 +47,13 @@ def test_only_batch_invariance_picks_it_and_only_for_rows_that_are_read():
     assert not schedule(rows, H100, batch_invariant=True, peeled=False).realigned
     with pytest.raises(ValueError, match="one pass that only reads"):
         schedule(Problem.of("softmax", (512, 50_257), "bfloat16"), H100, peeled=True, realigned=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("pins", [{}, {"entrances": 3}, {"grid_splits": 2}])
+def test_peeled_rows_meet_their_weights_at_any_address(dtype, pins):
+    rows, weight = randn(9, 301, dtype=dtype), randn(304, dtype=dtype, seed=1)[3:]
+    fusion = Fusion("weighted", z=x * y - (x * y).logsumexp())
+    shape = {"peeled": True, "persistent": True, "num_warps": 1, "tile_width": 128, "num_stages": 1}
+    planned = plan(fusion, {"x": rows, "y": weight}, 1, **shape, **pins)
+    assert_close(planned.run(x=rows, y=weight)["z"], (rows.double() * weight.double()).log_softmax(1))
