@@ -29,6 +29,8 @@ MOST_STAND_IN_ELEMENTS = 1 << 26
 TURNED_OFF = {"peeled": False, "staged": False, "row_fold": 1, "finishes_sums": False}
 # In a shorter row, the loose elements at its end cost as much as wide loads save.
 SHORTEST_REALIGNED_ROW = 1024
+# Each takes the registers of two loads. With more in a batch, an SM would hold too few blocks.
+MOST_REALIGNED_TILES = 4
 
 
 def stand_in(problem: Problem) -> Problem:
@@ -48,11 +50,13 @@ def view_for_any_batch(problem: Problem, pins: Mapping[str, Any]) -> Mapping[str
     return TURNED_OFF | {"peeled": True, "realigned": True, "num_stages": pins.get("num_stages", 1)}
 
 
-def narrowed(problem: Problem, params: ReductionParams) -> dict[str, int]:
+def narrowed(problem: Problem, params: ReductionParams, pins: Mapping[str, Any]) -> dict[str, int]:
     """The fields of the stand-in's pick that must be smaller to serve every batch, with their values."""
     # With one sample, weights are as large as the data, and so limit the vector.
     geometry = Geometry(_in_a_batch(problem, shares_late_inputs=False), params)
     most = {"vectorize_factor": geometry.problem.max_vectorize_factor()}
+    if params.realigned and "unroll_factor" not in pins:
+        most["unroll_factor"] = MOST_REALIGNED_TILES
     # Tiles must cut the groups of all samples alike. Only a gradient cannot do without groups.
     if params.grouped and (rest := geometry.columns // _samples(problem) % geometry.keep_tile):
         if not geometry.problem.fastest_dim:

@@ -72,7 +72,7 @@ def _decide_for_any_batch(problem: Problem, device: Device, pins: Mapping[str, A
             raise ValueError(f"with {name}={pins[name]}, a result's bits would depend on its batch")
         needed |= changes
         regime, params, reasons = _decide_for_this_size(usual, device, {**needed, **pins})
-        changes = narrowed(problem, params)
+        changes = narrowed(problem, params, pins)
     params = refitted(problem, device, looping(usual, params))
     reasons |= {name: "what a batch of any size allows" for name in needed if name not in pins}
     reasons |= dict.fromkeys(("reentrant", "entrances"), "only the grid follows the size of the batch")
