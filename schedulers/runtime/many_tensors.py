@@ -12,7 +12,7 @@ from torch import Tensor
 
 from heuristics import Device, ReductionParams
 from heuristics.arithmetic import cdiv, ceil_pow2
-from heuristics.device import KIB, MAX_ACCESS_BYTES
+from heuristics.device import KIB, MAX_ACCESS_BYTES, WARP_SIZE
 from schedulers.codegen.addressing.listed import ROW_LIST
 from schedulers.codegen.device_library import INTERPRETED
 from schedulers.ir.fusion import Fusion
@@ -29,6 +29,8 @@ ROW_BYTES = 64 * KIB
 MOST_ROWS = 16_384
 # A training loop's gradients come back to the same few addresses.
 KEPT_TABLES = 16
+# With a factor of 1, all that takes time is to start the blocks. So each has more tiles than usual.
+SCALING_WARPS, SCALING_TILES = 8, 4
 # These would address a row in another way.
 PINS = {"peeled": False, "staged": False, "row_fold": 1}
 
@@ -156,7 +158,12 @@ def subject_of(fusion: Fusion, rows: Rows, others: Sequence[tuple[str, torch.dty
 
 
 def pick_for(subject: Subject, card: Device) -> ReductionParams:
-    return preferences.pick(subject.fusion, subject.problem, card, PINS)
+    problem, pins = subject.problem, dict[str, int](PINS)
+    if problem.is_elementwise:
+        width = SCALING_WARPS * WARP_SIZE * problem.max_vectorize_factor()
+        splits = cdiv(problem.reduce_size, SCALING_TILES * width)
+        pins |= {"num_warps": SCALING_WARPS, "tile_width": width, "grid_splits": splits, "persistent": True}
+    return preferences.pick(subject.fusion, problem, card, pins)
 
 
 @lru_cache(KEPT_CALLS)
