@@ -50,10 +50,10 @@ def test_only_batch_invariance_picks_it_and_only_for_rows_that_are_read():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("pins", [{}, {"entrances": 3}, {"grid_splits": 2}])
+@pytest.mark.parametrize("pins", [{}, {"entrances": 3}, {"grid_splits": 2, "entrances": 3, "num_stages": 2}])
 def test_peeled_rows_meet_their_weights_at_any_address(dtype, pins):
     rows, weight = randn(9, 301, dtype=dtype), randn(304, dtype=dtype, seed=1)[3:]
     fusion = Fusion("weighted", z=x * y - (x * y).logsumexp())
     shape = {"peeled": True, "persistent": True, "num_warps": 1, "tile_width": 128, "num_stages": 1}
-    planned = plan(fusion, {"x": rows, "y": weight}, 1, **shape, **pins)
+    planned = plan(fusion, {"x": rows, "y": weight}, 1, **shape | pins)
     assert_close(planned.run(x=rows, y=weight)["z"], (rows.double() * weight.double()).log_softmax(1))
