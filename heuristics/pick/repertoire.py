@@ -12,7 +12,7 @@ from heuristics.device import MAX_ACCESS_BYTES, WARP_SIZE, Device
 from heuristics.model.cost import predicted_us
 from heuristics.model.geometry import Geometry
 from heuristics.params import ReductionParams, varied
-from heuristics.pick.facts import is_narrow
+from heuristics.pick.facts import LARGE_WARPS, is_narrow
 from heuristics.pick.inner import MANY_LOADS
 from heuristics.pick.refitting import looping, refitted
 from heuristics.pick.scheduling import schedule
@@ -88,16 +88,23 @@ class Repertoire:
 
 
 def _for_any_shorter(problem: Problem, device: Device, pins: Mapping[str, Any]) -> ReductionParams:
-    """A staged kernel is quick only for one number of steps. So long rows are peeled, in few warps."""
+    """A staged kernel is quick only for one number of steps, and a narrow one is slow for even lengths.
+
+    So rows that a block holds are peeled, in as few warps as can be, since each has work at a row's ends.
+    """
     params = schedule(problem, device, **pins)
-    if params.staged:
-        pins = {"staged": False, **pins}
-        if problem.can_peel and problem.reduce_size >= SHORTEST_PEELED_ROW:
-            warp = WARP_SIZE * problem.peeled_view.max_vectorize_factor()
-            warps = ceil_pow2(cdiv(problem.reduce_size, MANY_LOADS * warp))
-            pins = {"peeled": True, "num_warps": warps, "tile_width": warps * warp, **pins}
-        params = schedule(problem, device, **pins)
-    return looping(problem, params)
+    pins = {"staged": False, **pins}
+    is_held = params.persistent and params.grid_splits == 1 and not problem.is_elementwise
+    if (
+        is_held
+        and params.vectorize_factor == 1
+        and problem.can_peel
+        and problem.reduce_size >= SHORTEST_PEELED_ROW
+    ):
+        warp = WARP_SIZE * problem.peeled_view.max_vectorize_factor()
+        warps = min(LARGE_WARPS, ceil_pow2(cdiv(problem.reduce_size, MANY_LOADS * warp)))
+        pins = {"peeled": True, "num_warps": warps, "tile_width": warps * warp, **pins}
+    return looping(problem, schedule(problem, device, **pins))
 
 
 def _time(problem: Problem, device: Device, own: ReductionParams, params: ReductionParams) -> float:
