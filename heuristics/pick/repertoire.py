@@ -1,10 +1,10 @@
 """Few kernels for one fusion whose sizes keep changing. Each new kernel stalls a step while it compiles."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from math import gcd, sqrt
+from math import gcd, log, sqrt
 from typing import Any
 
 from heuristics.arithmetic import cdiv, ceil_pow2, floor_pow2
@@ -19,9 +19,11 @@ from heuristics.pick.scheduling import schedule
 from heuristics.problem import Problem
 
 MOST_KERNELS = 8
-# A second kernel must gain this share of the time. Each further one must gain so many times more, which
-# saves the last places for the sizes that are served worst.
-FIRST_GAIN, GAIN_GROWTH = 0.1, 1.25
+# A size's *loss* is the logarithm of its slowdown. A second kernel is made once its lack has lost this much.
+# Each further one must have lost so many times more, which saves the last places for the worst served.
+FIRST_LOSS, LOSS_GROWTH = 0.15, 1.25
+# The model cannot tell so small a slowdown from none.
+UNSURE_SLOWDOWN = 1.05
 # The last place, and any beyond it, is for a size that no kernel can run, or only so many times too slowly.
 WORST_SLOWDOWN = 4
 # With no pipeline, a block loads nothing while it works on a batch. A longer batch than a size needs takes
@@ -44,6 +46,7 @@ class Repertoire:
     def __init__(self, most: int = MOST_KERNELS) -> None:
         self.most = most
         self._kernels: dict[Hashable, ReductionParams] = {}
+        self._losses = defaultdict[Hashable, float](float)
         self._first_extents: tuple[int, ...] = ()
         self._divisor = MAX_ACCESS_BYTES  # of every innermost extent so far
 
@@ -62,17 +65,23 @@ class Repertoire:
         if count:
             with suppress(ValueError):  # the pick for a longer reduction may split this one too finely
                 new = _spread(problem, device, _for_any_shorter(self._rounded_up(problem), device, pins))
-        if count < self.most - 1:
-            slowdown, time = 1 + FIRST_GAIN * GAIN_GROWTH ** (count - 1), partial(_time, problem, device, own)
-        else:
-            slowdown, time = WORST_SLOWDOWN, partial(predicted_us, problem, device)
-        longest = slowdown * time(new)
         times = _times(problem, device, own, self._kernels.values())
-        for params in sorted(times, key=times.__getitem__):
-            if time(params) <= longest and kernel_of(params) in self._kernels:
-                return params
+        best = next((p for p in sorted(times, key=times.__getitem__) if kernel_of(p) in self._kernels), None)
+        if best and count < self.most - 1:
+            if not self._has_lost_enough(new, times[best] / _time(problem, device, own, new)):
+                return best
+        elif best and predicted_us(problem, device, best) <= WORST_SLOWDOWN * predicted_us(
+            problem, device, new
+        ):
+            return best
         self._kernels.setdefault(kernel_of(new), new)
         return new
+
+    def _has_lost_enough(self, missing: ReductionParams, slowdown: float) -> bool:
+        """For want of that kernel, over all sizes so far. Sizes that come often thus get kernels first."""
+        key = _without_its_grid(missing)
+        self._losses[key] += max(0, log(slowdown / UNSURE_SLOWDOWN))
+        return bool(self._losses[key] > FIRST_LOSS * LOSS_GROWTH ** (len(self._kernels) - 1))
 
     def _rounded_up(self, problem: Problem) -> Problem:
         """Each extent that changes becomes the next of 2, 3, 4, 6, 8, 12 and so on."""
