@@ -4,7 +4,7 @@ from math import sqrt
 from typing import NamedTuple
 
 from heuristics.arithmetic import cdiv
-from heuristics.device import LINE_BYTES, MAX_ACCESS_BYTES, WARP_SIZE, Costs, Device
+from heuristics.device import LINE_BYTES, WARP_SIZE, Costs, Device
 from heuristics.model.geometry import Exchange, Geometry
 from heuristics.model.resources import (
     RESERVED_SHARED_BYTES,
@@ -13,10 +13,9 @@ from heuristics.model.resources import (
     loads_ahead,
     register_demand,
 )
-from heuristics.model.sectors import wasted_bytes
+from heuristics.model.sectors import is_a_wide_table, wasted_bytes
 from heuristics.params import ReductionParams
 from heuristics.problem import Problem
-from heuristics.problem.operand import Operand
 
 SCHEDULERS_PER_SM = 4
 INSTRUCTIONS_PER_VALUE = 2
@@ -150,19 +149,11 @@ def _handled_values(geometry: Geometry) -> int:
     broadcast = sum(o.is_read and o not in problem.full_size for o in problem.tiled)
     gathered = sum(o.loads for o in problem.tiled if o.table)
     staged = len(problem.in_runs) if geometry.params.staged else 0
-    halved = sum(_is_a_wide_table(geometry, operand) for operand in problem.tiled)
+    halved = sum(
+        is_a_wide_table(problem, operand, geometry.params.vectorize_factor) for operand in problem.tiled
+    )
     handled = broadcast + gathered + HALVED_LOAD_VALUES * halved
     return handled + SUMMING_VALUES * len(problem.summed) + STAGING_VALUES * staged
-
-
-def _is_a_wide_table(geometry: Geometry, operand: Operand) -> bool:
-    """Such as fp32 sines beside bf16 rows: broadcast, but along only some of the kept axes."""
-    problem = geometry.problem
-    varies = any(
-        stride and not reduced for stride, reduced in zip(operand.strides, problem.reduced, strict=True)
-    )
-    is_wide = operand.itemsize * geometry.params.vectorize_factor > MAX_ACCESS_BYTES
-    return varies and is_wide and operand.is_read and operand not in problem.full_size
 
 
 def predict(work: Work, costs: Costs) -> Prediction:

@@ -3,7 +3,7 @@
 from itertools import compress
 from math import prod
 
-from heuristics.device import KIB, SECTOR_BYTES
+from heuristics.device import KIB, MAX_ACCESS_BYTES, SECTOR_BYTES
 from heuristics.model.geometry import Geometry
 from heuristics.problem import Problem
 from heuristics.problem.operand import Operand
@@ -23,6 +23,15 @@ def lies_across(problem: Problem, operand: Operand) -> bool:
     """Whether a transposed operand is contiguous from one row of a tile to the next."""
     # The compiler cannot be told so of offsets that are computed.
     return operand in problem.transposed and operand.strides[row_axis(problem)] == 1 and not operand.table
+
+
+def is_a_wide_table(problem: Problem, operand: Operand, vector: int) -> bool:
+    """Such as fp32 sines beside bf16 rows: broadcast along only some kept axes, and two loads to a vector."""
+    varies = any(
+        stride and not reduced for stride, reduced in zip(operand.strides, problem.reduced, strict=True)
+    )
+    is_wide = operand.itemsize * vector > MAX_ACCESS_BYTES
+    return varies and is_wide and operand.is_read and operand not in problem.full_size
 
 
 def touched_share(geometry: Geometry, operand: Operand) -> float:

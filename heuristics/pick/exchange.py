@@ -102,7 +102,7 @@ def hops_for(geometry: Geometry, device: Device) -> tuple[int, str]:
         return 1, f"a block reads the {partials} partials of each of its groups"
     if problem.state_size * problem.accumulator_itemsize > MOST_POLLED_STATE_BYTES:
         return 0, "the state is too large to poll for, so blocks meet at a grid barrier"
-    if partials * geometry.keep_tile <= most_polled_per_thread(device) * geometry.threads:
+    if partials * max(geometry.keep_tile / most_polled_per_thread(device), 1) <= geometry.threads:
         return 1, f"a block reads its tile's {partials} partials itself, with no relay"
     return 2, f"one block merges each result's {partials} partials, and relays it to the rest"
 

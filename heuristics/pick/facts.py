@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from heuristics.arithmetic import cdiv, ceil_pow2
+from heuristics.arithmetic import cdiv, ceil_pow2, is_pow2
 from heuristics.device import KIB, MAX_ACCESS_BYTES, SECTOR_BYTES, WARP_SIZE, Device
 from heuristics.model.resources import REGISTER_BYTES
 from heuristics.model.sectors import lies_across
@@ -58,6 +58,13 @@ def finds_an_index(problem: Problem) -> bool:
 def has_weights_along_rows(problem: Problem) -> bool:
     """Whether the output needs a broadcast input for each position in a row, as a layer norm's does."""
     return any(operand.late and operand not in problem.full_size for operand in problem.tiled)
+
+
+def spans_axes(problem: Problem, vector: int) -> bool:
+    """Whether a vector crosses the end of an axis that a broadcast input tells apart from the next."""
+    last = problem.extents[-1]
+    is_cut = last % vector > 0 and not (is_pow2(last) or problem.peeled)
+    return is_cut and any(operand.is_read and operand not in problem.full_size for operand in problem.tiled)
 
 
 def is_narrow(problem: Problem, vector: int) -> bool:

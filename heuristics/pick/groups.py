@@ -10,7 +10,6 @@ from heuristics.pick import outer, outer_tile
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import choose_exchange, most_polled_per_thread
 from heuristics.pick.facts import LARGE_WARPS, MEDIUM_WARPS, SMALL_WARPS, WIDEST_OUTER_TILE
-from heuristics.pick.on_chip import TRANSPOSED_VECTOR
 from heuristics.pick.residency import choose_residency
 from heuristics.pick.splits import choose_splits_by_model, choose_waves_if_any, waves_for
 from heuristics.problem import Problem
@@ -42,24 +41,20 @@ def groups_in_waves(draft: Draft) -> None:
 def resident_groups(draft: Draft) -> None:
     """All tiles run at once, in small blocks. What these can neither hold nor share is read twice."""
     problem, device = draft.problem, draft.device
-    one_input = len(problem.loaded_itemsizes) == 1
     is_wide = _resident_width(draft, SMALL_WARPS) * problem.itemsize >= WIDE_TILE_BYTES
     warps = SMALL_WARPS // 2 if is_wide else SMALL_WARPS
     tile = draft.geometry.varied(tile_width=draft.pins.get("tile_width", _resident_width(draft, warps)))
     partials = tile.tile_results * tile.reach * (device.sm_count * LARGE_WARPS // warps // tile.tiles)
     has_its_own_sm = partials > most_polled_per_thread(device) * warps * WARP_SIZE
 
-    # Each element of a vector has running state, which for several inputs leaves few registers for loads.
-    # Half of the vector frees them. But it also halves a tile's height, which a wide tile cannot spare.
-    vector, reason = outer_tile.widest_vector(draft)
-    is_cramped = not (one_input or has_its_own_sm or problem.transposed or _is_beyond_l2(draft))
-    if is_cramped and vector > TRANSPOSED_VECTOR and tile.keep_tile * problem.itemsize == LINE_BYTES:
-        vector, reason = vector // 2, "several inputs: with half the state, a thread has room for more loads"
-    draft.choose("vectorize_factor", vector, reason)
+    # Half of the vector also halves a tile's height, which a wide tile cannot spare.
+    is_cramped = (
+        not (has_its_own_sm or _is_beyond_l2(draft)) and tile.keep_tile * problem.itemsize == LINE_BYTES
+    )
+    outer.choose_vector_to_stream(draft, is_cramped)
     _choose_width(draft, tile.keep_tile, "whole cache lines, and all tiles are resident at once")
     if has_its_own_sm:
-        reason = "one block an SM, or each would have too many partials to poll for"
-        outer_tile.choose_warps(draft, LARGE_WARPS if one_input else MEDIUM_WARPS, reason)
+        outer.choose_one_block_an_sm(draft)
     else:
         outer_tile.choose_warps(draft, warps, "small blocks share out many tiles evenly")
     outer.choose_registers_to_stream(draft, draft.geometry.tiles)
@@ -69,8 +64,8 @@ def resident_groups(draft: Draft) -> None:
 
 
 def are_many(draft: Draft) -> bool:
-    """Whether tiles of one cache line outnumber the small blocks that can have all of the registers."""
-    return outer_tile.row_bytes(draft) > draft.device.sm_count * MEDIUM_WARPS // SMALL_WARPS * LINE_BYTES
+    """Whether tiles of one cache line fill the card with small blocks, and no split."""
+    return outer_tile.row_bytes(draft) > outer_tile.UNSPLIT_BLOCKS_PER_SM * draft.device.sm_count * LINE_BYTES
 
 
 def can_run_in_waves(draft: Draft) -> bool:

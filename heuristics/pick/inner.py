@@ -4,12 +4,20 @@ A tile is `tile_width` elements of one row or of several. A block steps along it
 and each thread loads one vector in each step. So a narrower tile means more loads for each thread.
 """
 
-from math import ceil, gcd
+from math import ceil
 
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp, floor_pow2, is_pow2
-from heuristics.device import MAX_ACCESS_BYTES, MAX_GRID_Y, MAX_REGISTERS_PER_THREAD, SECTOR_BYTES, WARP_SIZE
+from heuristics.device import (
+    MAX_ACCESS_BYTES,
+    MAX_GRID_Y,
+    MAX_REGISTERS_PER_THREAD,
+    MAX_WARPS_PER_BLOCK,
+    SECTOR_BYTES,
+    WARP_SIZE,
+)
 from heuristics.display import counted
 from heuristics.model.resources import resident_blocks
+from heuristics.model.sectors import is_a_wide_table
 from heuristics.params import varied
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import choose_exchange
@@ -25,6 +33,7 @@ from heuristics.pick.facts import (
     is_narrow,
     is_plain,
     is_variance,
+    spans_axes,
     tile_across,
     writes_elements,
 )
@@ -50,6 +59,8 @@ MOST_LOADS = 16
 
 # A full SM has 2,048 threads. With this much each, they cover DRAM latency, and a block outlasts its start.
 THREAD_BYTES = 2 * MAX_ACCESS_BYTES
+# With fewer lanes along a row, a warp's narrow load touches too many cache lines.
+FEWEST_NARROW_LANES = 8
 # An SM holds four to eight small blocks, and must have rows for all of them.
 ROWS_FOR_SMALL_BLOCKS = 8
 _ALL_REGISTERS = {"register_limit": MAX_REGISTERS_PER_THREAD}
@@ -70,7 +81,8 @@ def elementwise_rows(draft: Draft) -> None:
     is_light = len(problem.loaded_itemsizes) == 1 and 2 * problem.body.instructions <= LIGHT_INSTRUCTIONS
     if problem.peeled and is_light and all(map(problem.is_peeled_alike, problem.full_size)):
         # Every block also works through the row's two ends.
-        loads = clamp(int(tiles_each) // SHORT_BLOCK_ROUNDS, loads, MANY_LOADS)
+        rounds = 1 if geometry.max_splits < MANY_LOADS else SHORT_BLOCK_ROUNDS
+        loads = clamp(ceil(tiles_each) // rounds, loads, MANY_LOADS)
     splits = min(cdiv(geometry.max_splits, loads), MAX_GRID_Y)
     draft.choose("grid_splits", splits, f"a block takes {counted(loads, 'tile')}, and makes room for another")
     choose_exchange(draft)
@@ -150,6 +162,8 @@ def _most_warps_to_normalize(draft: Draft, vector: int) -> int:
     params = varied(draft.params, {"vectorize_factor": vector, "register_limit": USUAL_REGISTER_LIMIT})
     warps = problem.reduce_size / (most_held_tiles(problem, params) * WARP_SIZE * vector)  # to hold a row
     has_several_inputs = len(problem.loaded_itemsizes) > 1
+    if warps > LARGE_WARPS and is_narrow(problem, vector) and rows_per_sm > 1:
+        return MAX_WARPS_PER_BLOCK  # only so many threads keep enough narrow loads in flight
     if warps > MEDIUM_WARPS:
         # A large block has its SM to itself, which waits while it merges. That pays only if there are SMs to
         # spare, or much to read for each merge.
@@ -182,19 +196,20 @@ def _choose_tile(draft: Draft, most_warps: int) -> None:
 
 
 def _choose_vector(draft: Draft) -> int:
-    problem, last, vector = draft.problem, draft.problem.extents[-1], draft.problem.max_vectorize_factor()
-    reason = "the widest access that types, alignment, strides and the row length allow"
-    if problem.peeled:
+    problem, vector = draft.problem, draft.problem.max_vectorize_factor()
+    half, reason = (
+        max(1, vector // 2),
+        "the widest access that types, alignment, strides and the row length allow",
+    )
+    if spans_axes(problem, vector) and not spans_axes(problem, half):
+        vector, reason = half, "a wider one would span two axes, and each element would need a division"
+    elif problem.extents[-1] > vector and any(
+        is_a_wide_table(problem, operand, vector) for operand in problem.tiled
+    ):
+        vector, reason = half, "a wider one would take two loads of a table, each of half-used sectors"
+    elif problem.peeled:
         reason = "the widest access for a row's aligned middle"
-    elif 1 < (within := gcd(vector, last)) < vector and not is_pow2(last) and _reduces_a_broadcast(problem):
-        vector = within
-        reason = "a wider one would span two axes, and each element would need a division for its place"
     return draft.choose("vectorize_factor", vector, reason)
-
-
-def _reduces_a_broadcast(problem: Problem) -> bool:
-    """As attention's scores of a window do with a bias for each of its rows."""
-    return any(o.is_read and not o.late and o not in problem.full_size for o in problem.tiled)
 
 
 def _choose_width(draft: Draft, most_warps: int) -> None:
@@ -210,7 +225,11 @@ def _choose_width(draft: Draft, most_warps: int) -> None:
     width = clamp(
         ceil_pow2(cdiv(length, loads)), narrowest, max(narrowest, across.widest) if across else widest
     )
-    if width > narrowest and length <= USUAL_LOADS * width and _groups_wait_in_waves(draft, width):
+    if (
+        width > narrowest
+        and length <= max(USUAL_LOADS, wanted) * width
+        and _groups_wait_in_waves(draft, width)
+    ):
         width, reason = width // 2, "a narrow tile has more rows, so that a group spans fewer blocks"
     elif width * loads >= length:
         reason = f"a row takes each of its threads {counted(cdiv(length, width), 'load')}"
@@ -240,9 +259,12 @@ def _wanted_loads(draft: Draft) -> int:
 
 def _narrowest_width(problem: Problem, vector: int) -> int:
     """Two sectors, or one for a plain reduction. Narrow loads leave it to the L1 to keep a sector's rest."""
-    size = SECTOR_BYTES // 4 if is_narrow(problem, vector) else SECTOR_BYTES * (1 if is_plain(problem) else 2)
-    row = (floor_pow2 if is_plain(problem) else ceil_pow2)(problem.reduce_size)
-    return max(vector, min(row, size // problem.itemsize))
+    length, sector = problem.reduce_size, SECTOR_BYTES // problem.itemsize
+    if is_narrow(problem, vector):
+        return clamp(floor_pow2(length) // 2, vector, FEWEST_NARROW_LANES * vector)
+    return max(
+        vector, min(floor_pow2(length), sector) if is_plain(problem) else min(ceil_pow2(length), 2 * sector)
+    )
 
 
 def _groups_wait_in_waves(draft: Draft, width: int) -> bool:

@@ -31,6 +31,8 @@ from heuristics.pick.splits import choose_splits_by_model
 # A thread's loads all fly at once, and it adds them up by itself. Threads merge through shuffles, shared
 # memory and L2, which is slower. So an input on chip gets no more threads than leaves each this many loads.
 ON_CHIP_LOADS = 14
+# Beyond this many tiles a kernel takes seconds to compile. Only the widest loads are worth that.
+MOST_NARROW_TILES = 20
 # From this vector on, a block transposes its tile in shared memory, so that one warp merges each column.
 # Narrower vectors merge across warps, which is slower.
 TRANSPOSED_VECTOR = 4
@@ -62,9 +64,10 @@ def columns_on_chip(draft: Draft) -> None:
     width = _width(draft, grid)
     choose_width(draft, *(_resident_width(draft, width) if draft.problem.group_size > 1 else width))
     choose_fold(draft)
-    _choose_warps(draft, grid)
-    choose_registers_to_hold(draft)
-    _choose_splits(draft, grid)
+    warps, reason = _warps(draft, grid)
+    blocks = grid.sms * cdiv(grid.warps, draft.pins.get("num_warps", warps))
+    choose_block_to_hold(draft, warps, reason, splits=max(1, blocks // draft.geometry.tiles))
+    _choose_splits(draft, blocks)
     choose_exchange(draft)
     choose_residency(draft)
 
@@ -123,39 +126,42 @@ def _resident_width(draft: Draft, least: Width) -> Width:
     return least
 
 
-def _choose_warps(draft: Draft, grid: Grid) -> None:
+def _warps(draft: Draft, grid: Grid) -> tuple[int, str]:
     p, tiles, all_sms = draft.params, draft.geometry.tiles, draft.device.sm_count
-    splits = grid.sms // tiles
-    polled_per_thread = splits * p.row_fold * p.tile_width / (grid.warps * WARP_SIZE)
-    if grid.warps == SMALL_WARPS:
-        if polled_per_thread > FEW_PARTIALS:
-            choose_warps(draft, MEDIUM_WARPS, "a small input with many partials: more threads poll for them")
-        else:
-            choose_warps(draft, SMALL_WARPS, "a small input: few warps merge their results sooner")
-    elif grid.sms == all_sms and not fills(tiles, all_sms):
-        choose_warps(draft, SMALL_WARPS, "two small blocks an SM: one each would leave many SMs idle")
-    elif grid.sms == all_sms and polled_per_thread > most_polled_per_thread(draft.device):
-        choose_warps(draft, SMALL_WARPS, "two small blocks an SM share out the merging of many partials")
-    else:
-        choose_warps(draft, MEDIUM_WARPS, "one block an SM, which leaves the fewest partials")
+    polled_per_thread = grid.sms // tiles * p.row_fold * p.tile_width / (grid.warps * WARP_SIZE)
+    if grid.warps == SMALL_WARPS and polled_per_thread <= FEW_PARTIALS:
+        return SMALL_WARPS, "a small input: few warps merge their results sooner"
+    if grid.sms == all_sms and not fills(tiles, all_sms):
+        return SMALL_WARPS, "two small blocks an SM: one each would leave many SMs idle"
+    if grid.sms == all_sms and polled_per_thread > most_polled_per_thread(draft.device):
+        return SMALL_WARPS, "two small blocks an SM share out the merging of many partials"
+    return MEDIUM_WARPS, "one block an SM, which leaves the fewest partials"
 
 
-def choose_registers_to_hold(draft: Draft) -> None:
+def choose_block_to_hold(draft: Draft, warps: int, reason: str, splits: int = 1) -> None:
+    """Settles the warps and their registers. Usually few threads have all that they can."""
+    steps = cdiv(draft.geometry.varied(num_warps=warps).max_splits, splits)
+    is_doubled = steps > MOST_NARROW_TILES and not is_widest(draft.problem, draft.params.vectorize_factor)
+    if is_doubled:
+        warps, reason = (
+            2 * warps,
+            f"{warps} warps would each have {steps} tiles, too narrow to need all of the registers",
+        )
+    choose_warps(draft, warps, reason)
     geometry, warps = draft.geometry, draft.params.num_warps
     # Tiles that share a group must be resident together, which many registers could prevent.
     too_many_tiles = geometry.reach > 1 and geometry.tiles * warps > draft.device.sm_count * MEDIUM_WARPS
-    if warps <= MEDIUM_WARPS and not too_many_tiles:
+    if is_doubled or too_many_tiles or warps > MEDIUM_WARPS:
+        choose_usual_registers(draft)
+    else:
         reason = "few threads with many registers keep the most data on chip"
         draft.choose("register_limit", MAX_REGISTERS_PER_THREAD, reason)
-    else:
-        choose_usual_registers(draft)
 
 
-def _choose_splits(draft: Draft, grid: Grid) -> None:
+def _choose_splits(draft: Draft, blocks: int) -> None:
     if "reentrant" in draft.pins or "entrances" in draft.pins:
         choose_splits_by_model(draft)
         return
-    blocks, tiles = grid.sms * cdiv(grid.warps, draft.params.num_warps), draft.geometry.tiles
-    splits = clamp(blocks // tiles, 1, draft.geometry.max_splits)
-    reason = f"{splits * tiles} blocks have threads enough; more would only add partials"
+    splits = clamp(blocks // draft.geometry.tiles, 1, draft.geometry.max_splits)
+    reason = f"{splits * draft.geometry.tiles} blocks have threads enough; more would only add partials"
     draft.choose("grid_splits", splits, reason)

@@ -27,6 +27,7 @@ from heuristics.pick.facts import (
     USUAL_REGISTER_LIMIT,
     fills,
     fits_on_chip,
+    is_widest,
     on_chip_bytes,
     writes_elements,
 )
@@ -40,8 +41,7 @@ from heuristics.pick.outer_tile import (
     widest_vector,
     width_for,
 )
-from heuristics.pick.pipelines import PIPELINED_L2S
-from heuristics.pick.residency import choose_residency, choose_usual_registers, most_held_tiles
+from heuristics.pick.residency import MOST_UNROLLED, choose_residency, choose_usual_registers, most_held_tiles
 from heuristics.pick.small import choose_no_split
 from heuristics.pick.splits import choose_splits_by_model
 
@@ -54,8 +54,12 @@ NARROW_SLOWDOWNS = {4: 0.4, 2: 2.5, 1: 5.0}
 # A wave's input may fill this share of the registers, the shared memory and the L2 together. Pipelines and
 # the outputs take the rest.
 WAVE_SHARE = 0.5
+# With less input than this many waves, the exchanges cost more than the second read that they save.
+FEWEST_WAVES = 1.75
 # A block of windows loads its channels' values once for this many steps.
 MOST_WINDOW_STEPS = 12
+# Half of the usual, so that an SM holds 32 warps.
+LEAN_REGISTER_LIMIT = 64
 # Three small blocks with this many registers a thread share an SM.
 WINDOW_REGISTER_LIMIT = 168
 
@@ -69,7 +73,12 @@ def plain_columns(draft: Draft) -> None:
         draft.choose("row_fold", 1, "folding would leave one block to merge every result")
     else:
         choose_fold(draft)
-    if has_columns_to_spare(draft):
+    tiles, sms = draft.geometry.tiles, draft.device.sm_count
+    room = tile_room(draft.problem, varied(draft.params, {"register_limit": LEAN_REGISTER_LIMIT}))
+    if not is_widest(draft.problem, vector) and room >= MOST_UNROLLED:
+        choose_warps(draft, LARGE_WARPS, "narrow loads need many threads to keep enough in flight")
+        draft.choose("register_limit", LEAN_REGISTER_LIMIT, "two large blocks share an SM")
+    elif has_columns_to_spare(draft) or (tiles < 2 * sms and not fills(tiles, 2 * sms)):
         choose_warps(draft, SMALL_WARPS, "small blocks fill the card, and have fewer rows to merge")
     else:
         choose_warps(draft, MEDIUM_WARPS, "a block of this size keeps enough loads in flight")
@@ -113,12 +122,7 @@ def streamed_columns(draft: Draft) -> None:
     """
     problem, sms = draft.problem, draft.device.sm_count
     one_input, at_once = len(problem.loaded_itemsizes) == 1, _tiles_in_a_wave(draft)
-    vector, reason = widest_vector(draft)
-    # Arithmetic needs threads to hide it, and several inputs' state would leave them no room for loads.
-    is_heavy = bool(problem.body.extra_instructions) and not one_input and vector > TRANSPOSED_VECTOR
-    if is_heavy:
-        vector, reason = vector // 2, "much arithmetic: half the state leaves room for twice the threads"
-    draft.choose("vectorize_factor", vector, reason)
+    choose_vector_to_stream(draft)
     if at_once:
         choose_width(draft, LINE_BYTES // problem.itemsize, "one cache line, so that a wave fits on chip")
     elif one_input:
@@ -127,13 +131,11 @@ def streamed_columns(draft: Draft) -> None:
         choose_width(draft, *_stream_width(draft))
     choose_fold(draft)
 
-    # One block an SM leaves the fewest partials. It takes all of the SM's registers: as more threads if
-    # there is one input, and otherwise as more registers for each thread.
     tiles = at_once or draft.geometry.tiles
-    if (one_input or is_heavy) and fills(tiles, sms):
-        choose_warps(draft, LARGE_WARPS, "one large block an SM, which leaves the fewest partials")
+    if fills(tiles, sms):
+        choose_one_block_an_sm(draft)
     else:
-        choose_warps(draft, MEDIUM_WARPS, "a block of this size keeps enough loads in flight")
+        choose_warps(draft, MEDIUM_WARPS, "with one block on each SM, many would be idle")
     choose_registers_to_stream(draft, tiles)
     if at_once:
         splits = min(resident_blocks(draft.device, draft.params) // at_once, draft.geometry.max_splits)
@@ -203,12 +205,33 @@ def _tiles_in_a_wave(draft: Draft) -> int | None:
     may_wait = device.cooperative_launch and pins.get("cooperative", True)
     # Waves that shared a line would each read all of it. And narrower ones waste most of DRAM's time.
     tiles, rest = divmod(problem.keep_size, pins.get("tile_width", LINE_BYTES // problem.itemsize))
-    if rest or not (may_loop and may_wait) or problem.input_bytes <= PIPELINED_L2S * device.l2_bytes:
+    room = WAVE_SHARE * (
+        on_chip_bytes(device) + device.sm_count * device.shared_memory_per_sm + device.l2_bytes
+    )
+    can_share = problem.kept_itemsizes == problem.loaded_itemsizes
+    if rest or not (may_loop and may_wait and can_share) or problem.input_bytes < FEWEST_WAVES * room:
         return None
-    room = on_chip_bytes(device) + device.sm_count * device.shared_memory_per_sm + device.l2_bytes
-    most = int(WAVE_SHARE * room * tiles / problem.input_bytes)
+    most = int(room * tiles / problem.input_bytes)
     at_once = most and cdiv(tiles, cdiv(tiles, most))  # as even as can be
     return at_once if at_once and fills(at_once, device.sm_count) else None
+
+
+def choose_vector_to_stream(draft: Draft, is_cramped: bool = False) -> None:
+    """Each element has running state. With several inputs, that leaves few registers for loads."""
+    problem, (vector, reason) = draft.problem, widest_vector(draft)
+    needs_room = (is_cramped or problem.body.extra_instructions) and len(problem.loaded_itemsizes) > 1
+    if needs_room and vector > TRANSPOSED_VECTOR and not problem.transposed:
+        vector, reason = vector // 2, "several inputs: with half the state, a thread has room for more loads"
+    draft.choose("vectorize_factor", vector, reason)
+
+
+def choose_one_block_an_sm(draft: Draft) -> None:
+    """It takes all of the SM's registers: as more threads, unless each needs them for several wide inputs."""
+    problem = draft.problem
+    needs_registers = len(problem.loaded_itemsizes) > 1 and is_widest(problem, draft.params.vectorize_factor)
+    choose_warps(
+        draft, MEDIUM_WARPS if needs_registers else LARGE_WARPS, "one block an SM leaves the fewest partials"
+    )
 
 
 def choose_registers_to_stream(draft: Draft, tiles: int) -> None:

@@ -14,7 +14,16 @@ from heuristics.model.resources import (
 )
 from heuristics.model.sectors import row_axis
 from heuristics.pick.draft import Draft
-from heuristics.pick.facts import finds_an_index, is_plain, writes_elements
+from heuristics.pick.facts import (
+    finds_an_index,
+    has_weights_along_rows,
+    is_costly_plain,
+    is_plain,
+    is_variance,
+    is_widest,
+    writes_elements,
+)
+from heuristics.problem.operand import Operand
 
 PIPELINE_STAGES = 4
 PIPELINED_UNROLL = 2
@@ -26,28 +35,33 @@ PIPELINED_L2S = 2
 AHEAD_BYTES = 48 * KIB
 
 _NO_COPIES = "a pipeline needs asynchronous copies, which this card or so narrow a load lacks"
+_SHARED_INPUT = "rows share an input, and copies skip the L1, so they would queue for it in the L2"
 
 
-def should_pipeline_tiles(draft: Draft, crowds_l1: bool) -> tuple[bool, str]:
-    """For the loop along the reduction. With `crowds_l1`, shared tiles take the memory where loads land."""
+def should_pipeline_tiles(draft: Draft, shares_tiles: bool) -> tuple[bool, str]:
+    """For the loop along the reduction. `shares_tiles` is whether some will stay in shared memory."""
     problem, steps = draft.problem, draft.geometry.steps
     l2s, has_several_inputs = problem.input_bytes / draft.device.l2_bytes, len(problem.loaded_itemsizes) > 1
     if not can_pipeline(problem, draft.device, draft.params):
         return False, _NO_COPIES
     if problem.is_elementwise:
         return steps >= PIPELINE_STAGES and l2s > 1, "it pays only for several tiles a block, beyond the L2"
-    if finds_an_index(problem) and steps > FEWEST_PIPELINED_STEPS // 2:
-        return True, "without a pipeline, each load would wait for the comparison before it"
+    if _shared_by_rows(draft) or (problem.fastest_dim and has_weights_along_rows(problem)):
+        return False, _SHARED_INPUT
+    takes_exponents = is_costly_plain(problem) and problem.fastest_dim and not is_variance(problem)
+    if (takes_exponents or finds_an_index(problem)) and steps > FEWEST_PIPELINED_STEPS // 2:
+        return True, "without a pipeline, loads would wait for the arithmetic before them"
     if steps < FEWEST_PIPELINED_STEPS:
         return False, f"a pipeline needs {FEWEST_PIPELINED_STEPS} tiles a block to pay"
-    if crowds_l1:
+    has_wide_columns = is_widest(problem, draft.params.vectorize_factor) and not problem.fastest_dim
+    if shares_tiles and has_wide_columns:
         return True, "shared tiles leave too little L1 for loads in flight, and copies need none"
     is_one_row = draft.geometry.reduce_tile == 1 and has_several_inputs
     if is_one_row or tile_room(problem, draft.params) < 2 * PIPELINED_UNROLL:
         return True, "too few threads or registers to keep enough loads in flight"
     if is_plain(problem) and writes_elements(problem) and not problem.fastest_dim:
         return has_several_inputs, "no load moves above a store, which only one input can afford"
-    if is_plain(problem) and steps > 2 * FEWEST_PIPELINED_STEPS and not problem.fastest_dim:
+    if is_plain(problem) and steps > 2 * FEWEST_PIPELINED_STEPS and has_wide_columns:
         return True, "blocks that start together would also pause together between batches of loads"
     return l2s > PIPELINED_L2S, f"a pipeline pays beyond {PIPELINED_L2S} times the L2's size"
 
@@ -95,17 +109,17 @@ def obstacle_to_loading_rows_ahead(draft: Draft) -> str | None:
         return _NO_COPIES
     if any(operand.is_read for operand in problem.transposed):
         return "a transposed tile passes through shared memory already"
-    if problem.fastest_dim and _rows_share_new_inputs(draft):
-        return "a tile's rows share an input, and copies skip the L1, so they would queue for it in the L2"
-    return None
-
-
-def _rows_share_new_inputs(draft: Draft) -> bool:
-    """As a rotary embedding's heads share a position's sines. Weights are loaded once, before the loop."""
-    problem, down = draft.problem, row_axis(draft.problem)
-    shared = [o for o in problem.tiled if o.is_read and o.strides[-1] and not (o.strides[down] or o.table)]
+    # Weights are loaded once, before the loop.
     axes = [a for a, reduced in enumerate(problem.reduced) if not reduced and a not in problem.unsummed_axes]
-    return draft.geometry.keep_tile > 1 and any(o.strides[axis] for o in shared for axis in axes)
+    is_new_each_time = any(operand.strides[axis] for operand in _shared_by_rows(draft) for axis in axes)
+    return _SHARED_INPUT if problem.fastest_dim and is_new_each_time else None
+
+
+def _shared_by_rows(draft: Draft) -> list[Operand]:
+    """The inputs of which all of a tile's rows read the same elements, as heads do with sines."""
+    problem, down = draft.problem, row_axis(draft.problem)
+    tiled = problem.tiled if draft.geometry.tile_elements > draft.params.tile_width else ()
+    return [o for o in tiled if o.is_read and o.strides[-1] and not (o.strides[down] or o.table)]
 
 
 def obstacle_to_copies(draft: Draft) -> str | None:
@@ -118,8 +132,8 @@ def obstacle_to_copies(draft: Draft) -> str | None:
     return None
 
 
-def spare_shared_bytes(draft: Draft, geometry: Geometry) -> int:
+def spare_shared_bytes(draft: Draft, geometry: Geometry, left_to_l1: float = 0) -> int:
     """What a block can take and still leave room for all the others that its SM would run."""
     device = draft.device
     blocks = cdiv(min(geometry.blocks, resident_blocks(device, geometry.params)), device.sm_count)
-    return device.shared_memory_per_sm // blocks - shared_bytes(geometry)
+    return int(device.shared_memory_per_sm * (1 - left_to_l1)) // blocks - shared_bytes(geometry)

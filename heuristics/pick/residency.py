@@ -2,7 +2,7 @@
 
 from bisect import bisect
 
-from heuristics.arithmetic import cdiv, ceil_pow2, floor_pow2
+from heuristics.arithmetic import cdiv, ceil_pow2, clamp, floor_pow2
 from heuristics.device import KIB
 from heuristics.display import counted
 from heuristics.model.geometry import Geometry
@@ -45,6 +45,8 @@ POLLING_TILES = 2
 ESTIMATED_CAPABILITY, SPARED_SHARE = (9, 0), 1 / 8
 # Up to this share of the L2, what is read twice mostly hits there, and shared memory only adds a step.
 REREAD_L2_SHARE = 0.45
+# Loads that no pipeline takes land in the L1, which has only what shared tiles leave: this share.
+L1_SHARE = 0.25
 
 
 def choose_usual_registers(draft: Draft) -> None:
@@ -87,7 +89,7 @@ def _most_held(draft: Draft) -> int:
 
 
 def _tile_counts(problem: Problem) -> tuple[int, ...]:
-    return ROW_TILE_COUNTS if problem.fastest_dim else TILE_COUNTS
+    return ROW_TILE_COUNTS if problem.fastest_dim or problem.sums_across else TILE_COUNTS
 
 
 def _obstacle_to_keeping(draft: Draft) -> str | None:
@@ -109,11 +111,10 @@ def _hold_all_tiles(draft: Draft, most: int) -> None:
 
 def _stream_tiles(draft: Draft) -> None:
     """Registers keep what they can, then shared memory. The rest is read again."""
-    problem, geometry = draft.problem, draft.geometry
+    geometry = draft.geometry
     cached = _cacheable_tiles(draft, pipelined=False)
     shares = _shareable_tiles(draft, geometry.varied(cached_tiles=cached, shared_tiles=0))[0] > 0
-    has_wide_loads = is_widest(problem, draft.params.vectorize_factor) and not problem.fastest_dim
-    pipelined, why = should_pipeline_tiles(draft, crowds_l1=shares and has_wide_loads)
+    pipelined, why = should_pipeline_tiles(draft, shares)
     if "num_stages" in draft.pins:
         pipelined = draft.params.num_stages > 1
     if pipelined:
@@ -170,5 +171,6 @@ def _shareable_tiles(draft: Draft, geometry: Geometry) -> tuple[int, str]:
     blocks = min(geometry.blocks, resident_blocks(device, geometry.params))
     if blocks * left * slot_bytes(geometry) <= REREAD_L2_SHARE * device.l2_bytes:
         return 0, "the L2 holds all that is read twice"
-    count = max(0, min(spare_shared_bytes(draft, geometry) // slot_bytes(geometry), left))
+    needs_l1 = geometry.params.num_stages == 1 and not is_widest(problem, draft.params.vectorize_factor)
+    count = clamp(spare_shared_bytes(draft, geometry, L1_SHARE * needs_l1) // slot_bytes(geometry), 0, left)
     return count, f"shared memory holds {count} of the other {counted(left, 'tile')}"

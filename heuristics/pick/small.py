@@ -18,7 +18,7 @@ from heuristics.pick.facts import (
 from heuristics.pick.on_chip import (
     ON_CHIP_LOADS,
     TRANSPOSED_VECTOR,
-    choose_registers_to_hold,
+    choose_block_to_hold,
     choose_vector_up_to,
     smallest_grid,
 )
@@ -81,10 +81,10 @@ def short_columns(draft: Draft) -> None:
     )
     choose_width(draft, max(width, problem.group_size), reason)
     draft.choose("row_fold", 1, "folding would need an exchange between blocks")
-    _choose_warps(draft, is_held)
     if is_held:
-        choose_registers_to_hold(draft)
+        choose_block_to_hold(draft, *_warps(draft, is_held))
     else:
+        choose_warps(draft, *_warps(draft, is_held))
         choose_usual_registers(draft)
     choose_no_split(draft)
     choose_exchange(draft)
@@ -104,7 +104,7 @@ def _narrowest_vector(draft: Draft, width: int) -> int:
     return max(vector, grid.vector // 2) if is_large else vector
 
 
-def _choose_warps(draft: Draft, is_held: bool) -> None:
+def _warps(draft: Draft, is_held: bool) -> tuple[int, str]:
     problem, p, loads = draft.problem, draft.params, FEWEST_COLUMN_LOADS
     if not (is_held or is_plain(problem) or p.grouped):
         # Many blocks follow each other on an SM. The more that each thread holds, the more is in flight.
@@ -119,7 +119,7 @@ def _choose_warps(draft: Draft, is_held: bool) -> None:
     reason = f"few rows: the fewest warps that leave a thread at most {loads} loads"
     if warps != wanted:
         reason = "more warps would be slow to merge" if warps < wanted else "as many as span the tile"
-    choose_warps(draft, warps, reason)
+    return warps, reason
 
 
 def choose_no_split(draft: Draft) -> None:
@@ -160,8 +160,7 @@ def clustered_columns(draft: Draft) -> None:
     choose_vector_up_to(draft, tile[0], may_fold=False)
     choose_width(draft, tile[1], "the narrowest with which all clusters run at once")
     draft.choose("row_fold", 1, "a cluster serves one tile, and folding would spread a result over several")
-    choose_warps(draft, SMALL_WARPS, "a small input: few warps merge their results sooner")
-    choose_registers_to_hold(draft)
+    choose_block_to_hold(draft, SMALL_WARPS, "a small input: few warps merge sooner", MAX_CLUSTER_BLOCKS)
     splits = min(MAX_CLUSTER_BLOCKS, draft.geometry.max_splits)
     draft.choose("grid_splits", splits, "as many blocks as a cluster can have, and keep busy")
     choose_exchange(draft)

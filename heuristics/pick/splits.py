@@ -16,6 +16,7 @@ from heuristics.pick.facts import (
     is_narrow,
     is_plain,
     on_chip_bytes,
+    spans_axes,
 )
 from heuristics.pick.residency import MOST_UNROLLED, held_while_polling, most_held_tiles
 
@@ -26,7 +27,7 @@ MODEL_ERROR = 0.03
 MOST_UNSPLIT_BYTES = 512 * KIB
 LEAST_BUSY_SHARE = 0.25
 # Beyond this many times what the registers hold, waves of clusters beat a stream, by more than the model
-# predicts.
+# predicts. Other waves do from twice as much.
 MOST_STREAMED = 2
 # A wave whose rows have weights holds this many tiles in 128 registers. With more, a cluster's kernel spills.
 MOST_HELD_BESIDE_WEIGHTS = 13
@@ -112,10 +113,15 @@ def _sensible_splits(draft: Draft) -> dict[int, str]:
         if problem.accumulators and p.row_fold == 1 and not p.reentrant and not hopeless:
             options[1] = "one block reads a whole reduction sooner than several could exchange their results"
 
-    # Waves need long runs of memory, as rows are, and loads that fill their registers.
-    worth_holding = draft.pins.get("persistent", not is_narrow(problem, p.vectorize_factor))
+    # Waves need long runs of memory, as rows are, loads that fill their registers, and a quick last pass.
+    vector = p.vectorize_factor
+    worth_holding = draft.pins.get(
+        "persistent", not (is_narrow(problem, vector) or spans_axes(problem, vector))
+    )
     if problem.fastest_dim and worth_holding and not p.shared_tiles and (waves := waves_for(draft, geometry)):
-        if waves.clustered and problem.input_bytes > MOST_STREAMED * on_chip_bytes(draft.device):
+        if problem.input_bytes * (1 if waves.clustered else 0.5) > MOST_STREAMED * on_chip_bytes(
+            draft.device
+        ):
             return {waves.splits: waves.reason}
         options.setdefault(waves.splits, waves.reason)
     return options

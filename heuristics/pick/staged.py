@@ -13,11 +13,13 @@ from heuristics.pick.facts import (
     MEDIUM_WARPS,
     SMALL_WARPS,
     USUAL_REGISTER_LIMIT,
+    has_weights_along_rows,
     is_latency_bound,
     is_plain,
 )
 from heuristics.pick.pipelines import PIPELINE_STAGES
 from heuristics.pick.residency import choose_usual_registers
+from heuristics.pick.views import SHORTEST_PEELED_PLAIN_ROW, SHORTEST_PEELED_ROW
 from heuristics.problem import Problem
 
 # What a thread takes of its row. With less, copying and merging cost more instructions than the maths.
@@ -26,8 +28,6 @@ THREAD_BYTES = 56
 FEWEST_ELEMENTS = 12
 # With a second sum each element has a running sum, which it must write out in the end.
 SECOND_SUM_ELEMENTS = 8
-# A medium block holds this much, at 32 elements a thread.
-LONGEST_ROW = 32 * MEDIUM_WARPS * WARP_SIZE
 
 
 def should_stage(problem: Problem, device: Device, pins: Mapping[str, Any]) -> tuple[bool, str]:
@@ -38,7 +38,9 @@ def should_stage(problem: Problem, device: Device, pins: Mapping[str, Any]) -> t
         return False, "with nothing to reduce, a block need not hold its rows"
     if (size := problem.max_vectorize_factor() * problem.itemsize) >= REGISTER_BYTES:
         return False, f"accesses of {size} bytes keep up with memory as they are"
-    longest = SECOND_SUM_ELEMENTS * WARP_SIZE if problem.sums_across else LONGEST_ROW - 1
+    # Weights are read one at a time, which pays only while several rows of a block share them.
+    longest = (SHORTEST_PEELED_PLAIN_ROW if has_weights_along_rows(problem) else SHORTEST_PEELED_ROW) - 1
+    longest = SECOND_SUM_ELEMENTS * WARP_SIZE if problem.sums_across else longest
     if problem.reduce_size > longest or pins.get("peeled"):
         return False, "rows are peeled" if pins.get("peeled") else f"rows are longer than {longest:,}"
     if is_latency_bound(problem, device):

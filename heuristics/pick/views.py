@@ -11,11 +11,13 @@ from heuristics.device import (
     WARP_SIZE,
     Device,
 )
+from heuristics.model.resources import REGISTER_BYTES
 from heuristics.model.sectors import lies_across
 from heuristics.pick import inner
 from heuristics.pick.facts import (
     LARGE_WARPS,
     MEDIUM_WARPS,
+    has_weights_along_rows,
     is_latency_bound,
     is_narrow,
     is_plain,
@@ -79,16 +81,17 @@ def _count_across(problem: Problem) -> int:
 
 # In a shorter row, the two ends cost each thread as much as the wide loads save.
 SHORTEST_PEELED_PLAIN_ROW = 1024
-# A normalization pays for the ends in every pass, and a block holds a shorter row even with narrow loads.
+# A normalization pays for the ends in every pass, and shorter rows are staged, or have 4-byte loads.
 SHORTEST_PEELED_ROW = 8192
 
 
 def should_peel(problem: Problem, pins: Mapping[str, Any]) -> tuple[bool, str]:
     """Do rows of an odd width get wide loads for their middle?"""
-    shortest = SHORTEST_PEELED_PLAIN_ROW if is_plain(problem) else SHORTEST_PEELED_ROW
     if not problem.fastest_dim:
         return False, "only inner reductions peel rows"
     vector = problem.max_vectorize_factor()
+    is_unstaged = has_weights_along_rows(problem) and vector * problem.itemsize < REGISTER_BYTES
+    shortest = SHORTEST_PEELED_PLAIN_ROW if is_plain(problem) or is_unstaged else SHORTEST_PEELED_ROW
     if not is_narrow(problem, vector):
         return False, f"rows allow loads of {vector * problem.itemsize} bytes as they are"
     if problem.reduce_size < shortest:
