@@ -30,6 +30,10 @@ def left_out(workloads: Iterable[Workload]) -> set[Workload]:
     return {w for w in workloads if w.c in sorted(widths[w.family])[1::LEFT_OUT_EVERY]}
 
 
+# With more picks untimed than this, the rest say too little about regret.
+UNTIMED_SHARE = 0.1
+
+
 class Score(NamedTuple):
     geomean_regret: float
     p95_regret: float
@@ -55,11 +59,12 @@ class Calibration:
         """What the profile holds: the fitted costs if they pick better.
 
         A fit to some ops can pick worse for others. So truer times break a tie only where regret may not
-        show the gain: if the model was far off, or if some picks were never timed.
+        show the gain: if the model was far off, or if many picks were never timed.
         """
         change = self.after.geomean_regret / self.before.geomean_regret
         mended = self.after.model_error < WRONG_MODEL_ERROR <= self.before.model_error
-        unjudged = self.missing_problems and self.after.model_error < self.before.model_error
+        is_unjudged = self.missing_problems > UNTIMED_SHARE * (self.missing_problems + self.scored_problems)
+        unjudged = is_unjudged and self.after.model_error < self.before.model_error
         return (
             self.fitted
             if change <= (REGRET_NOISE if mended or unjudged else 1 / REGRET_NOISE)

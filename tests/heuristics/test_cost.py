@@ -9,7 +9,7 @@ from tests.strategies import devices, problems
 
 H100 = Device.named("h100")
 LONG_ROWS = Problem.of("sum", (8, 100_000), "float32", dims=1)
-IMAGES = Problem.of("batch_norm", (128, 64, 112, 112), "float16")
+IMAGES = Problem.of("batch_norm_backward", (96, 64, 56, 56), "float16")
 
 
 def batch_norm(n, h):

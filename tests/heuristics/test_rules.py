@@ -121,3 +121,24 @@ def test_a_vector_stays_within_the_innermost_axis_where_an_operand_tells_the_axe
     bias = Operand("bias", "bfloat16", (side, 1, 0))
     problem = Problem.fused((25_088, side, side), (1, 2), [full[0], bias, full[1]], (2,))
     assert schedule(problem, H100).vectorize_factor == vector
+
+
+def test_narrow_columns_get_twice_the_threads_of_wide_ones():
+    assert pick("sum", 3098, 4115, dims=0).num_warps == 2 * pick("sum", 3098, 4096, dims=0).num_warps
+    odd, even = (pick("instance_norm", 4, c, 256, 341, layout="channels_last") for c in (21, 24))
+    assert odd.num_warps > even.num_warps
+
+
+def test_fp32_sines_beside_bf16_rows_take_one_load_a_vector():
+    def vector(sines):
+        full = [Operand(name, "bfloat16", (512 * 4096, 4096, 1), output=name == "y") for name in "xy"]
+        table = Operand("sines", sines, (0, 4096, 1), late=True)
+        return schedule(Problem.fused((8, 512, 4096), (2,), [*full, table], (1,)), H100).vectorize_factor
+
+    assert [vector(dtype) for dtype in ("bfloat16", "float32")] == [8, 4]
+
+
+def test_odd_rows_with_weights_are_staged_only_while_short_and_then_peeled():
+    short, long = (pick("layer_norm", 8192, width) for width in (709, 2459))
+    assert (short.staged, short.peeled, long.staged, long.peeled) == (True, False, False, True)
+    assert pick("softmax", 8192, 2459).staged
