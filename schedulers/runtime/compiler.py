@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import make_backend
 
 from heuristics import Device
 from heuristics.arithmetic import cdiv
@@ -22,6 +22,7 @@ from heuristics.device import WARP_SIZE
 from heuristics.model.resources import RESERVED_SHARED_BYTES, SHARED_GRANULE, blocks_per_sm
 from schedulers.codegen.program import Code, Program
 from schedulers.files import cache_directory, write_atomically
+from schedulers.runtime.coalescing import QuickSource
 
 # A compiler's error can quote a whole kernel.
 CAUSE_CHARACTERS = 200
@@ -68,7 +69,7 @@ def load_function(name: str, source: str) -> Any:
 
 def compile_code(code: Code, phases: tuple[int, int], capability: tuple[int, int]) -> Any:
     """Needs no GPU. Triton keeps the result in its cache on disk."""
-    source = ASTSource(
+    source = QuickSource(
         load_function(code.name, code.source),
         signature={a.name: a.type for a in code.arguments} | {"FIRST": "constexpr", "LAST": "constexpr"},
         constexprs={"FIRST": phases[0], "LAST": phases[1]},

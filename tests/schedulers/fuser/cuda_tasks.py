@@ -5,6 +5,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+import triton
 from torch._inductor.graph import GraphLowering
 from torch.utils.checkpoint import checkpoint
 
@@ -12,6 +13,8 @@ import schedulers
 from heuristics import Device
 from schedulers.fuser.hooks import Backend
 from schedulers.fuser.settings import Settings
+from schedulers.planning.plans import plan_for
+from schedulers.runtime import coalescing, compiler
 from schedulers.runtime.compiler import compile_code, resource_use
 from schedulers.torch_internals.absent_gpu import absent_gpu
 
@@ -59,3 +62,24 @@ def shared_bytes_of_norm_and_rotary():
         rest = torch.empty(128, requires_grad=True), torch.empty(2048, 128), torch.empty(2048, 128)
     programs = [plan._program for plan in schedulers.capture(norm_and_rotary, q, *rest)]
     return [resource_use(compile_code(p.code, p.gpu_launches[0], (9, 0))).shared_bytes for p in programs]
+
+
+def a_long_kernel_compiled_both_ways():
+    """Whether the results are equal, and how many accesses were put in loops, first for the trial."""
+
+    def function(x, weight):
+        return F.rms_norm(x.float(), weight.shape, weight).bfloat16()
+
+    tensors = torch.empty(4096, 8192, dtype=torch.bfloat16, device="meta"), torch.empty(8192, device="meta")
+    (found,) = schedulers.capture(function, *tensors, force=True)
+    plan = plan_for(found.subject, H100, None, {"vectorize_factor": 8, "tile_width": 512, "num_warps": 2})
+    program = plan._program
+    with (
+        triton.knobs.compilation.scope(),
+        mock.patch.object(coalescing, "_parsed", wraps=coalescing._parsed) as parsed,
+    ):
+        triton.knobs.compilation.always_compile = True
+        quick = compile_code(program.code, program.gpu_launches[0], (9, 0)).asm["cubin"]
+        with mock.patch.object(compiler, "QuickSource", triton.compiler.ASTSource):
+            usual = compile_code(program.code, program.gpu_launches[0], (9, 0)).asm["cubin"]
+    return [quick == usual, *(call.args[0].count(".step = ") for call in parsed.call_args_list)]

@@ -31,3 +31,9 @@ def test_the_picks_for_a_norm_and_rotary_embedding_fit_an_h100(call):
 
 def test_a_checkpointed_dropout_draws_the_same_numbers_in_backward(call):
     assert call("generators_of_a_checkpointed_dropout") == [["ours"], ["Inductor's tl.rand"]]
+
+
+def test_sparing_triton_its_searches_changes_no_instruction(call):
+    is_same, accesses, spared = call("a_long_kernel_compiled_both_ways")
+    assert is_same
+    assert 0 < spared < accesses  # the loads of fp32 need theirs, to get the vector of those of bf16
