@@ -11,6 +11,7 @@ from heuristics.arithmetic import cdiv, ceil_pow2, floor_pow2
 from heuristics.device import MAX_ACCESS_BYTES, WARP_SIZE, Device
 from heuristics.model.cost import predicted_us
 from heuristics.model.geometry import Geometry
+from heuristics.model.resources import REGISTER_BYTES
 from heuristics.params import ReductionParams, varied
 from heuristics.pick.facts import LARGE_WARPS, is_narrow
 from heuristics.pick.inner import MANY_LOADS
@@ -38,7 +39,7 @@ def _without_its_grid(params: ReductionParams) -> Hashable:
 
 
 class Repertoire:
-    """The first size gets its own pick. A later one gets a kernel that is there, unless that costs too much.
+    """The first size gets its own pick. A later one gets a kernel that is there, until that costs too much.
 
     A new kernel is then picked for a somewhat longer reduction, and for the least alignment so far.
     """
@@ -104,12 +105,8 @@ def _for_any_shorter(problem: Problem, device: Device, pins: Mapping[str, Any]) 
     params = schedule(problem, device, **pins)
     pins = {"staged": False, **pins}
     is_held = params.persistent and params.grid_splits == 1 and not problem.is_elementwise
-    if (
-        is_held
-        and params.vectorize_factor == 1
-        and problem.can_peel
-        and problem.reduce_size >= SHORTEST_PEELED_ROW
-    ):
+    is_odd = params.vectorize_factor * problem.itemsize < REGISTER_BYTES
+    if is_held and is_odd and problem.can_peel and problem.reduce_size >= SHORTEST_PEELED_ROW:
         warp = WARP_SIZE * problem.peeled_view.max_vectorize_factor()
         warps = min(LARGE_WARPS, ceil_pow2(cdiv(problem.reduce_size, MANY_LOADS * warp)))
         pins = {"peeled": True, "num_warps": warps, "tile_width": warps * warp, **pins}
