@@ -3,6 +3,7 @@
 torch's own kernels take their tensors as arguments, which have room for only so many. Ours read a table.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any
@@ -38,6 +39,8 @@ def take_lists(visit: Visit) -> Iterator[Node]:
         reason = _why_not(tensors, visit.settings)
         if not isinstance(order, int | float) or not order > 0:
             reason = "our kernels have only the norms of a fixed order above 0"
+        if order == math.inf and not all(map(aten.elements_of, tensors)):
+            reason = "an empty tensor has no largest element"
         if reason:
             visit.findings[node.name] = origins.finding([node], reason=reason)
             continue

@@ -1,5 +1,6 @@
 """Gradient clipping, with torch's signature."""
 
+import math
 from collections.abc import Iterable
 from functools import partial, reduce
 
@@ -29,6 +30,8 @@ def clip_grad_norm_(
     gradients = [gradient for gradient in [parameter.grad for parameter in given] if gradient is not None]
     if not gradients:
         return torch.tensor(0.0)
+    if order == math.inf and not all(gradient.numel() for gradient in gradients):
+        raise RuntimeError("a gradient is empty, so it has no largest element for norm_type=inf")
     factor_of = partial(_total_and_factor, order, float(max_norm), error_if_nonfinite)
     is_compiling = torch.compiler.is_compiling()
     # Gradients like those of an earlier call skip the checks and the dispatcher, and are listed only once.

@@ -58,7 +58,7 @@ def assert_clips(clip, order=2):
 
 @pytest.mark.parametrize("order", [1, 2, 2.5, math.inf])
 def test_tensors_of_any_type_layout_and_alignment_are_clipped(order):
-    assert_clips(lambda *gradients: ours(*gradients, order=order), order)
+    assert_clips(lambda *all_: ours(*(g for g in all_ if g.numel() or order < math.inf), order=order), order)
 
 
 @pytest.mark.parametrize("order", [1, 2, math.inf])
@@ -88,6 +88,8 @@ def test_small_gradients_stay_and_bad_ones_are_named():
     assert (kept._version, ours(), ours(small[:0])) == (1, 0, 0)
     with pytest.raises(RuntimeError, match="non-finite"):
         clipped(functional.clip_grad_norm_, [small / 0], 1, 2, True)
+    with pytest.raises(RuntimeError, match="a gradient is empty"):
+        ours(small, small[:0], order=math.inf)
     with pytest.raises(ValueError, match="norm_type must be above 0"):
         ours(small, order=0)
     with pytest.raises(TypeError, match="dense"):
