@@ -62,7 +62,8 @@ def _inverted(node: Node) -> Node | None:
     _, (order, *others), numbers = tuple[Any, ...](node.args[:3])
     counts = op_of(numbers) is aten.prims.iota and (numbers.kwargs["start"], numbers.kwargs["step"]) == (0, 1)
     is_whole = not others and shape_of(order) == shape_of(numbers) == shape_of(node)
-    return order if counts and is_whole and _is_permutation(order) else None
+    is_no_mask = value_of(node).dtype in (torch.int32, torch.int64)
+    return order if counts and is_whole and is_no_mask and _is_permutation(order) else None
 
 
 def _inverse(order: Node, build: Builder) -> Node:

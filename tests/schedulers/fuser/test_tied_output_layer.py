@@ -8,7 +8,10 @@ import torch.nn.functional as F
 
 from heuristics import Device
 from schedulers import fuser
+from schedulers.fuser import hooks
+from schedulers.fuser.settings import Settings
 from tests.conftest import DEVICE
+from tests.schedulers.fuser.checker import check_graph
 from tests.schedulers.fuser.support import assert_same_step, fast, randn, real
 
 SMALL_L2 = replace(Device.named("h100"), l2_bytes=64)
@@ -55,11 +58,56 @@ def test_other_scatters_stay(options):
     assert "added_scatters" not in stages(lambda *given: scattered(*given, **options), *inputs, **fast())
 
 
-@pytest.mark.slow
-def test_a_term_that_others_can_see_is_not_written_to():
-    def twice(base, values, index):
-        doubled = base * 2
-        return scattered(base, values, index), scattered(doubled, values, index), doubled
+# Each gets a fresh tensor and an input, and gives a term and the values that are scattered.
+SHARING = {
+    "the term": lambda b, a: (b, b),
+    "a view of it": lambda b, a: (b, b.t()),
+    "made of it": lambda b, a: (b, b.sin()),
+    "both views": lambda b, a: (b.view(2, 8).view(4, 4), b.as_strided((4, 4), (1, 4))),
+    "overlapping parts": lambda b, a: ((wide := b.repeat(2, 1))[:4], wide[2:6]),
+    "an input": lambda b, a: (a, a),
+}
 
-    inputs = randn(5, 3, grad=False), randn(6, 3, grad=False), repeating_tokens()
-    assert "added_scatters" in stages(twice, *inputs, **real())
+
+@pytest.mark.parametrize("how", [fast, pytest.param(real, marks=pytest.mark.slow)])
+def test_a_term_whose_memory_others_read_is_not_scattered_into(how):
+    def sums(a, index):
+        pairs = [make(a.cos() @ (a + number), a) for number, make in enumerate(SHARING.values())]
+        return [scattered(term, values, index) for term, values in pairs]
+
+    def in_place(a, index):
+        a += torch.zeros_like(a).index_add(0, index, a)
+        return a * 2
+
+    for function in (sums, in_place):
+        assert "added_scatters" not in stages(function, randn(4, 4, grad=False), turned(), **how())
+
+
+def turned():
+    return torch.arange(4, device=DEVICE).roll(1)
+
+
+@pytest.mark.slow
+def test_inductors_code_scatters_into_a_term_only_what_was_there_before():
+    def looked_up(a, weight, index):
+        b = a @ weight
+        return (b + b[index]) @ weight
+
+    def from_one_source(a, index):
+        b = a @ a
+        once = scattered(b * 2, b, index)
+        return scattered(once, b.t(), index), scattered(b.clone(), b, index), scattered(b * 1, b, index)
+
+    stages(looked_up, randn(4, 4), randn(4, 4, grad=False), turned(), **real())
+    assert "added_scatters" in stages(from_one_source, randn(4, 4, grad=False), turned(), **real())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductors_code_runs_products_in_the_new_order_also_where_one_feeds_the_next(dynamic):
+    def chained(x, first, second, tokens):
+        return tied(first, tokens) @ (second * 2) @ (second * 3).T @ (first * 2) + x
+
+    backend = hooks.Backend(Settings(force=True, card=SMALL_L2, after_stage=check_graph))
+    inputs = randn(6, 8), randn(40, 8), randn(40, 30), repeating_tokens()
+    assert "product_order" in stages(chained, *inputs, backend=backend, dynamic=dynamic)
