@@ -84,7 +84,6 @@ AFTER_AUTOGRAD = (
     Stage("many_tensors", many_tensors.take_lists),
     Stage("one_hot_scatters", one_hot_scatters.spell_as_choices),
     Stage("crowded_scatters", crowded_scatters.spread_scatters),
-    Stage("added_scatters", added_scatters.scatter_onto_terms),
     Stage("product_order", product_order.free_memory_first),
     Stage("equal_casts", equal_casts.merge_equal_casts, needs_a_reduction=True),
     Stage("rounding", roundings.mark_within, needs_a_reduction=True),
@@ -96,6 +95,8 @@ AFTER_AUTOGRAD = (
     Stage("sine_tables", sine_tables.store_tables, needs_a_reduction=True),
     Stage("concatenations", concatenations.join_costly_parts, needs_a_reduction=True),
     Stage(padded_rows.NAME, padded_rows.pad_rows, needs_a_reduction=True),
+    # After the stages that merge equal nodes, which could make a scatter read what it writes.
+    Stage("added_scatters", added_scatters.scatter_onto_terms),
     Stage("overwriting", overwrite_inputs, needs_a_reduction=True),
     Stage("rounding", roundings.have_inductor_round),
 )
