@@ -34,6 +34,7 @@ class _Sides:
         driver.load.cache_clear()  # an earlier slice may have had some of the same kernels
         if device == "cuda":
             _load_library_kernels(self.made(exact=False))
+            sharing.release(device)
         self.built = self.made(exact=False)
         self.steps: dict[str, list[Step]] = {}
         """Each side's, at each size."""
