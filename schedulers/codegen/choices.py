@@ -45,6 +45,7 @@ class Choices(NamedTuple):
     """In the order of their steps. They are made once the passes are known."""
     traffic: Traffic
     holds_whole_rows: bool
+    realigns_rows: bool
     last_flag: int | None
     """Where blocks count themselves out, if the last one adds up the second sums."""
     num_warps: int
@@ -71,6 +72,7 @@ def decode(fusion: Fusion, geometry: Geometry, largest_buffer: int) -> Choices:
         list(_residences(addressing, prefetch, exchange, traffic)),
         traffic,
         holds_whole_rows=params.persistent and geometry.partials == 1 and problem.fastest_dim,
+        realigns_rows=params.realigned,
         last_flag=last_flag,
         num_warps=params.num_warps,
         register_limit=params.register_limit,

@@ -201,7 +201,7 @@ class _Generator:
         if operand in self.choices.prefetch.in_runs:
             return MAX_ACCESS_BYTES
         problem = self.geometry.problem
-        if self.geometry.params.realigned and operand in problem.full_size:
+        if self.choices.realigns_rows and operand in problem.full_size:
             return operand.itemsize  # its view only pretends to more
         # With few rows, the results of a plain outer reduction are a good part of its traffic.
         one_step = self.geometry.partials == problem.passes == len(problem.accumulators) == 1
