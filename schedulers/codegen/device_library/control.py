@@ -28,6 +28,9 @@ if INTERPRETED:
     def await_predecessor() -> None:
         pass
 
+    def order_loads() -> None:
+        pass
+
     def prefetch(addresses: tl.tensor, wanted: tl.tensor) -> None:
         tl.load(addresses, wanted)  # which shows a bad address
 
@@ -42,6 +45,13 @@ if INTERPRETED:
 else:
     loop = tl.range
     await_predecessor = tl.extra.cuda.gdc_wait
+
+    @triton.jit
+    def order_loads() -> None:
+        """The assembler moves no load past a warp's barrier, and leaves the barrier itself out."""
+        tl.inline_asm_elementwise(
+            "bar.warp.sync -1; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1
+        )
 
     @triton.jit
     def prefetch(addresses: tl.tensor, wanted: tl.tensor) -> None:

@@ -76,8 +76,14 @@ class InRegisters(Residence):
         return plain and self.addressing.grid.reentrant and self.addressing.is_same_in_all_entrances(operand)
 
     def _load(self) -> None:
+        fetches = [fetch for fetch in self._fetches.values() if fetch not in self._invariant]
+        # Left to itself, the assembler puts a row's weights off, and a block then waits for memory twice.
+        weights = [f for f in fetches if self.addressing.inner and self._batch.is_weight(f.operand)]
         with self._prefetch.loading():
-            self._batch.load_first([f for f in self._fetches.values() if f not in self._invariant])
+            if weights:
+                self._batch.load_first(weights)
+                self.code.do("order_loads()")
+            self._batch.load_first([fetch for fetch in fetches if fetch not in weights])
 
     def _first_pass(self) -> None:
         """Only its effects are confined to its phase. A later launch works out the kept values anew."""
@@ -136,7 +142,10 @@ class _Held(Batch):
     def policy(self, fetch: Fetch) -> str:
         # Every block waits for a row's weights, so those ask to stay in the caches. One block's worth takes
         # little room there.
-        operand, grid = fetch.operand, self.addressing.grid
-        weights = operand.late and self.is_broadcast(operand)
-        weights = weights and self.addressing.is_same_in_all_entrances(operand)
-        return USED_AGAIN if weights and grid.splits == 1 and not grid.reentrant else super().policy(fetch)
+        return USED_AGAIN if self.is_weight(fetch.operand) else super().policy(fetch)
+
+    def is_weight(self, operand: Operand) -> bool:
+        """Whether every block loads all of it once, for a later pass."""
+        grid, shared = self.addressing.grid, self.addressing.is_same_in_all_entrances(operand)
+        is_once = grid.splits == 1 and not grid.reentrant
+        return operand.late and self.is_broadcast(operand) and shared and is_once
