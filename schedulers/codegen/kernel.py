@@ -77,7 +77,8 @@ class Kernel:
         return self._code.body
 
     def _block(self, alone: bool) -> None:
-        self._grid.locate_block(alone)
+        # With no reduction, it applies what an earlier kernel found, whose last tiles are still in L2.
+        self._grid.locate_block(alone, backwards=not (self._passes.states or self.fusion.summed))
         self._exchange.begin_block()
         self._sums.begin_block()
         for residence in self._residences:

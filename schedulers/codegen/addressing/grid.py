@@ -26,9 +26,14 @@ class Grid:
         """In the type of the kernel's indices."""
         return f"{source}.to(tl.int64)" if self.wide else source
 
-    def locate_block(self, alone: bool) -> None:
-        """A block that is `alone` does all the work, whatever grid it was launched in."""
+    def locate_block(self, alone: bool, backwards: bool) -> None:
+        """A block that is `alone` does all the work, whatever grid it was launched in.
+
+        With `backwards`, the blocks that start first are those of the last groups.
+        """
         self._locate(self.group, "groups", None if alone else int(self._flipped))
+        if backwards:
+            self._code.assign(self.group, f"groups - 1 - {self.group}")
         self._locate("split", "splits", None if self.splits == 1 else int(not self._flipped))
         length = self._length
         self._code.let(lane=f"split * {length} + tl.arange(0, {length})", span=f"splits * {length}")

@@ -37,10 +37,6 @@ class ListedRows(Addressing):
     def end_of(self, part: str | None) -> str:
         return self.code.names[f"{part}_length" if part else "row_length"]
 
-    def _result_of(self, column: str) -> str:
-        """Scaling goes backwards, since the rows' norms were just taken and the last rows are still in L2."""
-        return f"keep_size - 1 - {column}" if self._scales else column
-
     def _offsets(self, operands: Sequence[Operand], position: str, in_vectors: bool = True) -> dict[str, str]:
         main = self.problem.operands[0]
         return (
