@@ -17,6 +17,8 @@ LARGE_WARPS = 16
 
 # Half of what a thread may have, so that an SM holds 16 warps.
 USUAL_REGISTER_LIMIT = 128
+# Half of that, so that it holds 32.
+LEAN_REGISTER_LIMIT = 64
 WIDEST_OUTER_TILE = 1024
 # The share of the register file that can hold data. The rest holds addresses and running state.
 DATA_SHARE_OF_REGISTERS = 0.7

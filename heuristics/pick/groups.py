@@ -6,6 +6,7 @@ made wide enough, and blocks small enough, for the card to hold them all.
 
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp
 from heuristics.device import LINE_BYTES, MAX_REGISTERS_PER_THREAD, WARP_SIZE
+from heuristics.model.resources import can_pipeline
 from heuristics.pick import outer, outer_tile
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import choose_exchange, most_polled_per_thread
@@ -57,6 +58,9 @@ def resident_groups(draft: Draft) -> None:
         outer.choose_one_block_an_sm(draft)
     else:
         outer_tile.choose_warps(draft, warps, "small blocks share out many tiles evenly")
+    if draft.geometry.has_many_columns and not can_pipeline(problem, device, draft.params):
+        reason = "each thread finishes so many columns that their results and its loads would spill"
+        draft.choose("register_limit", MAX_REGISTERS_PER_THREAD, reason)
     outer.choose_registers_to_stream(draft, draft.geometry.tiles)
     choose_splits_by_model(draft)
     choose_exchange(draft)

@@ -16,13 +16,14 @@ from heuristics.device import (
     WARP_SIZE,
 )
 from heuristics.display import counted
-from heuristics.model.resources import resident_blocks
+from heuristics.model.resources import register_demand, resident_blocks
 from heuristics.model.sectors import is_a_wide_table
 from heuristics.params import varied
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import choose_exchange
 from heuristics.pick.facts import (
     LARGE_WARPS,
+    LEAN_REGISTER_LIMIT,
     MEDIUM_WARPS,
     SHORT_BLOCK_ROUNDS,
     SMALL_WARPS,
@@ -74,10 +75,17 @@ def elementwise_rows(draft: Draft) -> None:
     """
     problem, vector = draft.problem, _choose_vector(draft)
     _choose_tile(draft, most_warps=SMALL_WARPS)
+    wanted = cdiv(THREAD_BYTES, max(1, _bytes_per_load(problem, vector)))
+    if problem.body.extra_instructions and wanted == 1:  # a second tile shares the work on the row's values
+        (fixed, each), wanted = register_demand(problem, draft.params), 2
+        limit = clamp(fixed + wanted * each, LEAN_REGISTER_LIMIT, USUAL_REGISTER_LIMIT)
+        draft.choose(
+            "register_limit", limit, "the assembler spends all that it gets, and arithmetic needs threads"
+        )
     choose_usual_registers(draft)
     geometry, resident = draft.geometry, resident_blocks(draft.device, draft.params)
     tiles_each = geometry.tiles * geometry.max_splits / resident
-    loads = min(ceil(tiles_each), cdiv(THREAD_BYTES, max(1, _bytes_per_load(problem, vector))), MANY_LOADS)
+    loads = min(ceil(tiles_each), wanted, MANY_LOADS)
     is_light = len(problem.loaded_itemsizes) == 1 and 2 * problem.body.instructions <= LIGHT_INSTRUCTIONS
     if problem.peeled and is_light and all(map(problem.is_peeled_alike, problem.full_size)):
         # Every block also works through the row's two ends.

@@ -21,6 +21,7 @@ from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import choose_exchange
 from heuristics.pick.facts import (
     LARGE_WARPS,
+    LEAN_REGISTER_LIMIT,
     MEDIUM_WARPS,
     SHORT_BLOCK_ROUNDS,
     SMALL_WARPS,
@@ -58,8 +59,6 @@ WAVE_SHARE = 0.5
 FEWEST_WAVES = 1.75
 # A block of windows loads its channels' values once for this many steps.
 MOST_WINDOW_STEPS = 12
-# Half of the usual, so that an SM holds 32 warps.
-LEAN_REGISTER_LIMIT = 64
 # Three small blocks with this many registers a thread share an SM.
 WINDOW_REGISTER_LIMIT = 168
 
@@ -91,10 +90,7 @@ def plain_columns(draft: Draft) -> None:
 def windows(draft: Draft) -> None:
     """Pooling over channels-last images. Arithmetic bounds it, so it needs many warps and no more loads."""
     draft.choose("vectorize_factor", *widest_vector(draft, may_fold=False))
-    width, reason = _plain_width(draft)
-    if (whole := gcd(width, draft.problem.keep_size)) * draft.problem.itemsize >= 2 * SECTOR_BYTES:
-        width, reason = whole, "tiles divide a row exactly, since idle lanes would cost as much as the rest"
-    choose_width(draft, width, reason)
+    choose_width(draft, *_plain_width(draft))
     draft.choose("row_fold", 1, "each pixel has indices of its own")
     choose_warps(draft, SMALL_WARPS, "small blocks keep an SM busy while others start and end")
     if tile_room(draft.problem, varied(draft.params, {"register_limit": USUAL_REGISTER_LIMIT})):
@@ -245,11 +241,17 @@ def choose_registers_to_stream(draft: Draft, tiles: int) -> None:
 
 
 def _plain_width(draft: Draft) -> Width:
-    if fits_on_chip(draft.problem, draft.device):
-        return width_for(draft, 2 * SECTOR_BYTES, "a small input: two sectors leave few partials")
-    if writes_elements(draft.problem):
-        return width_for(draft, 2 * LINE_BYTES, "DRAM turns between reads and writes: long bursts")
-    return _stream_width(draft)
+    problem = draft.problem
+    if fits_on_chip(problem, draft.device):
+        width, reason = width_for(draft, 2 * SECTOR_BYTES, "a small input: two sectors leave few partials")
+    elif writes_elements(problem):
+        width, reason = width_for(draft, 2 * LINE_BYTES, "DRAM turns between reads and writes: long bursts")
+    else:
+        width, reason = _stream_width(draft)
+    whole = gcd(width, problem.keep_size)
+    if whole * problem.itemsize >= 2 * SECTOR_BYTES and any(operand.table for operand in problem.tiled):
+        return whole, "tiles divide a row exactly, since idle lanes would work out indices like the rest"
+    return width, reason
 
 
 def _folding_overloads_last_block(draft: Draft) -> bool:

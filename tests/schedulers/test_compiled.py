@@ -147,11 +147,9 @@ def test_a_cluster_keeps_no_widened_copy_of_tiles_that_fill_its_registers(compil
     assert compiler("spill_bytes", problem, params, card="h100") == 0
 
 
-@pytest.mark.parametrize(
-    ("op", "card"), [*((op, "t4") for op in BATCH_NORMS), ("batch_norm_backward", "rtx3090")]
-)
-def test_a_thread_that_finishes_many_columns_does_not_spill(compiler, op, card):
-    problem = batch_norm(op, 32, 2048, 7) | {"layout": "contiguous"}
+@pytest.mark.parametrize("op", BATCH_NORMS)
+def test_a_thread_that_finishes_many_columns_does_not_spill_on_a_card_with_no_pipeline(compiler, op):
+    problem, card = batch_norm(op, 32, 2048, 7) | {"layout": "contiguous"}, "t4"
     params = schedule(Problem.of(**problem), Device.named(card))
     assert params.grouped
     assert params.tile_width == 8 * 32 * params.num_warps
