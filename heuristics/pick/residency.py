@@ -40,6 +40,8 @@ MOST_UNROLLED = 8
 # A pipeline, and polling for several partials at once, take this many tiles' registers. Caching more spills.
 PIPELINE_TILES = 5
 POLLING_TILES = 2
+# The results of a thread's many columns leave room for this many tiles in 255 registers.
+MOST_HELD_BESIDE_MANY_COLUMNS = 16
 # Register estimates were read from kernels for this architecture. On others, a block that polls needs a few
 # more, so it gives up this share of its tiles. One that also merges groups gives up twice that.
 ESTIMATED_CAPABILITY, SPARED_SHARE = (9, 0), 1 / 8
@@ -85,7 +87,8 @@ def held_while_polling(draft: Draft, tiles: int) -> int:
 
 def _most_held(draft: Draft) -> int:
     most = most_held_tiles(draft.problem, draft.params)
-    return held_while_polling(draft, most) if draft.params.cooperative else most
+    most = held_while_polling(draft, most) if draft.params.cooperative else most
+    return min(most, MOST_HELD_BESIDE_MANY_COLUMNS) if draft.geometry.has_many_columns else most
 
 
 def _tile_counts(problem: Problem) -> tuple[int, ...]:

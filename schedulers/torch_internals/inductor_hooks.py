@@ -13,7 +13,7 @@ from torch._functorch._aot_autograd import graph_compile
 from torch._guards import CompileContext, compile_context
 from torch._inductor import config, custom_graph_pass
 from torch._inductor.codegen import common
-from torch._inductor.utils import get_all_devices
+from torch._inductor.utils import get_all_devices, get_donated_idxs
 from torch.utils._config_module import _UNSET_SENTINEL
 
 # Inductor asks only an instance of its own class for a `uuid`.
@@ -68,9 +68,13 @@ class _DevicePass(custom_graph_pass.CustomGraphModulePass):
             self._run(module.graph)
 
     def uuid(self) -> Any:
-        """With no key of ours, it is what it would be without us."""
+        """With no key of ours, it is what it would be without us.
+
+        A backward may overwrite the saved tensors that autograd donates, and a retained graph donates none.
+        Inductor's own key does not tell the two apart.
+        """
         earlier, own = self._earlier and self._earlier.uuid(), self._key()
-        return (earlier, own) if own else earlier
+        return (earlier, own, tuple(get_donated_idxs() or ())) if own else earlier
 
 
 def before_backward(prepare: Callable[[CompileContext], bool]) -> None:

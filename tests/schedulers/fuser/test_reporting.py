@@ -53,6 +53,20 @@ def test_the_graph_may_be_retained_after_a_report():
     assert report.decisions == [before]
 
 
+def test_a_retained_graph_never_gets_a_cached_backward_that_overwrites_what_it_saved():
+    def loss_of(hidden, weight, targets):
+        return F.cross_entropy(hidden @ weight.T, targets)
+
+    inputs = randn(14, 8), randn(37, 8), torch.arange(14, device=DEVICE)
+    expected = torch.autograd.grad(loss_of(*inputs), inputs[0])
+    with fresh_cache():
+        with fuser.report():
+            loss = torch.compile(loss_of, **real())(*inputs)
+        for _ in range(2):
+            found = torch.autograd.grad(loss, inputs[0], retain_graph=True)
+            torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
 def test_the_decisions_travel_with_cache_artifacts():
     with fresh_cache():
         first = checked(lambda x: x.softmax(1), randn(4, 7), **real())
