@@ -21,4 +21,6 @@ solver       repairs a proposal that breaks a legality rule
 invariance   one pick for batches of every size
 repertoire   few picks for sizes that keep changing
 refitting    a pick's grid, for another size
+
+All of them count tiles and steps with `model/geometry.py`, and registers with `model/resources.py`.
 """

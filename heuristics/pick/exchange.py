@@ -68,7 +68,11 @@ def _choose_flip(draft: Draft) -> None:
     )
     if p.grid_splits == 1:
         draft.choose("flip_grid", False, "there are no splits to put on grid x")
-    elif p.cooperative and (p.entrances > 1 or blocks_share_sms):
+    elif p.cooperative and p.entrances > 1:
+        draft.choose(
+            "flip_grid", True, "splits on grid x: the blocks that wait for each other start together"
+        )
+    elif p.cooperative and blocks_share_sms:
         reason = "splits on grid x: an SM's blocks serve different tiles, so one loads while another waits"
         draft.choose("flip_grid", True, reason)
     elif streams_along_rows and geometry.groups <= MAX_GRID_Y:

@@ -115,6 +115,7 @@ def _hold_all_tiles(draft: Draft, most: int) -> None:
 def _stream_tiles(draft: Draft) -> None:
     """Registers keep what they can, then shared memory. The rest is read again."""
     geometry = draft.geometry
+    # A trial with no pipeline, since shared tiles are a reason for one. A pipeline then takes registers.
     cached = _cacheable_tiles(draft, pipelined=False)
     shares = _shareable_tiles(draft, geometry.varied(cached_tiles=cached, shared_tiles=0))[0] > 0
     pipelined, why = should_pipeline_tiles(draft, shares)
@@ -125,7 +126,10 @@ def _stream_tiles(draft: Draft) -> None:
         draft.choose("unroll_factor", tiles_in_a_stage(draft), "the pipeline keeps the other loads in flight")
     else:
         draft.choose("unroll_factor", *_loads_in_flight(draft, geometry.steps - cached))
-    reason = f"{cached} of a block's {geometry.steps} tiles stay in registers and are read once"
+    room, taker = tile_room(draft.problem, draft.params), "the pipeline" if pipelined else "polling"
+    reason = (
+        f"registers have room for {room} tiles: less what {taker} needs, and rounded down to a usual count"
+    )
     draft.choose("cached_tiles", cached, _obstacle_to_keeping(draft) or reason)
     draft.choose("num_stages", PIPELINE_STAGES if pipelined and draft.geometry.streamed_steps else 1, why)
     draft.choose("shared_tiles", *_shareable_tiles(draft, draft.geometry))

@@ -143,11 +143,12 @@ def cluster_tile(draft: Draft) -> tuple[int, int] | None:
         return None
     # A quarter of a sector wastes most of each request, which only a few SMs can afford.
     sector, widest = SECTOR_BYTES // problem.itemsize, problem.max_vectorize_factor()
-    narrowest = sector // (4 if problem.keep_size <= 2 * sector else 2)
+    narrowest = sector // 4 if problem.keep_size <= 2 * sector else sector // 2
     width = ceil_pow2(max(cdiv(problem.keep_size, most_tiles), min(narrowest, problem.keep_size)))
     threads = MAX_CLUSTER_BLOCKS * SMALL_WARPS * WARP_SIZE
     for vector in powers_of_two(min(TRANSPOSED_VECTOR, widest), widest):
-        loads = CLUSTERED_LOADS * (2 if vector == widest and width >= sector else 1)
+        reads_whole_sectors = vector == widest and width >= sector
+        loads = 2 * CLUSTERED_LOADS if reads_whole_sectors else CLUSTERED_LOADS
         if problem.reduce_size * max(vector, width) <= loads * threads * vector:
             return vector, max(vector, width)
     return None
@@ -157,7 +158,9 @@ def clustered_columns(draft: Draft) -> None:
     """One cluster holds each tile."""
     tile = cluster_tile(draft)
     assert tile, "a problem is in this regime only if it has such a tile"
-    choose_vector_up_to(draft, tile[0], may_fold=False)
+    draft.choose(
+        "vectorize_factor", tile[0], "the narrowest that leaves a cluster's threads few enough loads"
+    )
     choose_width(draft, tile[1], "the narrowest with which all clusters run at once")
     draft.choose("row_fold", 1, "a cluster serves one tile, and folding would spread a result over several")
     choose_block_to_hold(draft, SMALL_WARPS, "a small input: few warps merge sooner", MAX_CLUSTER_BLOCKS)
