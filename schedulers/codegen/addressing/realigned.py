@@ -19,9 +19,12 @@ class RealignedWeights(PeeledRows):
         return [
             o
             for o in self.problem.tiled
-            if o.is_read and o.strides[-1] == 1 and not (o.table or o in self.problem.full_size)
+            if o.is_read and o.strides[-1] == 1 and not o.table and self._takes(o)
             if o.itemsize in (2, 4) and o.itemsize * self.vector == MAX_ACCESS_BYTES
         ]
+
+    def _takes(self, operand: Operand) -> bool:
+        return operand not in self.problem.full_size
 
     def load(self, operand: Operand, tile: Tile, policy: str) -> str:
         if operand not in self._realigned or tile.shape != self.shape:
@@ -42,9 +45,9 @@ class RealignedWeights(PeeledRows):
 class RealignedRows(RealignedWeights):
     """No row has a `head`: tiles start at its first element, so that its address changes no result's bits."""
 
-    @cached_property
-    def _realigned(self) -> Sequence[Operand]:
-        return self.problem.full_size
+    def _takes(self, operand: Operand) -> bool:
+        """Weights too, or the compiler would add their products up in another order than a lone row's."""
+        return True
 
     @cached_property
     def _longest_end(self) -> int:
