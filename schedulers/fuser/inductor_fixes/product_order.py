@@ -1,7 +1,8 @@
 """Of a linear layer's two gradients, work out first the one whose product frees more memory.
 
-Autograd starts with the weight's. Under autocast, the input's is the last to read a saved copy of the weight,
-and the weight's gradient can then take that copy's place. For an output layer this is a model's peak.
+Under autocast, the input's is the last to read a saved copy of the weight, and the weight's gradient can then
+take that copy's place. For an output layer this is a model's peak. Likewise the weight's is the last to read
+the layer's saved input.
 """
 
 from collections.abc import Iterator
@@ -9,41 +10,71 @@ from collections.abc import Iterator
 from torch.fx import Node
 
 from schedulers.fuser import aten
-from schedulers.fuser.aten import bytes_of, final_users, value_of
+from schedulers.fuser.aten import bytes_of, final_users, is_view, value_of
 from schedulers.fuser.visit import Visit
 from schedulers.torch_internals import compiling, nested_graphs
 
-_PRODUCT = aten.aten.mm.default
+_PRODUCTS = (aten.aten.mm.default, aten.aten.addmm.default)
 
 
 def free_memory_first(visit: Visit) -> Iterator[Node]:
     # Only a backward owns its inputs.
     if not compiling.is_backward_graph(visit.graph):
         return
-    for later in visit.graph.find_nodes(op="call_function", target=_PRODUCT):
-        views, earlier = _views_before(later)
-        device = value_of(later).device
-        if earlier.target is not _PRODUCT or visit.settings.wrong_device(device):
+    yield from _move_up(visit)
+    yield from _move_down(visit)
+
+
+def _move_up(visit: Visit) -> Iterator[Node]:
+    earlier = None  # the last product, unless a write or another stream has come since
+    for node in list(visit.graph.nodes):
+        if earlier and not _may_pass(node, earlier):
+            earlier = None
+        if node.target not in _PRODUCTS or visit.settings.wrong_device(device := value_of(node).device):
             continue
-        is_free = earlier not in map(_source, later.all_input_nodes)
         # A result that fits in the L2 is better made right before its reader.
-        gains = _spared(later, earlier) - _spared(earlier, later) > visit.settings.card_for(device).l2_bytes
-        if is_free and gains and compiling.context_of(earlier) == compiling.context_of(later):
-            for node in (*(view for view in views if _source(view) is not earlier), later):
-                earlier.prepend(node)
-            yield later
+        least = visit.settings.card_for(device).l2_bytes
+        gains = earlier and _spared(node, earlier) - _spared(earlier, node) > least
+        if earlier and gains and all(map(is_view, views := _needed_from(node, earlier))):
+            for each in (*sorted(views), node):
+                earlier.prepend(each)
+            yield node
+        else:
+            earlier = node
 
 
-def _views_before(node: Node) -> tuple[list[Node], Node]:
-    """Those right before it, in order, and the node before them."""
-    views, node = list[Node](), node.prev
-    while aten.is_view(node):
-        views, node = [node, *views], node.prev
-    return views, node
+def _move_down(visit: Visit) -> Iterator[Node]:
+    """Where two inputs share a weight, the first's share of its gradient waits for the second's product."""
+    for reader in visit.graph.find_nodes(op="call_function", target=aten.aten.addmm.default):
+        share = reader.all_input_nodes[0]
+        is_alone = share.target in _PRODUCTS and len(share.users) == 1
+        if not is_alone or visit.settings.wrong_device(value_of(share).device):
+            continue
+        if bytes_of(share) > sum(bytes_of(_source(each)) for each in share.all_input_nodes):
+            between = [*_between(share, reader)]
+            if not all(map(is_view, between)) and all(_may_pass(node, share) for node in between):
+                reader.prepend(share)
+                yield share
+
+
+def _between(node: Node, end: Node) -> Iterator[Node]:
+    while (node := node.next) is not end:
+        yield node
+
+
+def _may_pass(node: Node, product: Node) -> bool:
+    is_elsewhere = compiling.context_of(node) != compiling.context_of(product)
+    return not (is_elsewhere or compiling.is_effectful(node.target))
+
+
+def _needed_from(node: Node, start: Node) -> set[Node]:
+    """What it reads from `start` on, also through views."""
+    inputs = {each for each in node.all_input_nodes if not each < start}
+    return inputs.union(*(_needed_from(each, start) for each in inputs if is_view(each)))
 
 
 def _source(node: Node) -> Node:
-    return _source(node.all_input_nodes[0]) if aten.is_view(node) else node
+    return _source(node.all_input_nodes[0]) if is_view(node) else node
 
 
 def _spared(first: Node, second: Node) -> int:

@@ -53,7 +53,6 @@ def test_each_stage_is_reported_and_can_be_excluded():
         "output_layer",
         "crowded_scatters",
         "added_scatters",
-        "product_order",
         "permutations",
         "short_sums",
         "many_tensors",

@@ -111,3 +111,18 @@ def test_inductors_code_runs_products_in_the_new_order_also_where_one_feeds_the_
     backend = hooks.Backend(Settings(force=True, card=SMALL_L2, after_stage=check_graph))
     inputs = randn(6, 8), randn(40, 8), randn(40, 30), repeating_tokens()
     assert "product_order" in stages(chained, *inputs, backend=backend, dynamic=dynamic)
+
+
+def test_two_streams_share_a_weight_and_its_gradient_is_made_where_that_needs_least_memory():
+    def both_streams(image, text, first, second):
+        return [(x @ first.T).sin() @ second.T for x in (image, text)]
+
+    graphs = []
+    inputs = randn(300, 20), randn(2, 20), randn(60, 20), randn(20, 60)
+    assert "product_order" in stages(both_streams, *inputs, **fast(graphs, card=SMALL_L2))
+    products = [node for node in graphs[-1].graph.nodes if "mm" in node.name and node.args]
+    totals = [number for number, node in enumerate(products) if "addmm" in node.name]
+    assert [products[number].args[0] for number in totals] == [products[number - 1] for number in totals]
+    shapes = [tuple(node.meta["val"].shape) for node in products]
+    assert shapes[totals[0]] == (20, 60)
+    assert totals[0] < shapes.index((300, 60))
