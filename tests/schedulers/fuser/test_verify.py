@@ -132,7 +132,7 @@ def test_the_regions_inside_an_output_layers_slabs_are_checked(monkeypatch):
     result = schedulers.verify(compiled, randn(15, 4), randn(19, 4), torch.randint(19, (15,), device=DEVICE))
     assert result.ok
     of_slabs = {r.op for r in result.regions if r.shape[-1] == 19 and r.shape[0] < 15}
-    assert of_slabs == {"cross_entropy", "cross_entropy_backward"}
+    assert of_slabs == {"cross_entropy_backward"}  # one kernel gives a slab's loss and its gradient
 
 
 def test_with_no_gpu_and_no_interpreter_it_says_what_to_do(monkeypatch):
