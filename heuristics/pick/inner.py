@@ -138,7 +138,11 @@ def rows_with_a_second_sum(draft: Draft) -> None:
     _choose_vector(draft)
     _choose_width(draft, most_warps=LARGE_WARPS if is_plain(problem) else MEDIUM_WARPS)
     narrow = is_narrow(problem, draft.params.vectorize_factor)
-    _choose_warps(draft, shared_by_rows=SMALL_WARPS if narrow else MEDIUM_WARPS)
+    warps = SMALL_WARPS if narrow else MEDIUM_WARPS
+    if slab := problem.slab:  # a tile stays within one, such as a token's heads, so more rows would be masked
+        lanes = draft.params.tile_width // draft.params.vectorize_factor
+        warps = min(warps, cdiv(ceil_pow2(slab.length) * lanes, WARP_SIZE))
+    _choose_warps(draft, shared_by_rows=warps)
     draft.choose("rows_per_thread", 1, "each row that a thread takes would need running sums of its own")
 
     usual = varied(draft.params, {"register_limit": USUAL_REGISTER_LIMIT})

@@ -3,6 +3,7 @@
 import pytest
 
 from heuristics import Device, Operand, Problem, Tiling, schedule
+from heuristics.model.geometry import Geometry
 
 H100 = Device.named("h100")
 
@@ -142,3 +143,16 @@ def test_odd_rows_with_weights_are_staged_only_while_short_and_then_peeled():
     short, long = (pick("layer_norm", 8192, width) for width in (709, 2459))
     assert (short.staged, short.peeled, long.staged, long.peeled) == (True, False, False, True)
     assert pick("softmax", 8192, 2459).staged
+
+
+@pytest.mark.parametrize("heads", [2, 6, 12, 16, 40])
+def test_a_sum_for_each_head_leaves_most_of_a_tile_in_use(heads):
+    shape, strides = (8192, heads, 64), (heads * 64, 64, 1)
+    operands = [
+        Operand("x", "bfloat16", strides),
+        Operand("dx", "bfloat16", strides, output=True),
+        Operand("dbias", "float32", (0, 64, 1), output=True, summed=True),
+    ]
+    problem = Problem.fused(shape, [2], operands)
+    geometry = Geometry(problem, schedule(problem, H100))
+    assert geometry.keep_tile < 2 * heads or geometry.params.num_warps == 1
