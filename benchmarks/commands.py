@@ -3,6 +3,7 @@
 python benchmarks/commands.py
 """
 
+import argparse
 import os
 import statistics
 import subprocess
@@ -64,4 +65,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     main()

@@ -3,8 +3,8 @@
 python benchmarks/fields.py [DB ...]    # by default the recordings h100 and h100-ops
 """
 
+import argparse
 import statistics
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -68,5 +68,7 @@ def show(db: str) -> None:
 
 
 if __name__ == "__main__":
-    for db in sys.argv[1:] or ("h100", "h100-ops"):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("databases", nargs="*", default=["h100", "h100-ops"])
+    for db in parser.parse_args().databases:
         show(db)

@@ -6,6 +6,7 @@ It compiles a Llama at two depths, and a function with few and with many reducti
 autograd and Inductor take far longer, and are not timed.
 """
 
+import argparse
 import time
 from unittest import mock
 
@@ -60,4 +61,5 @@ def main():
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     main()

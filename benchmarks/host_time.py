@@ -1,5 +1,6 @@
 """The host's time for an eager op beside torch's own, and for a region beside Inductor's. Needs a GPU."""
 
+import argparse
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -83,4 +84,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     main()

@@ -5,6 +5,7 @@ python benchmarks/kernel_time.py OTHER_CHECKOUT [SUITE ...]
 Each checkout has a process of its own, and they take turns at the GPU.
 """
 
+import argparse
 import gc
 import json
 import math
@@ -146,4 +147,11 @@ def main(other, *suites):
 
 
 if __name__ == "__main__":
-    serve() if sys.argv[1] == "--serve" else main(*sys.argv[1:])
+    if sys.argv[1:] == ["--serve"]:
+        serve()
+    else:
+        parser = argparse.ArgumentParser(description=__doc__)
+        parser.add_argument("checkout")
+        parser.add_argument("suites", nargs="*")
+        options = parser.parse_args()
+        main(options.checkout, *options.suites)

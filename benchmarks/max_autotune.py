@@ -3,6 +3,7 @@
 python benchmarks/max_autotune.py
 """
 
+import argparse
 import multiprocessing
 import os
 import statistics
@@ -80,4 +81,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     main()

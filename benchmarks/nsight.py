@@ -3,6 +3,7 @@
 python benchmarks/nsight.py
 """
 
+import argparse
 import csv
 import subprocess
 import sys
@@ -38,8 +39,10 @@ def run_picks(chosen: list[Workload]) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--profiled", action="store_true", help=argparse.SUPPRESS)
     chosen = workloads(SIZES, DIRECTIONS, None)
-    if sys.argv[1:] == ["--profiled"]:
+    if parser.parse_args().profiled:
         run_picks(chosen)
         return
     command = ["ncu", "--csv", "--page=raw", "--print-units=base", "--clock-control=none"]

@@ -4,6 +4,7 @@ A kernel that spins on a second stream stands in for an all-reduce. Like NCCL's,
 about half of an SM's threads. The work is a batch norm's backward, called several times.
 """
 
+import argparse
 import statistics
 
 import torch
@@ -77,4 +78,5 @@ def main():
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     main()

@@ -6,6 +6,7 @@ Each FOLDER is another copy of the project, such as a release. The copies take t
 a busy host slows them alike.
 """
 
+import argparse
 import os
 import statistics
 import subprocess
@@ -62,7 +63,10 @@ def median_us(copies: list[Copy], suite: str, key: str) -> list[float]:
 
 
 def main() -> None:
-    copies = [Copy(Path(folder).resolve()) for folder in [Path(__file__).parents[1], *sys.argv[1:]]]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="*")
+    folders = parser.parse_args().folders
+    copies = [Copy(Path(folder).resolve()) for folder in [Path(__file__).parents[1], *folders]]
     rows = [("import", *(f"{copy.import_ms():.0f} ms" for copy in copies))]
     for suite, problems in copies[0].suites.items():
         shared = [key for key in problems if all(key in copy.suites.get(suite, ()) for copy in copies)]

@@ -3,9 +3,9 @@
 python benchmarks/search.py NEW_FOLDER
 """
 
+import argparse
 import os
 import statistics
-import sys
 from pathlib import Path
 
 import shmoo
@@ -43,4 +43,6 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    main(parser.parse_args().folder)

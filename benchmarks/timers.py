@@ -1,5 +1,7 @@
 """The timers side by side, on a kernel of about 2 µs and one of about 200 µs. Needs a GPU."""
 
+import argparse
+
 from heuristics import schedule
 from shmoo.pool import Launcher
 from shmoo.settings import CHOICES, Settings
@@ -25,4 +27,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     main()
