@@ -2,6 +2,7 @@ import gc
 import weakref
 from itertools import cycle
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -181,7 +182,8 @@ def captured_addresses():
         addresses.append((y := x.neg()).data_ptr())
         return y
 
-    timing.timer_factory(Settings.timer, "warm")([peer])
+    with mock.patch.object(timers, "SHORTEST_GRAPH_US", 1e9):  # so that it repeats on a busy GPU too
+        timing.timer_factory(Settings.timer, "warm")([peer])
     return addresses
 
 
