@@ -255,6 +255,13 @@ def is_view(node: Node) -> bool:
     return op_of(node) in VIEWS or op_of(node) in WINDOWS
 
 
+def base_of(node: Node) -> Node:
+    """The tensor in whose memory a view lies. Any other node is its own."""
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
 def available_from(node: Node) -> Node:
     """A slice of a tensor can be moved up to that tensor."""
     while is_view(node) and len(node.all_input_nodes) == 1:

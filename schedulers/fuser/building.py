@@ -62,10 +62,18 @@ class Builder:
             return node
         return self.call(target, node, self.size_nodes(shape))
 
+    def arange(self, length: Node | int, device: torch.device, dtype: torch.dtype = torch.int64) -> Node:
+        options = {"start": 0, "step": 1, "dtype": dtype, "device": device, "requires_grad": False}
+        return self.call(aten.prims.iota.default, length, **options)
+
+    def length_of(self, node: Node, dim: int) -> Node | int:
+        """A symbolic one is asked of the tensor, since it may depend on data."""
+        length = aten.shape_of(node)[dim]
+        return length if isinstance(length, int) else self.call(aten.aten.sym_size.int, node, dim)
+
     def numbers(self, length: Any, dim: int, device: torch.device) -> Node:
         """From 0 on, as int32, along a dimension that counts from the end."""
-        options = {"start": 0, "step": 1, "dtype": torch.int32, "device": device, "requires_grad": False}
-        row = self.call(aten.prims.iota.default, *self.size_nodes([length]), **options)
+        row = self.arange(self.size_nodes([length])[0], device, torch.int32)
         return self.shaped(aten.aten.reshape.default, row, [length, *[1] * (-dim - 1)])
 
     def as_a_reduction(self, row_values: Node, shape: list[Any], dim: int) -> Node:

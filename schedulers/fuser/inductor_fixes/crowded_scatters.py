@@ -69,11 +69,9 @@ def _spread(node: Node, copies: int) -> Node:
     graph, result = node.graph, value_of(node)
     arguments: list[Any] = list(node.args)
     (index,) = arguments[at := INDICES_AT[op_of(node)]]
-    add, length = Builder(node).call, value_of(index).shape[-1]
-    if not isinstance(length, int):
-        length = add(ops.sym_size.int, index, value_of(index).dim() - 1)
-    how = {"start": 0, "step": 1, "dtype": torch.int64, "device": result.device, "requires_grad": False}
-    copy = add(ops.bitwise_and.Scalar, add(aten.prims.iota.default, length, **how), copies - 1)
+    build = Builder(node)
+    add, length = build.call, build.length_of(index, value_of(index).dim() - 1)
+    copy = add(ops.bitwise_and.Scalar, build.arange(length, result.device), copies - 1)
     zeros = add(ops.full.default, [copies, *result.shape], 0, dtype=result.dtype, device=result.device)
     arguments[0], arguments[at] = zeros, [copy, index]
     total = add(ops.sum.dim_IntList, add(node.target, *arguments, **node.kwargs), [0])

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from torch.fx import Node
 
 from schedulers.fuser import aten
-from schedulers.fuser.aten import bytes_of, final_users, is_view, value_of
+from schedulers.fuser.aten import base_of, bytes_of, final_users, is_view, value_of
 from schedulers.fuser.visit import Visit
 from schedulers.torch_internals import compiling, nested_graphs
 
@@ -50,7 +50,7 @@ def _move_down(visit: Visit) -> Iterator[Node]:
         is_alone = share.target in _PRODUCTS and len(share.users) == 1
         if not is_alone or visit.settings.wrong_device(value_of(share).device):
             continue
-        if bytes_of(share) > sum(bytes_of(_source(each)) for each in share.all_input_nodes):
+        if bytes_of(share) > sum(bytes_of(base_of(each)) for each in share.all_input_nodes):
             between = [*_between(share, reader)]
             if not all(map(is_view, between)) and all(_may_pass(node, share) for node in between):
                 reader.prepend(share)
@@ -73,12 +73,8 @@ def _needed_from(node: Node, start: Node) -> set[Node]:
     return inputs.union(*(_needed_from(each, start) for each in inputs if is_view(each)))
 
 
-def _source(node: Node) -> Node:
-    return _source(node.all_input_nodes[0]) if is_view(node) else node
-
-
 def _spared(first: Node, second: Node) -> int:
     """The bytes of the second's result that fit where only the first's inputs were."""
-    sources = set(map(_source, first.all_input_nodes))
+    sources = set(map(base_of, first.all_input_nodes))
     owned = (source for source in sources if not source.name.startswith(nested_graphs.FORWARD_INPUT))
     return min(bytes_of(second), sum(bytes_of(each) for each in owned if set(final_users(each)) == {first}))

@@ -136,8 +136,7 @@ class Around(Builder):
         """For each of the product's rows, its number after the slices, or -1."""
         if cuts not in self._numbers:
             count, device = cuts[-1].outer * cuts[-1].count * cuts[-1].inner, value_of(self._product).device
-            kind = {"dtype": torch.int64, "device": device, "requires_grad": False}
-            node = self.call(aten.prims.iota.default, self.size(count), start=0, step=1, **kind)
+            node = self.arange(self.size(count), device)
             for cut in reversed(cuts):
                 ends = [0, 0, self.size(cut.start), self.size(cut.length - cut.start - cut.count)]
                 node = self.reshaped(node, [cut.outer, cut.count, cut.inner])

@@ -18,7 +18,7 @@ from schedulers.fuser.aten import op_of, shape_of
 from schedulers.fuser.buffers.overwriting import overwrite_inputs
 from schedulers.fuser.building import Builder, erase_unused
 from schedulers.fuser.inductor_fixes.one_hot_scatters import spell_as_choices
-from schedulers.fuser.lower.region_op import regions_in
+from schedulers.fuser.lower.region_op import taken_of
 from schedulers.fuser.output_layer.members import reached
 from schedulers.fuser.partition.inductor_time import dram_us
 from schedulers.fuser.settings import Settings
@@ -89,6 +89,6 @@ def pays(part: Graph, copies: int, most_narrow: int, settings: Settings) -> bool
     kernels = [node for node in touching if node.op == "call_function" and not aten.is_view(node)]
     if len(kernels) != 1 or kernels[0] not in list(overwrite_inputs(visit)):
         return False
-    plan = dict(regions_in(visit.graph))[kernels[0]].plan
+    plan = taken_of(kernels[0]).plan
     twice = dram_us(plan.problem.moved_bytes + plan.problem.input_bytes, plan.device)
     return settings.force or plan.predicted_us < twice

@@ -159,9 +159,7 @@ def _write_over(logits: Sequence[Node], graph: Graph) -> None:
         ):
             continue
         free.remove(room)
-        source = result
-        while aten.is_view(source):
-            source = source.all_input_nodes[0]
+        source = aten.base_of(result)
         if source.target is operator.getitem and (region := regions.get(source.all_input_nodes[0])):
             outputs = [
                 each._replace(multiplied=n == source.args[1]) for n, each in enumerate(region.call.outputs)

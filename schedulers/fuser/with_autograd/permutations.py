@@ -35,7 +35,8 @@ def look_up_in_reverse(visit: Visit) -> Iterator[Node]:
             build = Builder(node)
             found = build.call(_ATEN.index.Tensor, terms, [_inverse(order, build)])
             if copies > 1:
-                found = build.call(_ATEN.reshape.default, found, [-1, copies, *_sizes(terms, build)[1:]])
+                lengths = [build.length_of(terms, dim) for dim in range(1, 1 + len(row))]
+                found = build.call(_ATEN.reshape.default, found, [-1, copies, *lengths])
                 found = build.call(_ATEN.sum.dim_IntList, found, [1])
             node.replace_all_uses_with(found := build.laid_out(found))
             erase_unused([node])
@@ -69,14 +70,7 @@ def _inverted(node: Node) -> Node | None:
 def _inverse(order: Node, build: Builder) -> Node:
     if known := _inverted(order):
         return known
-    kind, shape = {"dtype": torch.int64, "device": value_of(order).device}, _sizes(order, build)
-    numbers = build.call(aten.prims.iota.default, *shape, start=0, step=1, requires_grad=False, **kind)
-    return build.call(_PUT, build.call(_ATEN.full.default, shape, 0, **kind), [order], numbers)
-
-
-def _sizes(node: Node, build: Builder) -> list[Any]:
-    """Symbolic ones are asked of the tensor, since they may depend on data."""
-    return [
-        n if isinstance(n, int) else build.call(_ATEN.sym_size.int, node, dim)
-        for dim, n in enumerate(shape_of(node))
-    ]
+    length, device = build.length_of(order, 0), value_of(order).device
+    numbers = build.arange(length, device)
+    zeros = build.call(_ATEN.full.default, [length], 0, dtype=torch.int64, device=device)
+    return build.call(_PUT, zeros, [order], numbers)
