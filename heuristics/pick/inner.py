@@ -139,7 +139,8 @@ def rows_with_a_second_sum(draft: Draft) -> None:
     _choose_width(draft, most_warps=LARGE_WARPS if is_plain(problem) else MEDIUM_WARPS)
     narrow = is_narrow(problem, draft.params.vectorize_factor)
     warps = SMALL_WARPS if narrow else MEDIUM_WARPS
-    if slab := problem.slab:  # a tile stays within one, such as a token's heads, so more rows would be masked
+    # A tile cannot cross the end of a slab, such as one token's heads. Any further rows would be masked.
+    if slab := problem.slab:
         lanes = draft.params.tile_width // draft.params.vectorize_factor
         warps = min(warps, cdiv(ceil_pow2(slab.length) * lanes, WARP_SIZE))
     _choose_warps(draft, shared_by_rows=warps)

@@ -31,7 +31,7 @@ WORST_SLOWDOWN = 4
 # the registers of the blocks that would load meanwhile.
 LONG_BATCH_SLOWDOWN = 1.3
 # In a shorter row, the two ends cost more than narrow loads do.
-SHORTEST_PEELED_ROW = 640
+SHORTEST_PEELED_HELD_ROW = 640
 
 
 def _without_its_grid(params: ReductionParams) -> Hashable:
@@ -106,7 +106,7 @@ def _for_any_shorter(problem: Problem, device: Device, pins: Mapping[str, Any]) 
     pins = {"staged": False, **pins}
     is_held = params.persistent and params.grid_splits == 1 and not problem.is_elementwise
     is_odd = params.vectorize_factor * problem.itemsize < REGISTER_BYTES
-    if is_held and is_odd and problem.can_peel and problem.reduce_size >= SHORTEST_PEELED_ROW:
+    if is_held and is_odd and problem.can_peel and problem.reduce_size >= SHORTEST_PEELED_HELD_ROW:
         warp = WARP_SIZE * problem.peeled_view.max_vectorize_factor()
         warps = min(LARGE_WARPS, ceil_pow2(cdiv(problem.reduce_size, MANY_LOADS * warp)))
         pins = {"peeled": True, "num_warps": warps, "tile_width": warps * warp, **pins}
