@@ -146,6 +146,7 @@ def _hook_in() -> None:
     nested_graphs.before_pattern_passes(_on_the_whole)
     compiling.after_pattern_passes(_with_autograd, joint=True)
     inductor_hooks.run_last_after_autograd(_after_autograd, key=_key)
+    inductor_hooks.keep_biases_in_products(lambda: bool(_begun()))
     inductor_hooks.before_backward(_before_backward)
 
 

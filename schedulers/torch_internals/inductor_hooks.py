@@ -11,7 +11,7 @@ from typing import Any, cast
 from torch import fx
 from torch._functorch._aot_autograd import graph_compile
 from torch._guards import CompileContext, compile_context
-from torch._inductor import config, custom_graph_pass
+from torch._inductor import config, custom_graph_pass, select_algorithm
 from torch._inductor.codegen import common
 from torch._inductor.utils import get_all_devices, get_donated_idxs
 from torch.utils._config_module import _UNSET_SENTINEL
@@ -75,6 +75,21 @@ class _DevicePass(custom_graph_pass.CustomGraphModulePass):
         """
         earlier, own = self._earlier and self._earlier.uuid(), self._key()
         return (earlier, own, tuple(get_donated_idxs() or ())) if own else earlier
+
+
+def keep_biases_in_products(applies: Callable[[], bool]) -> None:
+    """From now on, max-autotune leaves out `addmm` where it can have `bias_addmm`, as the default mode does.
+
+    The first copies the bias into every row before the product, which takes up to twice the time. But the
+    second takes the host longer to call, and on a slow host that is all that Inductor's timer sees.
+    """
+
+    def without_copies(choices: list[Any]) -> list[Any]:
+        if applies() and any(choice.name == "bias_addmm" for choice in choices):
+            return [choice for choice in choices if choice.name != "addmm"]
+        return choices
+
+    select_algorithm.add_preprocessing_fn(without_copies)
 
 
 def before_backward(prepare: Callable[[CompileContext], bool]) -> None:

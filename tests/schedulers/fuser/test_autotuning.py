@@ -1,7 +1,10 @@
 """max-autotune, with a stand-in for the timer: a kernel's time is whatever the test says."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
+from torch._inductor.select_algorithm import get_algorithm_selector_cache
 
 from schedulers import fuser
 from schedulers.fuser.autotuning import contest, verdicts
@@ -133,3 +136,23 @@ def test_inductors_option_decides_whether_anything_is_timed(stopwatch, tunes):
 
     assert_same_step(torch.compile(centred, **real(max_autotune=tunes)), centred, inputs()[0])
     assert bool(stopwatch.heats) == tunes
+
+
+def offered(*names):
+    """Those of a matrix product's routines that Inductor would time."""
+    choices = [SimpleNamespace(name=name) for name in names]
+    for narrowed in get_algorithm_selector_cache().preprocessing_fns:
+        choices = narrowed(choices)
+    return [choice.name for choice in choices]
+
+
+def test_only_our_compiles_leave_out_the_product_that_copies_its_bias():
+    all_three, seen = ("bias_addmm", "addmm", "triton_mm_1"), []
+
+    def look(graph):
+        seen.append((offered(*all_three), offered("addmm", "triton_mm_1")))
+
+    options = {"post_grad_custom_pre_pass": look, "fx_graph_cache": False}
+    torch.compile(torch.neg, backend=fuser.backend, options=options)(torch.ones(2))
+    assert seen == [(["bias_addmm", "triton_mm_1"], ["addmm", "triton_mm_1"])]
+    assert offered(*all_three) == list(all_three)
