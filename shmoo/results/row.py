@@ -46,7 +46,7 @@ def peers_of(workload: Workload, has_liger: bool) -> list[str]:
     liger = has_liger and (
         size.op == "group_norm" or (row and size.op in ("layer_norm", "rms_norm", "softmax"))
     )
-    cudnn = size.op == "batch_norm"
+    cudnn = size.op == "batch_norm" and workload.dtype != "bfloat16"  # torch gives it no such input
     return [peer for peer, able in zip(PEERS, (cudnn, True, True, liger), strict=True) if able]
 
 
