@@ -141,6 +141,8 @@ class _Space:
         if not is_plain(self.problem):
             yield {"staged": not pick.staged, "peeled": False}
         yield vars(pick) | {"finishes_sums": not pick.finishes_sums}
+        if is_plain(self.problem):
+            yield grid | {"persistent": not pick.persistent}
         if self.geometry.problem.fastest_dim or pick.grouped:
             yield from ({"persistent": persistent} for persistent in (True, False))  # waves, or one stream
             yield tile | {"register_limit": MAX_REGISTERS_PER_THREAD}

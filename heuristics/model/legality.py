@@ -380,10 +380,8 @@ def _resident(problem: Problem, device: Device, p: ReductionParams, g: Geometry)
 
 @rule("persistence", "persistent")
 def _can_persist(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    if problem.is_elementwise:  # there, persistent only means that a block loads all its tiles at once
+    if problem.is_elementwise:
         return None
-    if p.persistent and problem.passes == 1:
-        return "persistent=True, but a plain reduction has no epilogue to keep data for"
     needed = problem.input_bytes // problem.keep_size
     if not p.persistent or needed <= device.sm_count * device.registers_per_sm * REGISTER_BYTES:
         return None

@@ -47,13 +47,18 @@ def is_costly_plain(problem: Problem) -> bool:
     return problem.passes == 1 and problem.state_size > 1
 
 
+def takes_exponents(problem: Problem) -> bool:
+    """Whether a plain reduction is a log-sum-exp or the like, whose arithmetic is as slow as its loads."""
+    return is_costly_plain(problem) and not (is_variance(problem) or finds_an_index(problem))
+
+
 def writes_elements(problem: Problem) -> bool:
     """Whether an output is as large as the input, as the gradient of a GELU is beside that of its bias."""
     return any(operand.output for operand in problem.tiled)
 
 
 def finds_an_index(problem: Problem) -> bool:
-    """As an argmax does. The assembler moves each of its loads down to its comparison, one at a time."""
+    """As an argmax does. Left to itself, the assembler moves each of its loads down to its comparison."""
     return any(operand.is_index for operand in problem.operands)
 
 

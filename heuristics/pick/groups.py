@@ -6,7 +6,7 @@ made wide enough, and blocks small enough, for the card to hold them all.
 
 from heuristics.arithmetic import cdiv, ceil_pow2, clamp
 from heuristics.device import LINE_BYTES, MAX_REGISTERS_PER_THREAD, WARP_SIZE
-from heuristics.model.resources import can_pipeline
+from heuristics.model.resources import can_pipeline, resident_blocks
 from heuristics.pick import outer, outer_tile
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import choose_exchange, most_polled_per_thread
@@ -19,6 +19,8 @@ from heuristics.problem import Problem
 WIDE_TILE_BYTES = 4 * LINE_BYTES
 # A stream reads its input twice. Beyond this many times the L2, that costs more than waves that each wait.
 WAVES_BEYOND_L2S = 1.2
+# Up to this many times the L2, half of the input fits in it and on chip.
+TWO_TURNS_L2S = 3
 # Each wave ends in an exchange. Among more blocks than this, that takes longer than a second read would.
 MOST_SPLITS_IN_A_WAVE = 48
 
@@ -31,7 +33,7 @@ def groups_in_waves(draft: Draft) -> None:
         reason = "half a cache line, so that the tile is tall enough for whole lines of a transposed operand"
     _choose_width(draft, _wave_width(draft.problem), reason)
     reason = "few threads with many registers make the largest waves"
-    outer_tile.choose_warps(draft, MEDIUM_WARPS, reason)
+    outer_tile.choose_warps(draft, warps_in_waves(draft) or MEDIUM_WARPS, reason)
     draft.choose("register_limit", MAX_REGISTERS_PER_THREAD, reason)
     choose_waves_if_any(draft)
     choose_splits_by_model(draft)  # if pins leave no waves
@@ -62,6 +64,7 @@ def resident_groups(draft: Draft) -> None:
         reason = "each thread finishes so many columns that their results and its loads would spill"
         draft.choose("register_limit", MAX_REGISTERS_PER_THREAD, reason)
     outer.choose_registers_to_stream(draft, draft.geometry.tiles)
+    _choose_two_turns(draft)
     choose_splits_by_model(draft)
     choose_exchange(draft)
     choose_residency(draft)
@@ -72,19 +75,37 @@ def are_many(draft: Draft) -> bool:
     return outer_tile.row_bytes(draft) > outer_tile.UNSPLIT_BLOCKS_PER_SM * draft.device.sm_count * LINE_BYTES
 
 
-def can_run_in_waves(draft: Draft) -> bool:
-    """Whether waves pay, and the blocks of `groups_in_waves` can hold some groups but not all."""
+def warps_in_waves(draft: Draft) -> int | None:
+    """The block with which a wave holds some groups but not all. None if no waves pay.
+
+    A wave takes whole results. Where those span many tiles, or have few rows, only small blocks fit them.
+    """
     # A wave loads, computes and waits in turn. Only a stream hides heavy arithmetic behind its loads.
     if not draft.pins.get("persistent", _is_beyond_l2(draft) and not draft.problem.body.extra_instructions):
-        return False
-    geometry = draft.geometry.varied(
-        vectorize_factor=draft.pins.get("vectorize_factor", draft.problem.max_vectorize_factor()),
-        tile_width=draft.pins.get("tile_width", _wave_width(draft.problem)),
-        num_warps=MEDIUM_WARPS,
-        register_limit=MAX_REGISTERS_PER_THREAD,
-    )
-    waves = waves_for(draft, geometry)
-    return waves is not None and (waves.splits <= MOST_SPLITS_IN_A_WAVE or "persistent" in draft.pins)
+        return None
+    for warps in (MEDIUM_WARPS, SMALL_WARPS // 2):
+        geometry = draft.geometry.varied(
+            vectorize_factor=draft.pins.get("vectorize_factor", draft.problem.max_vectorize_factor()),
+            tile_width=draft.pins.get("tile_width", _wave_width(draft.problem)),
+            num_warps=warps,
+            register_limit=MAX_REGISTERS_PER_THREAD,
+        )
+        if waves := waves_for(draft, geometry):
+            return warps if waves.splits <= MOST_SPLITS_IN_A_WAVE or "persistent" in draft.pins else None
+    return None
+
+
+def _choose_two_turns(draft: Draft) -> None:
+    """Half of the groups at a time, where the L2 then has most of what a gradient reads twice."""
+    problem, geometry, pins = draft.problem, draft.geometry, draft.pins
+    is_near_l2 = _is_beyond_l2(draft) and problem.input_bytes <= TWO_TURNS_L2S * draft.device.l2_bytes
+    is_free = pins.keys().isdisjoint({"reentrant", "entrances", "cooperative", "persistent"})
+    at_once = cdiv(geometry.tiles, 2 * geometry.period) * geometry.period
+    splits = min(resident_blocks(draft.device, draft.params) // at_once, geometry.max_splits)
+    is_light_gradient = len(problem.loaded_itemsizes) > 1 and not problem.body.extra_instructions
+    can_wait = draft.device.cooperative_launch and splits > 1 and at_once < geometry.tiles
+    if is_near_l2 and is_free and is_light_gradient and can_wait:
+        draft.choose("grid_splits", splits, "half of the groups at a time, so that the L2 keeps their input")
 
 
 def _is_beyond_l2(draft: Draft) -> bool:

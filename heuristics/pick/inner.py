@@ -47,14 +47,14 @@ from heuristics.problem.body import LIGHT_INSTRUCTIONS
 # These are counts of a thread's loads in one row. A thread adds up its own loads, which is quick. Then the
 # row's lanes merge by shuffles, which is slow. So more loads, and fewer lanes, are better up to a point.
 
-# Even on a tiny input, a plain reduction's second load is quicker than the shuffle that it spares.
-FEWEST_PLAIN_LOADS = 2
 # Few enough to leave an SM many threads, and enough that under half of the lanes are masked.
 FEW_LOADS = 3
 # Enough that the shuffles are a small part of a thread's work.
 USUAL_LOADS = 4
 # As many as a thread keeps in flight at once.
 MANY_LOADS = 8
+# Loads of single elements beside running sums: as many as 128 registers hold.
+SUMMING_LOADS = 12
 # Two such batches are still quicker than a barrier between two warps that share a row.
 MOST_LOADS = 16
 
@@ -135,8 +135,8 @@ def rows_with_a_second_sum(draft: Draft) -> None:
     column. A second launch adds those up, so the fewer blocks, the better.
     """
     problem = draft.problem
-    _choose_vector(draft)
-    _choose_width(draft, most_warps=LARGE_WARPS if is_plain(problem) else MEDIUM_WARPS)
+    is_starved = _choose_vector(draft) == 1 and _has_many_rows(draft)  # of loads in flight
+    _choose_width(draft, most_warps=LARGE_WARPS if is_starved or is_plain(problem) else MEDIUM_WARPS)
     narrow = is_narrow(problem, draft.params.vectorize_factor)
     warps = SMALL_WARPS if narrow else MEDIUM_WARPS
     # A tile cannot cross the end of a slab, such as one token's heads. Any further rows would be masked.
@@ -231,7 +231,9 @@ def _choose_width(draft: Draft, most_warps: int) -> None:
     length, wanted = problem.tiled_length(vector), _wanted_loads(draft)
     # On a small input time is latency. Threads then take fewer loads, so that every SM gets a small block.
     available = problem.keep_size * length // vector // (draft.device.sm_count * SMALL_WARPS * WARP_SIZE)
-    loads = clamp(available, FEWEST_PLAIN_LOADS if is_plain(problem) else 1, wanted)
+    # But a sum's further loads are quicker than the shuffles that they spare.
+    is_light = is_plain(problem) and not (problem.is_elementwise or _has_large_state(problem))
+    loads = clamp(available, min(wanted, USUAL_LOADS if is_light else 1 + problem.is_elementwise), wanted)
 
     narrowest, across = _narrowest_width(problem, vector), tile_across(problem, vector)
     widest = draft.pins.get("num_warps", most_warps) * WARP_SIZE * vector
@@ -258,16 +260,23 @@ def _wanted_loads(draft: Draft) -> int:
     problem, vector = draft.problem, draft.params.vectorize_factor
     if problem.sums_across:  # each load has running sums of its own
         held = most_held_tiles(problem, varied(draft.params, _ALL_REGISTERS))
+        if vector == 1 and MANY_LOADS < cdiv(problem.reduce_size, WARP_SIZE) <= SUMMING_LOADS:
+            return min(held, SUMMING_LOADS)  # which keep a row in one warp
         return min(held, MANY_LOADS if is_narrow(problem, vector) else FEW_LOADS)
     if is_narrow(problem, vector):  # to keep as many bytes in flight as wide loads do
-        return MANY_LOADS
+        return MOST_LOADS if is_plain(problem) and not problem.is_elementwise else MANY_LOADS
     # Merging two lanes of a variance, a log-sum-exp or a top-k takes longer than several loads do.
-    if is_costly_plain(problem) or problem.state_size * problem.accumulator_itemsize > 2 * MAX_ACCESS_BYTES:
+    if is_costly_plain(problem) or _has_large_state(problem):
         return MOST_LOADS
     if has_weights_along_rows(problem):  # as many as keep a row in one warp, which needs no barrier
         return clamp(cdiv(problem.reduce_size, WARP_SIZE * vector), USUAL_LOADS, MANY_LOADS)
     # A softmax has no statistics to store or weights to load, which more loads would spread out.
     return FEW_LOADS if problem.operands == problem.full_size else USUAL_LOADS
+
+
+def _has_large_state(problem: Problem) -> bool:
+    """As a top-k has."""
+    return problem.state_size * problem.accumulator_itemsize > 2 * MAX_ACCESS_BYTES
 
 
 def _narrowest_width(problem: Problem, vector: int) -> int:

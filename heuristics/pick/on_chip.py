@@ -4,7 +4,7 @@ from math import gcd
 from typing import NamedTuple
 
 from heuristics.arithmetic import cdiv, clamp, powers_of_two
-from heuristics.device import LINE_BYTES, MAX_REGISTERS_PER_THREAD, SECTOR_BYTES, WARP_SIZE
+from heuristics.device import LINE_BYTES, MAX_ACCESS_BYTES, MAX_REGISTERS_PER_THREAD, SECTOR_BYTES, WARP_SIZE
 from heuristics.model.resources import MOST_SLOTS_IN_FLIGHT
 from heuristics.pick.draft import Draft
 from heuristics.pick.exchange import choose_exchange, most_polled_per_thread
@@ -98,7 +98,8 @@ def _width(draft: Draft, grid: Grid) -> Width:
                 draft, SECTOR_BYTES, "short rows: wider tiles would have too many partials to poll"
             )
         return width_for(draft, 2 * SECTOR_BYTES, "two sectors wide: a balance of DRAM bursts and partials")
-    if problem.foldable and grid.warps == MEDIUM_WARPS and not is_variance(problem):
+    is_ragged = row_bytes(draft) % MAX_ACCESS_BYTES > 0  # so that a narrow tile may lie across two sectors
+    if problem.foldable and (is_ragged if is_variance(problem) else grid.warps == MEDIUM_WARPS):
         width = 2 * SECTOR_BYTES // problem.itemsize
         splits = grid.sms * width / problem.keep_size
         if splits * width <= MOST_SLOTS_IN_FLIGHT * grid.warps * WARP_SIZE:  # one round of polling

@@ -75,8 +75,9 @@ def plain_columns(draft: Draft) -> None:
     tiles, sms = draft.geometry.tiles, draft.device.sm_count
     room = tile_room(draft.problem, varied(draft.params, {"register_limit": LEAN_REGISTER_LIMIT}))
     if not is_widest(draft.problem, vector) and room >= MOST_UNROLLED:
-        choose_warps(draft, LARGE_WARPS, "narrow loads need many threads to keep enough in flight")
-        draft.choose("register_limit", LEAN_REGISTER_LIMIT, "two large blocks share an SM")
+        warps = LARGE_WARPS if fills(tiles, 2 * sms) else MEDIUM_WARPS
+        choose_warps(draft, warps, "narrow loads need many threads, in blocks that fill the card")
+        draft.choose("register_limit", LEAN_REGISTER_LIMIT, "so that an SM holds 32 warps")
     elif has_columns_to_spare(draft) or (tiles < 2 * sms and not fills(tiles, 2 * sms)):
         choose_warps(draft, SMALL_WARPS, "small blocks fill the card, and have fewer rows to merge")
     else:
@@ -243,7 +244,9 @@ def choose_registers_to_stream(draft: Draft, tiles: int) -> None:
 def _plain_width(draft: Draft) -> Width:
     problem = draft.problem
     if fits_on_chip(problem, draft.device):
-        width, reason = width_for(draft, 2 * SECTOR_BYTES, "a small input: two sectors leave few partials")
+        width, reason = width_for(
+            draft, 2 * SECTOR_BYTES, "a small input: two sectors leave few partials", may_fold=False
+        )
     elif writes_elements(problem):
         width, reason = width_for(draft, 2 * LINE_BYTES, "DRAM turns between reads and writes: long bursts")
     else:

@@ -17,10 +17,10 @@ from heuristics.pick.draft import Draft
 from heuristics.pick.facts import (
     finds_an_index,
     has_weights_along_rows,
-    is_costly_plain,
+    is_narrow,
     is_plain,
-    is_variance,
     is_widest,
+    takes_exponents,
     writes_elements,
 )
 from heuristics.problem.operand import Operand
@@ -48,11 +48,13 @@ def should_pipeline_tiles(draft: Draft, shares_tiles: bool) -> tuple[bool, str]:
         return steps >= PIPELINE_STAGES and l2s > 1, "it pays only for several tiles a block, beyond the L2"
     if _shared_by_rows(draft) or (problem.fastest_dim and has_weights_along_rows(problem)):
         return False, _SHARED_INPUT
-    takes_exponents = is_costly_plain(problem) and problem.fastest_dim and not is_variance(problem)
-    if (takes_exponents or finds_an_index(problem)) and steps > FEWEST_PIPELINED_STEPS // 2:
+    is_slow = (takes_exponents(problem) and problem.fastest_dim) or finds_an_index(problem)
+    if is_slow and steps > FEWEST_PIPELINED_STEPS // 2:
         return True, "without a pipeline, loads would wait for the arithmetic before them"
     if steps < FEWEST_PIPELINED_STEPS:
         return False, f"a pipeline needs {FEWEST_PIPELINED_STEPS} tiles a block to pay"
+    if is_plain(problem) and is_narrow(problem, draft.params.vectorize_factor):
+        return False, "narrow copies take more instructions than a long batch of loads"
     has_wide_columns = is_widest(problem, draft.params.vectorize_factor) and not problem.fastest_dim
     if shares_tiles and has_wide_columns:
         return True, "shared tiles leave too little L1 for loads in flight, and copies need none"

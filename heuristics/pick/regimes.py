@@ -66,7 +66,7 @@ def _outer_regime(draft: Draft) -> Regime:
         return Regime("columns on chip", on_chip.columns_on_chip, _why_size(draft, "fits in"))
     if not has_groups:
         return Regime("streamed columns", outer.streamed_columns, _why_size(draft, "exceeds"))
-    if groups.can_run_in_waves(draft):
+    if groups.warps_in_waves(draft):
         why = f"{_why_size(draft, 'exceeds')}, but a few groups at a time fit"
         return Regime("groups in waves", groups.groups_in_waves, why)
     why = f"{problem.keep_size:,} columns need many blocks at once" if fits else _why_size(draft, "exceeds")

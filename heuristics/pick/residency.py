@@ -6,7 +6,7 @@ from heuristics.arithmetic import cdiv, ceil_pow2, clamp, floor_pow2
 from heuristics.device import KIB
 from heuristics.display import counted
 from heuristics.model.geometry import Geometry
-from heuristics.model.resources import REGISTER_BYTES, resident_blocks, slot_bytes, tile_registers, tile_room
+from heuristics.model.resources import resident_blocks, slot_bytes, tile_room
 from heuristics.params import ReductionParams
 from heuristics.pick.draft import Draft
 from heuristics.pick.facts import (
@@ -16,6 +16,8 @@ from heuristics.pick.facts import (
     is_narrow,
     is_plain,
     is_widest,
+    takes_exponents,
+    writes_elements,
 )
 from heuristics.pick.pipelines import (
     PIPELINE_STAGES,
@@ -36,6 +38,7 @@ ROW_TILE_COUNTS = tuple(sorted({*TILE_COUNTS, 3, 5, 7, 10, 13, 25}))
 MOST_CACHED = 36
 # What an SM must have in flight to cover DRAM latency at its share of the bandwidth.
 IN_FLIGHT_BYTES = 64 * KIB
+# A longer batch of loads makes more code than it saves waits. Narrow loads get twice as many.
 MOST_UNROLLED = 8
 # A pipeline, and polling for several partials at once, take this many tiles' registers. Caching more spills.
 PIPELINE_TILES = 5
@@ -59,7 +62,11 @@ def choose_usual_registers(draft: Draft) -> None:
 def choose_residency(draft: Draft) -> None:
     """Settles `persistent`, `unroll_factor`, `cached_tiles`, `num_stages` and `shared_tiles`."""
     steps, most = draft.geometry.steps, _most_held(draft)
-    if obstacle := _obstacle_to_keeping(draft):
+    if is_plain(draft.problem):
+        most = min(most, _most_without_a_loop(draft))
+        reason = f"a block has {counted(steps, 'tile')}, and up to {most} are quicker with no loop"
+        draft.choose("persistent", steps <= most and draft.params.num_stages == 1, reason)
+    elif obstacle := _obstacle_to_keeping(draft):
         draft.choose("persistent", False, obstacle)
     elif draft.params.shared_tiles:  # by a pin
         draft.choose("persistent", False, "some tiles stay in shared memory")
@@ -83,6 +90,18 @@ def held_while_polling(draft: Draft, tiles: int) -> int:
     if draft.device.compute_capability == ESTIMATED_CAPABILITY or tiles <= 1:
         return tiles
     return int(tiles * (1 - SPARED_SHARE * (1 + draft.params.grouped)))
+
+
+def most_unrolled(problem: Problem, params: ReductionParams) -> int:
+    return MOST_UNROLLED * (1 + (is_plain(problem) and is_narrow(problem, params.vectorize_factor)))
+
+
+def _most_without_a_loop(draft: Draft) -> int:
+    """For a plain reduction: two batches. A tile that takes many instructions is better fetched only once."""
+    problem = draft.problem
+    if takes_exponents(problem) or writes_elements(problem) or problem.summed or problem.is_elementwise:
+        return 1
+    return 2 * most_unrolled(problem, draft.params)
 
 
 def _most_held(draft: Draft) -> int:
@@ -139,11 +158,13 @@ def _loads_in_flight(draft: Draft, steps: int) -> tuple[int, str]:
     """The tiles that a thread loads in one batch, of the `steps` that it streams."""
     problem, device, geometry, p = draft.problem, draft.device, draft.geometry, draft.params
     blocks_per_sm = cdiv(min(geometry.blocks, resident_blocks(device, p)), device.sm_count)
-    tile_bytes = geometry.threads * tile_registers(problem, p) * REGISTER_BYTES
-    count = min(ceil_pow2(min(cdiv(IN_FLIGHT_BYTES, blocks_per_sm * tile_bytes), steps)), MOST_UNROLLED)
+    tile_bytes = geometry.tile_elements * max(1, sum(problem.loaded_itemsizes))
+    count = min(
+        ceil_pow2(min(cdiv(IN_FLIGHT_BYTES, blocks_per_sm * tile_bytes), steps)), most_unrolled(problem, p)
+    )
     if count > (room := tile_room(problem, p)):
         return floor_pow2(room), "as many loads in flight as there are registers for"
-    if count == MOST_UNROLLED and is_plain(problem) and halving_masks_less(steps, count):
+    if count >= MOST_UNROLLED and is_plain(problem) and halving_masks_less(steps, count):
         return count // 2, f"{count} at a time would leave much of the last batch masked"
     if count >= steps:
         return count, "one batch of loads covers all that a block streams"

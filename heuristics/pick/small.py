@@ -13,6 +13,8 @@ from heuristics.pick.facts import (
     SMALL_WARPS,
     USUAL_REGISTER_LIMIT,
     fits_on_chip,
+    is_costly_plain,
+    is_narrow,
     is_plain,
 )
 from heuristics.pick.on_chip import (
@@ -79,6 +81,15 @@ def short_columns(draft: Draft) -> None:
     width, reason = width_for(
         draft, size, "few rows: narrow tiles spread out with no exchange", may_fold=False
     )
+    is_slow = is_costly_plain(problem) or is_narrow(problem, draft.params.vectorize_factor)
+    is_one_line = width * problem.itemsize == LINE_BYTES
+    if (
+        is_plain(problem)
+        and is_slow
+        and is_one_line
+        and problem.keep_size < 2 * width * draft.device.sm_count
+    ):
+        width, reason = width // 2, "instructions bound it, and narrower tiles share those out more evenly"
     choose_width(draft, max(width, problem.group_size), reason)
     draft.choose("row_fold", 1, "folding would need an exchange between blocks")
     if is_held:

@@ -18,7 +18,7 @@ from heuristics.pick.facts import (
     on_chip_bytes,
     spans_axes,
 )
-from heuristics.pick.residency import MOST_UNROLLED, held_while_polling, most_held_tiles
+from heuristics.pick.residency import held_while_polling, most_held_tiles, most_unrolled
 
 # The model's usual error between two schedules. Within it, the more usual of them wins.
 MODEL_ERROR = 0.03
@@ -134,10 +134,11 @@ def _predicted_us(draft: Draft, splits: int) -> float:
     geometry = geometry.varied(cooperative=_may_wait(draft) and geometry.partials > 1)
     holds_nothing = is_plain(problem) or geometry.exchange == "launches"
     held = 0 if holds_nothing else most_held_tiles(problem, geometry.params)
+    batch = most_unrolled(problem, geometry.params)
     if geometry.steps <= held:
         tiles = {"persistent": True, "unroll_factor": geometry.steps}
     else:
-        tiles = {"cached_tiles": held, "unroll_factor": min(MOST_UNROLLED, geometry.steps - held)}
+        tiles = {"cached_tiles": held, "unroll_factor": min(batch, geometry.steps - held)}
     geometry = geometry.varied(exchange_hops=hops_for(geometry, device)[0], **tiles)
     if (entrances := fewest_entrances(draft, geometry)) > 1:
         geometry = geometry.varied(entrances=entrances)

@@ -16,6 +16,7 @@ from heuristics.pick.facts import (
     has_weights_along_rows,
     is_latency_bound,
     is_plain,
+    is_variance,
 )
 from heuristics.pick.pipelines import PIPELINE_STAGES
 from heuristics.pick.residency import choose_usual_registers
@@ -53,6 +54,7 @@ def staged_rows(draft: Draft) -> None:
     problem, length = draft.problem, draft.problem.reduce_size
     draft.choose("vectorize_factor", 1, "a thread takes single elements from shared memory")
     most = SECOND_SUM_ELEMENTS if problem.sums_across else cdiv(THREAD_BYTES, sum(problem.loaded_itemsizes))
+    most *= 1 + is_variance(problem)  # which is slower to merge
     room = max(1, tile_room(problem, draft.geometry.varied(register_limit=USUAL_REGISTER_LIMIT).params))
     wanted = min(cdiv(length, most), MEDIUM_WARPS * WARP_SIZE)
     width = min(ceil_pow2(max(wanted, cdiv(length, room))), MAX_WARPS_PER_BLOCK * WARP_SIZE)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from heuristics.model import resources
 from heuristics.model.geometry import Geometry
+from heuristics.pick.facts import finds_an_index, is_narrow, is_plain
 from schedulers.codegen.addressing.columns import Columns
 from schedulers.codegen.addressing.folded import FoldedColumns, FoldedRows
 from schedulers.codegen.addressing.grid import Grid
@@ -63,7 +64,9 @@ def decode(fusion: Fusion, geometry: Geometry, largest_buffer: int) -> Choices:
     addressing.grid.wide = max(index, scratch) >= INT32_LIMIT
     all_on_chip = params.persistent or (params.shared_tiles and not geometry.streamed_steps)
     in_flight = partial(resources.tiles_in_flight, problem, params)
-    traffic = Traffic(not all_on_chip, in_flight, resources.late_tiles(problem, params))
+    traffic = Traffic(
+        not all_on_chip, in_flight, resources.late_tiles(problem, params), _starts_together(geometry)
+    )
     return Choices(
         addressing,
         columns,
@@ -77,6 +80,17 @@ def decode(fusion: Fusion, geometry: Geometry, largest_buffer: int) -> Choices:
         num_warps=params.num_warps,
         register_limit=params.register_limit,
     )
+
+
+def _starts_together(geometry: Geometry) -> bool:
+    """Elsewhere the assembler does better by itself: it works on the first tiles while it asks for more."""
+    problem, params = geometry.problem, geometry.params
+    if params.num_stages > 1 or params.unroll_factor == 1 or not problem.accumulators:
+        return False
+    narrow = is_narrow(problem, params.vectorize_factor)
+    if params.persistent:
+        return narrow and is_plain(problem)
+    return narrow or finds_an_index(problem) or (params.grouped and not problem.fastest_dim)
 
 
 def _addressing(geometry: Geometry) -> tuple[Addressing, Columns]:

@@ -21,6 +21,8 @@ class Traffic(NamedTuple):
     """Of so many tiles, how many have room in registers for all their inputs."""
     late_tiles: int
     """Tiles of the late inputs that are in flight together."""
+    starts_together: bool
+    """Whether the assembler must be made to start all of a batch's loads before it uses one."""
 
 
 class Passes:

@@ -146,12 +146,13 @@ class _Generator:
         self.pointers = {o.name: pointer(f"{o.name}_ptr", o.dtype, self._alignment(o)) for o in tensors}
         self.pointers |= {b.name: pointer(f"{b.name}_ptr", b.dtype, MAX_ACCESS_BYTES) for b in self.partials}
 
-    def program(self, device: Device, pick_tail: Pick) -> Program:
+    def program(self, device: Device, pick_tail: Pick, is_tail: bool = False) -> Program:
         choices, exchange, fusion = self.choices, self.choices.exchange, self.kernel.fusion
         functions, calls, after = list[Function](), list[str](), list[Program]()
         for tail, problem in self.tails:
             if choices.last_flag is None:
-                after.append(self._tail(tail, problem, pick_tail(problem, device)).program(device, pick_tail))
+                generator = self._tail(tail, problem, pick_tail(problem, device))
+                after.append(generator.program(device, pick_tail, is_tail=True))
             else:
                 inside = self._tail(tail, problem, one_block_params(problem, choices.num_warps))
                 functions += inside._as_functions()
@@ -163,7 +164,9 @@ class _Generator:
             *([a.name for a in group] for group in groups),
             ["FIRST: tl.constexpr", "LAST: tl.constexpr"],
         ]
-        overlapped = device.compute_capability >= OVERLAP_CAPABILITY
+        # Two overlapped launches in a row save 0.3 µs. After one of torch's kernels, one loses 0.15.
+        in_a_row = is_tail or bool(after) or self.geometry.exchange == "launches"
+        overlapped = in_a_row and device.compute_capability >= OVERLAP_CAPABILITY
         kernel = Function(self.name, names, self.kernel.body(overlapped, calls), is_kernel=True)
         kind, shape = "inner" if choices.addressing.inner else "outer", choices.addressing.shape
         title = f"Generated: {fusion.name} as an {kind} reduction, in tiles of {shape}."

@@ -128,7 +128,7 @@ def test_candidates_try_flipping_re_entrancy_and_several_vector_widths():
         (BATCH_NORM, {"reentrant": False, "entrances": 2}, "re-entrancy"),
         (BATCH_NORM, {"exchange_hops": 1, "cooperative": False}, "cooperative launch"),
         (BATCH_NORM, {"exchange_hops": 3}, "field range"),
-        (INNER_SUM, {"persistent": True}, "persistence"),
+        (INNER_SUM, {"cached_tiles": 2}, "persistence"),
         (INNER_SUM, {"row_fold": 2}, "row folding"),
         (INNER_SUM, {"grouped": True}, "grouping"),
         (GROUP_NORM_BACKWARD, {"grouped": False}, "grouping"),

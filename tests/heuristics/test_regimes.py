@@ -179,3 +179,20 @@ def test_schedule_calls_the_heuristic_of_the_problems_kind(kind, name, monkeypat
 )
 def test_a_reason_names_the_cause_that_decided(problem, field, cause):
     assert cause in explain(problem, H100).reasons[field]
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "has_a_loop"),
+    [("sum", (4096, 1024), False), ("sum", (4096, 1 << 17), True), ("logsumexp", (4096, 4096), True)],
+)
+def test_a_plain_reduction_of_a_few_light_tiles_has_no_loop(op, shape, has_a_loop):
+    assert schedule(Problem.of(op, shape, "float16", dims=1), H100).persistent != has_a_loop
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_held"), [((59, 3040, 24, 24), True), ((64, 704, 28, 28), True), ((4, 128, 256, 256), False)]
+)
+def test_the_gradient_of_large_groups_takes_them_in_turns(shape, is_held):
+    problem = Problem.of("group_norm_backward", shape, "float16", layout="channels_last", groups=32)
+    params = schedule(problem, H100)
+    assert (params.reentrant, params.cooperative, params.persistent) == (True, True, is_held)

@@ -141,7 +141,7 @@ def test_each_pointwise_op_is_torchs():
             {"w": TensorSpec((6, 1), "float32")},
             "updated in place by one block",
         ),
-        (Fusion("f", y=x.sum()), {"persistent": True}, "rule: persistence"),
+        (Fusion("f", y=x.sum()), {"cached_tiles": 2}, "rule: persistence"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -96,11 +96,16 @@ def test_offsets_widen_only_when_they_must(shape, strides, index_type):
     assert {argument.type for argument in code.arguments if argument.name == "end"} == {index_type}
 
 
-@pytest.mark.parametrize(("card", "overlapped"), [("a100", False), ("h100", True)])
-def test_a_kernel_that_starts_early_first_waits_for_its_predecessor(card, overlapped):
-    for program in named_program(
-        Problem.of("layer_norm_backward", (64, 96), "float16"), Device.named(card)
-    ).chain:
+@pytest.mark.parametrize(
+    ("op", "card", "overlapped"),
+    [
+        ("layer_norm_backward", "a100", False),
+        ("layer_norm_backward", "h100", True),
+        ("layer_norm", "h100", False),
+    ],
+)
+def test_only_launches_in_a_row_start_early_and_they_first_wait(op, card, overlapped):
+    for program in named_program(Problem.of(op, (64, 96), "float16"), Device.named(card)).chain:
         first_statement = program.code.source.partition("LAST: tl.constexpr,\n):")[2].split()[0]
         assert program.code.overlapped == (first_statement == "await_predecessor()") == overlapped
 

@@ -31,6 +31,9 @@ if INTERPRETED:
     def order_loads() -> None:
         pass
 
+    def start_loads(never: tl.tensor) -> None:
+        pass
+
     def prefetch(addresses: tl.tensor, wanted: tl.tensor) -> None:
         tl.load(addresses, wanted)  # which shows a bad address
 
@@ -51,6 +54,21 @@ else:
         """The assembler moves no load past a warp's barrier, and leaves the barrier itself out."""
         tl.inline_asm_elementwise(
             "bar.warp.sync -1; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1
+        )
+
+    @triton.jit
+    def start_loads(never: tl.tensor) -> None:
+        """Keeps the loads above apart from their uses below, by a loop that never runs.
+
+        To save registers, the assembler would otherwise have only five or six narrow loads in flight.
+        """
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $1, 0; SPIN: @p nanosleep.u32 1; @p bra SPIN; mov.b32 $0, 0; }",
+            "=r,r",
+            [never.to(tl.int32)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
         )
 
     @triton.jit

@@ -63,7 +63,12 @@ class Batch:
         """Takes `count` steps through pass `number`, a batch at a time. `step` is the first of each."""
         with self.code.loop("step", 0, count, self.steps.length, stages):
             self.load_first(fetches)
+            self.start_loads(fetches)
             self.use(number, fetches)
+
+    def start_loads(self, fetches: Sequence[Fetch]) -> None:
+        if fetches and self.steps.length > 1 and self.passes.traffic.starts_together:
+            self.code.do("start_loads(tiles < 0)")
 
     def use(self, number: int, fetches: list[Fetch]) -> None:
         """Takes the batch through pass `number`, after `load_first`."""

@@ -84,6 +84,7 @@ class InRegisters(Residence):
                 self._batch.load_first(weights)
                 self.code.do("order_loads()")
             self._batch.load_first([fetch for fetch in fetches if fetch not in weights])
+            self._batch.start_loads(fetches)
 
     def _first_pass(self) -> None:
         """Only its effects are confined to its phase. A later launch works out the kept values anew."""

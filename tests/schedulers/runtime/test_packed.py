@@ -127,7 +127,7 @@ def test_a_later_call_has_its_own_tensors_numbers_stream_and_salt(card):
 @pytest.mark.parametrize(
     ("kind", "wanted"),
     [
-        (IN_LAUNCHES, []),
+        (IN_LAUNCHES, ["PROGRAMMATIC_STREAM_SERIALIZATION"]),
         (MAILBOX, ["COOPERATIVE"]),
         (CLUSTER, ["CLUSTER_DIMENSION", "CLUSTER_SCHEDULING_POLICY_PREFERENCE"]),
     ],
@@ -136,7 +136,7 @@ def test_blocks_that_wait_are_launched_together(card, kind, wanted):
     prepared(*kind)[1]()
     config = card.launches[0].config
     found = {each.id.name.removeprefix("CU_LAUNCH_ATTRIBUTE_"): each.value for each in config.attrs}
-    assert (list(found), config.numAttrs) == (["PROGRAMMATIC_STREAM_SERIALIZATION", *wanted], 1 + len(wanted))
+    assert (list(found), config.numAttrs) == (wanted, len(wanted))
     assert kind is not MAILBOX or found["COOPERATIVE"].cooperative == 1
     assert kind is not CLUSTER or found["CLUSTER_DIMENSION"].clusterDim.x == 2
 
