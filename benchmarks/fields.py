@@ -1,6 +1,6 @@
 """What flipping, re-entrancy and each vector width are worth in a sweep's searches. Needs no GPU.
 
-python benchmarks/fields.py [DB ...]    # by default the recordings h100 and h100-ops
+python benchmarks/fields.py [DB ...]    # by default the recordings h100 and h200
 """
 
 import argparse
@@ -69,6 +69,6 @@ def show(db: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("databases", nargs="*", default=["h100", "h100-ops"])
+    parser.add_argument("databases", nargs="*", default=["h100", "h200"])
     for db in parser.parse_args().databases:
         show(db)

@@ -10,7 +10,7 @@ from schedulers.files import data_directory, write_atomically
 # A card's bare name is its sweep of the TIMM sizes.
 RECORDINGS = {
     name: Path(__file__).parent.parent / "recordings" / f"{name}.sqlite.xz"
-    for name in ("h100", "h100-ops", "h100-held-out", "h200", "h200-ops", "h200-held-out", "h200-regions")
+    for name in ("h100", "h200", "h200-ops", "h200-held-out", "h200-regions")
 }
 RECORDING = RECORDINGS["h100"]
 

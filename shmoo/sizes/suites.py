@@ -21,6 +21,9 @@ _RESNET += [(256, 28), (256, 14), (1024, 14), (512, 14), (512, 7), (2048, 7)]
 _RESNEXT = [(64, 112), (128, 56), (256, 56), (256, 28), (512, 28)]
 _RESNEXT += [(512, 14), (1024, 14), (1024, 7), (2048, 7)]
 
+# Batch norms of 75 to 206 MB whose rows are whole cache lines, which can run in waves. As (N, C, H).
+_WIDE = ((96, 384, 32), (256, 256, 28), (256, 1024, 14), (512, 2048, 7), (128, 256, 56), (256, 512, 28))
+
 # Tokens by model width, from a vision transformer to a large language model.
 _HIDDEN = ((25_216, 384), (16_384, 768), (8192, 1024), (2048, 2048), (8192, 4096), (4096, 5120), (2048, 8192))
 # Attention scores, with a vision transformer's 197 tokens among them, and two vocabularies.
@@ -138,6 +141,7 @@ SUITES: dict[str, Callable[[], list[Size]]] = {
     "timm": lambda: _square(sorted({point for grid in _TIMM_GRIDS for point in product(*grid)})),
     "resnet": lambda: _square(_batches((256,), _RESNET)),
     "resnext": lambda: _square(_batches((256,), _RESNEXT)),
+    "wide": lambda: _square(_WIDE),
     "nchw": lambda: _square(_batches((32, 128), _RESNET), "contiguous"),
     "transformer": _transformer,
     "diffusion": lambda: _group_norms("channels_last"),

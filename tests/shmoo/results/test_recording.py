@@ -29,8 +29,6 @@ FEWEST_IN_A_FAMILY = 10
 
 SUITES = {
     "h100": "timm",
-    "h100-ops": "nchw,diffusion,transformer,inner,outer",
-    "h100-held-out": "held-out",
     "h200": "timm",
     "h200-ops": "nchw,diffusion,transformer,inner,outer",
     "h200-held-out": "held-out",
@@ -77,7 +75,7 @@ def test_every_size_of_its_suites_was_searched_and_no_schedule_failed(name, comp
     searched = frame[frame.stage == "search"].groupby("problem").size()
     wanted = workloads(shmoo.shapes(suite=SUITES[name]), DIRECTIONS, None)
     assert set(searched.index) == {workload.key for workload in wanted}
-    assert searched.min() >= (7 if name == "h100-ops" else 8)
+    assert searched.min() >= 8
     assert RECORDINGS[name].stat().st_size < 1 << 20
 
 
@@ -127,7 +125,7 @@ def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart():
     def unheard_of(problem, device):
         return ReductionParams(fastest_dim=problem.fastest_dim, register_limit=99)
 
-    frame, family = shmoo.load(RECORDINGS["h100-ops"]), "layer norm, RMS norm and softmax"
+    frame, family = shmoo.load(RECORDINGS["h200-ops"]), "layer norm, RMS norm and softmax"
     rows = frame[frame.family == family]
     assert "mean" in setbacks(rows, narrow)
     assert setbacks(rows, unheard_of) == {"untimed": 1}
