@@ -100,7 +100,7 @@ def elementwise_rows(draft: Draft) -> None:
 
 
 def plain_rows(draft: Draft) -> None:
-    """A sum, a variance or an argmax along rows. Nothing is worth keeping, so it only streams."""
+    """A sum, a variance or an argmax along rows. A short row is loaded at once, and a long one streams."""
     _choose_vector(draft)
     problem = draft.problem
     # Where a block has work of its own at each end of a row, several share an SM to cover it.

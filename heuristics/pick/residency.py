@@ -64,7 +64,7 @@ def choose_residency(draft: Draft) -> None:
     steps, most = draft.geometry.steps, _most_held(draft)
     if is_plain(draft.problem):
         most = min(most, _most_without_a_loop(draft))
-        reason = f"a block has {counted(steps, 'tile')}, and up to {most} are quicker with no loop"
+        reason = f"a block has {counted(steps, 'tile')}, and a loop pays only for more than {most}"
         draft.choose("persistent", steps <= most and draft.params.num_stages == 1, reason)
     elif obstacle := _obstacle_to_keeping(draft):
         draft.choose("persistent", False, obstacle)
@@ -97,7 +97,7 @@ def most_unrolled(problem: Problem, params: ReductionParams) -> int:
 
 
 def _most_without_a_loop(draft: Draft) -> int:
-    """For a plain reduction: two batches. A tile that takes many instructions is better fetched only once."""
+    """For a plain reduction: two batches. With much arithmetic, so long a code would be slow to fetch."""
     problem = draft.problem
     if takes_exponents(problem) or writes_elements(problem) or problem.summed or problem.is_elementwise:
         return 1

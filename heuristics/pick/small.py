@@ -39,7 +39,8 @@ from heuristics.pick.splits import choose_splits_by_model
 # One block reads a narrow strip of this many rows in the 0.5 µs that polling for partials costs. A plain
 # reduction's exchange takes twice as long, and a cluster's half as long.
 SHORT_COLUMN = 512
-# A tile of whole sectors wastes no reads, so one block beats an exchange up to this many rows, of all inputs.
+# A tile of whole sectors wastes no reads. In a normalization, one block then beats an exchange up to this
+# many rows, of all inputs.
 SHORT_WIDE_COLUMN = 1600
 # A cluster saves a trip to L2, but its tiles cannot fold. With more input than this for each SM, their ragged
 # reads cost more than that trip.

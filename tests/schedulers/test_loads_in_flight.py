@@ -1,4 +1,4 @@
-"""A batch's loads all start before the first is used, where the assembler would hold most of them back."""
+"""When loads start: a batch's all together, and a weight's before the loop that would repeat it."""
 
 import re
 
@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from heuristics import Device, Problem, schedule
+from schedulers import Fusion, TensorSpec, plan, tensor
 from schedulers.planning.source import named_program
 from shmoo.pool import Launcher, Task
 from shmoo.pool.roles import compile_worker
+from tests.conftest import DEVICE
 from tests.schedulers.support import check_op, pinning, randn
 
 H100 = Device.named("h100")
@@ -60,3 +62,20 @@ def test_a_whole_batch_is_in_flight(sass, op, shape, pins):
 def test_a_plain_reduction_with_no_loop_is_right(op, dim, splits):
     with pinning(persistent=True, grid_splits=splits, tile_width=16, num_warps=1, row_fold=1):
         check_op(op, randn(37, 45, dtype=torch.float16), dim=dim)
+
+
+def test_a_pipeline_copies_no_weight_that_all_of_its_rows_share():
+    x, w = tensor("x"), tensor("w")
+    fusion = Fusion("f", y=(x - x.mean()) * w, total=(x - x.mean()).sum(axis_set=1))
+    specs = {"x": TensorSpec((100, 48), "float32"), "w": TensorSpec((48,), "float32")}
+    pins = {"persistent": True, "grid_splits": 1, "entrances": 4, "num_stages": 3, "num_warps": 4}
+    planned = plan(fusion, specs, 1, second_dims=(0,), **pins)
+    before_the_loop, _, in_the_loop = planned.source.partition("num_stages=3")
+    assert ("load(w_ptr" in before_the_loop, "load(w_ptr" in in_the_loop) == (True, False)
+
+    rows, weight = randn(100, 48), randn(48, seed=1)
+    y, total = torch.empty_like(rows), torch.empty(1, 48, device=DEVICE)
+    planned.run(x=rows, w=weight, y=y, total=total)
+    centred = rows - rows.mean(1, keepdim=True)
+    torch.testing.assert_close(y, centred * weight)
+    torch.testing.assert_close(total, centred.sum(0, keepdim=True), atol=1e-4, rtol=1e-4)

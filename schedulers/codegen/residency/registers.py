@@ -72,7 +72,11 @@ class InRegisters(Residence):
     def _is_invariant(self, fetch: Fetch) -> bool:
         """Such as a layer norm's weight, which is loaded once for all entrances."""
         operand = fetch.operand
-        plain = fetch.value.op == "input" and not operand.late and operand not in self._prefetch.inputs
+        # A late one is not worth its registers, unless a pipeline would copy it for each of a tile's rows.
+        # Copies pass the L1 by, so all SMs would queue for the same few lines of the L2.
+        is_copied = self._prefetch.entrance_stages > 1 and self.addressing.geometry.keep_tile > 1
+        is_put_off = operand.late and not (is_copied and self.addressing.inner)
+        plain = fetch.value.op == "input" and not is_put_off and operand not in self._prefetch.inputs
         return plain and self.addressing.grid.reentrant and self.addressing.is_same_in_all_entrances(operand)
 
     def _load(self) -> None:
