@@ -141,7 +141,7 @@ def rows_with_a_second_sum(draft: Draft) -> None:
     warps = SMALL_WARPS if narrow else MEDIUM_WARPS
     # A tile cannot cross the end of a slab, such as one token's heads. Any further rows would be masked.
     if slab := problem.slab:
-        lanes = draft.params.tile_width // draft.params.vectorize_factor
+        lanes = cdiv(draft.params.tile_width, draft.params.vectorize_factor)
         warps = min(warps, cdiv(ceil_pow2(slab.length) * lanes, WARP_SIZE))
     _choose_warps(draft, shared_by_rows=warps)
     draft.choose("rows_per_thread", 1, "each row that a thread takes would need running sums of its own")
@@ -300,7 +300,7 @@ def _groups_wait_in_waves(draft: Draft, width: int) -> bool:
 
 def _choose_warps(draft: Draft, shared_by_rows: int) -> None:
     """As many as one row takes. Short rows share a block of up to `shared_by_rows` warps."""
-    problem, lanes = draft.problem, draft.params.tile_width // draft.params.vectorize_factor
+    problem, lanes = draft.problem, cdiv(draft.params.tile_width, draft.params.vectorize_factor)
     if across := tile_across(problem, draft.params.vectorize_factor):
         warps = clamp(lanes * across.rows // WARP_SIZE, SMALL_WARPS, LARGE_WARPS)
         reason = "a transposed operand needs a tile of several rows, for whole sectors"

@@ -8,6 +8,7 @@ from random import Random
 import pytest
 import torch
 
+from heuristics import schedule
 from schedulers import Fusion, index, rand, scalar, tensor, where
 from schedulers.ir import saving
 from shmoo.measure import reference
@@ -143,3 +144,11 @@ def test_any_fusion_with_its_rows_staged(batch):
 @pytest.mark.parametrize("seed", range(1000, 1000 + 4 * EXAMPLES))
 def test_the_same_on_a_gpu(seed):
     check(seed)
+
+
+@pytest.mark.parametrize("seed", [2412, 2471])
+def test_a_pinned_tile_may_be_narrower_than_the_widest_vector(seed):
+    def pinned(random, problem, device):
+        return schedule(problem, device, tile_width=1, grid_splits=3, staged=False)
+
+    assert check(seed, pinned).vectorize_factor == 1

@@ -13,6 +13,9 @@ from schedulers.codegen.residency.batch import LAST_USE, USED_AGAIN, Batch, Fetc
 from schedulers.codegen.residency.residence import Residence, Turn
 from schedulers.ir.value import Value
 
+# The L2 keeps up with a copy of the same weights for each of this many rows of a tile.
+FEW_ROWS = 2
+
 
 class InRegisters(Residence):
     def __init__(
@@ -72,9 +75,9 @@ class InRegisters(Residence):
     def _is_invariant(self, fetch: Fetch) -> bool:
         """Such as a layer norm's weight, which is loaded once for all entrances."""
         operand = fetch.operand
-        # A late one is not worth its registers, unless a pipeline would copy it for each of a tile's rows.
+        # A late one is not worth its registers, unless a pipeline would copy it for each of many rows.
         # Copies pass the L1 by, so all SMs would queue for the same few lines of the L2.
-        is_copied = self._prefetch.entrance_stages > 1 and self.addressing.geometry.keep_tile > 1
+        is_copied = self._prefetch.entrance_stages > 1 and self.addressing.geometry.keep_tile > FEW_ROWS
         is_put_off = operand.late and not (is_copied and self.addressing.inner)
         plain = fetch.value.op == "input" and not is_put_off and operand not in self._prefetch.inputs
         return plain and self.addressing.grid.reentrant and self.addressing.is_same_in_all_entrances(operand)
