@@ -37,6 +37,7 @@ class Plan:
     _pins: Mapping[str, Any] | None = field(repr=False)  # None if the caller gave the params
     second_dims: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
     _extents: tuple[int, ...] = field(default=(), repr=False)
+    _integers: tuple[tuple[str, int], ...] = field(default=(), repr=False)
     _signature: Signature = field(init=False, repr=False)
     _saved: str = field(init=False, repr=False)
 
@@ -49,7 +50,7 @@ class Plan:
     @cached_property
     def subject(self) -> Subject:
         """The fusion with its axes and layouts. Not public."""
-        return Subject(self.fusion, self.dims, self.layouts, self.second_dims, self._extents)
+        return Subject(self.fusion, self.dims, self.layouts, self.second_dims, self._extents, self._integers)
 
     @cached_property
     def _program(self) -> Program:
@@ -141,7 +142,7 @@ def plan_for(
         params = preferences.pick(fusion, problem, device, pins)
     check(problem, device, params)
     known = (subject.dims, subject.layouts, pins if picked else None, subject.second_dims, subject.extents)
-    return Plan(fusion, problem, device, params, *known)
+    return Plan(fusion, problem, device, params, *known, subject.integers)
 
 
 def why_not(fusion: Fusion, tensors: Tensors, dims: Dims = (), **options: Any) -> str | None:

@@ -35,11 +35,14 @@ class Subject:
     """The axes of `sum(axis_set=1)`, and so on. A lone set may be left for its outputs' shape to tell."""
     extents: Axes = ()
     """The whole shape, if the tensors do not show it: along some axis, all are only gathered from."""
+    integers: tuple[tuple[str, int], ...] = ()
+    """The values of integer scalars that are sizes of a region. With others, it may read out of bounds."""
 
     def to_data(self) -> dict[str, Any]:
         data = {"fusion": saving.to_data(self.fusion), "dims": self.dims, "layouts": self.layouts}
         data |= {"second_dims": self.second_dims} if self.second_dims else {}
         data |= {"extents": self.extents} if self.extents else {}
+        data |= {"integers": self.integers} if self.integers else {}
         # A database knows a plan by this data, so it changes only where the rules make a difference.
         return data | {"type_rules": TYPE_RULES} if depends_on_rules(self.fusion, self.dtypes) else data
 
@@ -48,7 +51,8 @@ class Subject:
         layouts = (Layout(name, dtype, tuple(n), tuple(s), a) for name, dtype, n, s, a in data["layouts"])
         second_dims = tuple(map(tuple, data.get("second_dims", ())))
         fusion, extents = saving.from_data(data["fusion"]), tuple(data.get("extents", ()))
-        saved = Subject(fusion, tuple(data["dims"]), tuple(layouts), second_dims, extents)
+        integers = tuple((name, value) for name, value in data.get("integers", ()))
+        saved = Subject(fusion, tuple(data["dims"]), tuple(layouts), second_dims, extents, integers)
         if "type_rules" not in data:
             return replace(saved, fusion=migrated(saved.fusion, saved.dtypes))
         if data["type_rules"] != TYPE_RULES:

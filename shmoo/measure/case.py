@@ -47,9 +47,10 @@ def allocate(layout: Layout, device: torch.device) -> Tensor:
 
 
 def scalars_of(workload: Workload) -> dict[str, float]:
-    fusion, problem = workload.subject().fusion, workload.problem()
+    subject, problem = workload.subject(), workload.problem()
     if workload.size is None:
-        return dict.fromkeys(fusion.scalars, ANY_SCALAR) | dict.fromkeys(fusion.integers, ANY_INTEGER)
+        integers = dict.fromkeys(subject.fusion.integers, ANY_INTEGER) | dict(subject.integers)
+        return dict.fromkeys(subject.fusion.scalars, ANY_SCALAR) | integers
     degrees = formulas.per_degree(max(2, problem.reduce_size))
     scalars = {"eps": EPS, "momentum": MOMENTUM, "retained": 1 - MOMENTUM, "per_degree": degrees}
     return scalars | {"ignore_index": IGNORED}

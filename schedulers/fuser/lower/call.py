@@ -157,7 +157,8 @@ class Call:
         varied = set[int]().union(*map(subject.resolver.axes_of, subject.resolved.inputs))
         if subject.extents and any(n > 1 and axis not in varied for axis, n in enumerate(shape)):
             raise ValueError("no tensor varies along one of its axes")
-        return subject
+        named = ((f"n{number}", int(size)) for number, size in enumerate(sizes))
+        return replace(subject, integers=tuple(each for each in named if each[0] in self.fusion.integers))
 
     def plan(self, sizes: Sequence[int], tensors: Sequence[TensorSpec], device: Device) -> Plan:
         return plan_for(_subject(self.text, tuple(sizes), tuple(tensors)), device, None, self.pins)
