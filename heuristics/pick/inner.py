@@ -183,8 +183,8 @@ def _most_warps_to_normalize(draft: Draft, vector: int) -> int:
         is_held = warps <= LARGE_WARPS and (rows_per_sm <= 1 or has_several_inputs)
         return LARGE_WARPS if is_held else MEDIUM_WARPS
     if not is_variance(problem):
-        # With several inputs, two medium blocks share an SM, and one reads while the other merges.
-        return MEDIUM_WARPS if has_several_inputs and rows_per_sm > 1 else LARGE_WARPS
+        # Two medium blocks share an SM, and one reads while the other merges, or works on a row's ends.
+        return MEDIUM_WARPS if (has_several_inputs or problem.peeled) and rows_per_sm > 1 else LARGE_WARPS
     # A variance is slow to merge across warps, so it gets few, unless SMs would then be idle.
     loads = cdiv(problem.reduce_size, SMALL_WARPS * WARP_SIZE * vector)
     return SMALL_WARPS if warps <= SMALL_WARPS and loads < MOST_LOADS and rows_per_sm > 2 else MEDIUM_WARPS

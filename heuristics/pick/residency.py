@@ -99,8 +99,10 @@ def most_unrolled(problem: Problem, params: ReductionParams) -> int:
 def _most_without_a_loop(draft: Draft) -> int:
     """For a plain reduction: two batches. With much arithmetic, so long a code would be slow to fetch."""
     problem = draft.problem
-    if takes_exponents(problem) or writes_elements(problem) or problem.summed or problem.is_elementwise:
+    if problem.is_elementwise:  # its regime has made this choice
         return 1
+    if takes_exponents(problem) or writes_elements(problem) or problem.summed:
+        return MOST_UNROLLED // 2
     return 2 * most_unrolled(problem, draft.params)
 
 
