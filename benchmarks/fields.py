@@ -1,6 +1,6 @@
 """What flipping, re-entrancy and each vector width are worth in a sweep's searches. Needs no GPU.
 
-python benchmarks/fields.py [DB ...]    # by default the recordings h100 and h200
+python benchmarks/fields.py [DB ...]    # by default both recordings
 """
 
 import argparse

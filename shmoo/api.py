@@ -95,8 +95,8 @@ def calibrate(
 def compare(db: PathLike | None = None) -> list[Comparison]:
     """One comparison for each card, set of versions and timer in `db`, the latest first.
 
-    With no `db`, this and the functions below read the last local GPU sweep, or else the H100 recording.
-    A recording that ships is read by its name, such as "h100" or "h200-regions".
+    With no `db`, this and the functions below read the last local GPU sweep, or else the H200 recording.
+    A recording that ships is read by its name: "h100" or "h200".
     """
     return comparisons(*store.read(locate(db).path))
 

@@ -65,9 +65,8 @@ def sweep(
     tables.print_sweep(result)
     if not result.timed:
         if suite in RECORDED_SUITES:
-            print("\nFor comparison, the H100 recording that ships in the package (see `shmoo compare`):")
+            print("\nFor comparison, the H200 recording that ships in the package (see `shmoo compare`):")
             tables.print_comparisons(shmoo.compare(RECORDING), by_size=False)
-            print("\nThat is release 0.1.0. `shmoo compare h200` shows a later recording, on an H200.")
         print("\nNothing was timed on a GPU in this run.")
     _check_something_worked(result)
 

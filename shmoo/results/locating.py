@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from schedulers.files import data_directory, write_atomically
 
-# A card's bare name is its sweep of the TIMM sizes.
+# Sweeps of random problems on an H100, and of the TIMM sizes on an H200.
 RECORDINGS = {
-    name: Path(__file__).parent.parent / "recordings" / f"{name}.sqlite.xz"
-    for name in ("h100", "h200", "h200-ops", "h200-held-out", "h200-regions")
+    name: Path(__file__).parent.parent / "recordings" / f"{name}.sqlite.xz" for name in ("h100", "h200")
 }
-RECORDING = RECORDINGS["h100"]
+RECORDING = RECORDINGS["h200"]
 
 PathLike = str | os.PathLike[str]
 

@@ -8,12 +8,11 @@ import pytest
 import shmoo
 from heuristics import Costs, Device
 
-H200 = Device.named("h200")
 EXCHANGES = ("poll_us", "relay_us", "grid_barrier_us", "arrival_us", "partial_us", "crowding_us")
 
 
-def overpriced(names):
-    return replace(H200, costs=Costs(**{name: 10 * getattr(Costs(), name) for name in names}))
+def overpriced(names, card):
+    return replace(Device.named(card), costs=Costs(**{name: 10 * getattr(Costs(), name) for name in names}))
 
 
 def changed_regrets(recording, before, after):
@@ -27,12 +26,14 @@ def changed_regrets(recording, before, after):
 
 @pytest.mark.parametrize(
     ("wrong", "fitted_on", "judged_on"),
-    [(["relay_us"], "h200", "h200"), (EXCHANGES, "h200-held-out", "h200-ops")],
+    [(["relay_us"], "h200", "h200"), (EXCHANGES, "h200", "h100")],
 )
 def test_wrong_costs_are_mended_and_picks_get_better(wrong, fitted_on, judged_on, tmp_path):
-    start = overpriced(wrong)
-    shmoo.calibrate(results=fitted_on, device=start, output=tmp_path / "card.json")
-    before, after = changed_regrets(judged_on, start, Device.load(tmp_path / "card.json"))
+    shmoo.calibrate(results=fitted_on, device=overpriced(wrong, fitted_on), output=tmp_path / "card.json")
+    start = overpriced(wrong, judged_on)
+    before, after = changed_regrets(
+        judged_on, start, replace(start, costs=Device.load(tmp_path / "card.json").costs)
+    )
     assert after < 0.97 * before
 
 

@@ -35,7 +35,6 @@ def test_with_no_gpu_the_default_sweep_checks_small_sizes_and_shows_the_recordin
     assert "Nothing was timed on a GPU" in output
     assert str(shmoo.compare(RECORDING)[0].environment) in output
     assert "overall" in output
-    assert "`shmoo compare h200` shows a later recording, on an H200" in output
     rows = records(run("export", tmp_path / "db").stdout)
     assert {(row["card"], row["status"], row["time_us"]) for row in rows} == {("interpreter", "ok", "")}
     assert (rows[0]["N"], rows[0]["C"], rows[0]["is_pick"]) == ("8", "24", "True")

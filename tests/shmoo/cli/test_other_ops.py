@@ -90,7 +90,7 @@ def test_a_sweep_of_several_ops_stores_them_apart_and_resumes(tmp_path):
 def test_plans_are_swept_from_a_file_and_rerun_without_it(tmp_path, plans_file):
     output = run("sweep", "--plans", plans_file, "--db", tmp_path / "db", "--no-peers").stdout
     assert "Nothing was timed on a GPU" in output
-    assert "H100" not in output  # the recording has none of these plans
+    assert "H200" not in output  # the recording has none of these plans
     plans_file.unlink()
     rows = read(tmp_path / "db").rows
     assert ({r.status for r in rows}, len({r.workload.key for r in rows})) == ({"ok"}, 2)
