@@ -16,8 +16,6 @@ from heuristics.problem.named_ops import CHANNEL_NORMS, OPS
 from heuristics.problem.operand import ITEMSIZE
 from schedulers import TensorSpec, loss_formulas, plan
 from schedulers.runtime.launch import Launcher as KernelLauncher
-from shmoo.pool import Launcher, Task
-from shmoo.pool.roles import compile_worker
 from tests.schedulers import kinds
 from tests.strategies import random_params
 
@@ -25,24 +23,17 @@ H100 = Device.named("h100")
 
 
 @pytest.fixture(scope="module")
-def compiler():
-    launcher = Launcher()
-    worker = compile_worker(launcher, [])
-
+def compiler(in_compile_process):
     def call(function, problem, params, **more):
-        arguments = {"problem": problem, "params": params.to_dict(), **more}
-        outcome = worker.run(Task(f"tests.schedulers.compile_tasks:{function}", arguments, 300))
-        assert outcome.status == "ok", outcome.message
-        return outcome.value
+        return in_compile_process(
+            f"compile_tasks:{function}", problem=problem, params=params.to_dict(), **more
+        )
 
     def whole(program):
-        arguments = {"code": program.code, "launches": program.gpu_launches}
-        outcome = worker.run(Task("tests.schedulers.compile_tasks:compile_whole", arguments, 300))
-        assert outcome.status == "ok", outcome.message
+        in_compile_process("compile_tasks:compile_whole", code=program.code, launches=program.gpu_launches)
 
     call.whole = whole
-    yield call
-    launcher.close()
+    return call
 
 
 def batch_norm(op, n, c, h, dtype="float16"):

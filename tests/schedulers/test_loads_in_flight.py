@@ -8,27 +8,10 @@ import torch
 from heuristics import Device, Problem, schedule
 from schedulers import Fusion, TensorSpec, plan, tensor
 from schedulers.planning.source import named_program
-from shmoo.pool import Launcher, Task
-from shmoo.pool.roles import compile_worker
 from tests.conftest import DEVICE
 from tests.schedulers.support import check_op, pinning, randn
 
 H100 = Device.named("h100")
-
-
-@pytest.fixture(scope="module")
-def sass():
-    launcher = Launcher()
-    worker = compile_worker(launcher, [])
-
-    def compiled(program):
-        arguments = {"code": program.code, "phases": program.gpu_launches[0]}
-        outcome = worker.run(Task("tests.schedulers.assembly:sass", arguments, 300))
-        assert outcome.status == "ok", outcome.message
-        return outcome.value
-
-    yield compiled
-    launcher.close()
 
 
 def loads_before_the_first_use(assembly):
@@ -49,11 +32,13 @@ def loads_before_the_first_use(assembly):
         ("argmax", (228, 14_784), {"persistent": False}),
     ],
 )
-def test_a_whole_batch_is_in_flight(sass, op, shape, pins):
+def test_a_whole_batch_is_in_flight(in_compile_process, op, shape, pins):
     problem = Problem.of(op, shape, "float16", dims=0)
     params = schedule(problem, H100, **pins)
     assert params.unroll_factor > 1
-    assert loads_before_the_first_use(sass(named_program(problem, H100, params))) == params.unroll_factor
+    program = named_program(problem, H100, params)
+    sass = in_compile_process("assembly:sass", code=program.code, phases=program.gpu_launches[0])
+    assert loads_before_the_first_use(sass) == params.unroll_factor
 
 
 @pytest.mark.parametrize("op", ["sum", "amax", "argmax", "var", "logsumexp"])

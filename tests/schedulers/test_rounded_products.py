@@ -7,8 +7,6 @@ import torch
 
 from heuristics import Device
 from schedulers import Fusion, TensorSpec, plan, scalar, tensor
-from shmoo.pool import Launcher, Task
-from shmoo.pool.roles import compile_worker
 from tests.schedulers.support import randn
 
 x, w, scale = tensor("x"), tensor("w"), scalar("scale")
@@ -17,21 +15,14 @@ SCHEDULES = [{"persistent": True}, {"persistent": False, "cached_tiles": 0}]
 
 
 @pytest.fixture(scope="module")
-def compiled():
-    launcher = Launcher()
-    worker = compile_worker(launcher, [])
-
+def compiled(in_compile_process):
     def sass(value, dtype="float32", **pins):
         fusion = Fusion("f", y=value)
         specs = {name: TensorSpec((64, 256), dtype) for name in fusion.inputs if name[0] != "_"}
         program = plan(fusion, specs, 1, device=Device.named("h100"), **pins)._program
-        arguments = {"code": program.code, "phases": program.gpu_launches[0]}
-        outcome = worker.run(Task("tests.schedulers.assembly:sass", arguments, 300))
-        assert outcome.status == "ok", outcome.message
-        return outcome.value
+        return in_compile_process("assembly:sass", code=program.code, phases=program.gpu_launches[0])
 
-    yield sass
-    launcher.close()
+    return sass
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,6 @@ from heuristics.model.sectors import PARTIAL_WRITE_COST, touched_share, wasted_b
 from heuristics.problem.axes import dense_strides
 from schedulers import Fusion, TensorSpec, plan, tensor
 from schedulers.ir.value import moments
-from shmoo.pool import Launcher, Task
-from shmoo.pool.roles import compile_worker
 from tests.schedulers.support import assert_close, randn
 
 H100 = Device.named("h100")
@@ -90,19 +88,13 @@ def test_results_in_two_orders(seed):
 
 
 @pytest.fixture(scope="module")
-def accesses():
-    launcher = Launcher()
-    worker = compile_worker(launcher, [])
-
+def accesses(in_compile_process):
     def call(picked):
         program = picked._program
         arguments = {"code": program.code, "phases": program.gpu_launches[0]}
-        outcome = worker.run(Task("tests.schedulers.tile_accesses:tile_accesses", arguments, 300))
-        assert outcome.status == "ok", outcome.message
-        return {tuple(access) for access in outcome.value}
+        return {tuple(access) for access in in_compile_process("tile_accesses:tile_accesses", **arguments)}
 
-    yield call
-    launcher.close()
+    return call
 
 
 ALONG, ACROSS = 1, 0
