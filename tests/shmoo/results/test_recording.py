@@ -17,11 +17,15 @@ from shmoo.workload import DIRECTIONS, workloads
 MEAN_REGRET = {"h200": 1.02, "h100": 1.045}
 # A family may have only a few problems, so that one pick moves its mean far.
 FAMILY_MEAN_REGRET = 1.07
-NINETEEN_IN_TWENTY = 1.2
+NINETEEN_IN_TWENTY = {"h200": 1.15, "h100": 1.2}
 WORST_REGRET = 1.4
 # A pick that was never timed has no regret. With more of those than this, a recording says too little.
 UNTIMED_SHARE = 0.05
 FEWEST_IN_A_FAMILY = 10
+# The bounds of a predicted time over the measured one, and of the median error.
+PREDICTIONS = {"h200": (0.69, 1.5, 0.0848), "h100": (0.5, 1.5, 0.08)}
+# All that failed, ATen aside. The schedule passes the legality rules, but needs too much shared memory.
+FAILURES = {"h200": [], "h100": [("schedule", "error"), ("torch.compile", "wrong")]}
 
 # A third of the random problems are plans, which only the recording holds.
 SUITES_AND_PLANS = {"h100": ("random:41:100", 50), "h200": ("timm", 0)}
@@ -43,7 +47,7 @@ def comparison(name):
     return only
 
 
-def setbacks(frame, heuristic, mean):
+def setbacks(frame, heuristic, name):
     """What the heuristic's picks fail to satisfy."""
     score = shmoo.replay(frame, heuristic)
     outcomes, regret = score.problems.outcome, score.problems.regret.dropna()
@@ -51,21 +55,22 @@ def setbacks(frame, heuristic, mean):
     figures = {
         "failed or refused": (outcomes.isin(["failed", "refused"]).sum(), 0),
         "untimed": ((outcomes != "scored").mean(), UNTIMED_SHARE),
-        "mean": (statistics.geometric_mean(regret) if len(regret) else 0, mean),
+        "mean": (statistics.geometric_mean(regret) if len(regret) else 0, MEAN_REGRET[name]),
         "a family's mean": (families.geomean_regret.max(), FAMILY_MEAN_REGRET),
-        "95th percentile": (regret.quantile(0.95), NINETEEN_IN_TWENTY),
+        "95th percentile": (regret.quantile(0.95), NINETEEN_IN_TWENTY[name]),
         "worst": (regret.max(), WORST_REGRET),
     }
-    return {name: figure for name, (figure, bound) in figures.items() if figure > bound}
+    return {title: figure for title, (figure, bound) in figures.items() if figure > bound}
 
 
 def test_every_problem_of_its_suite_was_searched_and_no_schedule_was_wrong(name, comparison, frame):
     assert all(comparison.environment)
     assert device_of(comparison.environment.card) == Device.named(name)
     assert locate(RECORDINGS[name]).description.split()[1] in comparison.environment.card
-    failed = frame[(frame.status != "ok") & (frame.contender == "schedule")]
+    failed = frame[(frame.status != "ok") & (frame.contender != "aten")]
+    assert sorted(zip(failed.contender, failed.status, strict=True)) == FAILURES[name]
     assert not failed.is_pick.any()
-    assert failed.message.str.contains("bytes of shared memory").all()
+    assert failed[failed.contender == "schedule"].message.str.contains("bytes of shared memory").all()
     searched, (suite, plans) = (
         frame[frame.stage == "search"].groupby("problem").size(),
         SUITES_AND_PLANS[name],
@@ -96,7 +101,7 @@ def test_a_recordings_name_stands_for_it_unless_a_file_has_it(name, tmp_path, mo
 
 
 def test_picks_are_near_the_best_that_was_found(name, frame):
-    assert setbacks(frame, schedule, MEAN_REGRET[name]) == {}
+    assert setbacks(frame, schedule, name) == {}
 
 
 def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart():
@@ -108,15 +113,16 @@ def test_a_worse_heuristic_and_an_unrecorded_one_are_told_apart():
 
     frame, family = shmoo.load(RECORDINGS["h100"]), "layer norm, RMS norm and softmax"
     rows = frame[frame.family == family]
-    assert "mean" in setbacks(rows, narrow, MEAN_REGRET["h100"])
-    assert setbacks(rows, unheard_of, MEAN_REGRET["h100"]) == {"untimed": 1}
+    assert "mean" in setbacks(rows, narrow, "h100")
+    assert setbacks(rows, unheard_of, "h100") == {"untimed": 1}
 
 
-def test_the_predicted_time_of_the_recorded_picks_is_close(comparison):
+def test_the_predicted_time_of_the_recorded_picks_is_close(name, comparison):
     device = device_of(comparison.environment.card)
     ratios = [
         predicted_us(r.workload.problem(), device, r.pick) / r.heuristic_us for r in comparison.problems
     ]
-    assert 0.5 < min(ratios) <= max(ratios) < 2
-    assert statistics.median(abs(ratio - 1) for ratio in ratios) < 0.1
+    least, most, usual = PREDICTIONS[name]
+    assert least <= min(ratios) <= max(ratios) <= most
+    assert statistics.median(abs(ratio - 1) for ratio in ratios) <= usual
     assert statistics.mean(abs(ratio - 1) < 0.25 for ratio in ratios) > 0.9
