@@ -5,6 +5,7 @@ torchrun --nproc-per-node gpu examples/image_ddp.py --width 64 --layers 8 --batc
 """
 
 import argparse
+import gc
 import os
 
 import torch
@@ -23,12 +24,13 @@ arguments = parser.parse_args()
 if "LOCAL_RANK" not in os.environ:
     parser.error("start this with torchrun, as --help shows")
 
+# Before the group is made: this imports parts of torch that would otherwise hold it until Python ends.
+schedulers.enable()  # the one line
+
 device = "cuda" if torch.cuda.is_available() else "cpu"
 if device == "cuda":
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 distributed.init_process_group("nccl" if device == "cuda" else "gloo")
-
-schedulers.enable()  # the one line
 
 torch.manual_seed(distributed.get_rank())  # each process draws its own images, and gets the first's weights
 width, model = arguments.width, nn.Sequential()
@@ -60,3 +62,4 @@ distributed.barrier()
 del model, optimizer, loss  # they hold the group, whose threads must end before Python does
 torch.compiler.reset()
 distributed.destroy_process_group()
+gc.collect()
