@@ -380,7 +380,7 @@ def _resident(problem: Problem, device: Device, p: ReductionParams, g: Geometry)
 
 @rule("persistence", "persistent")
 def _can_persist(problem: Problem, device: Device, p: ReductionParams, g: Geometry) -> str | None:
-    if problem.is_elementwise:
+    if problem.is_elementwise:  # its blocks share no result, so they need not all be on chip at once
         return None
     needed = problem.input_bytes // problem.keep_size
     if not p.persistent or needed <= device.sm_count * device.registers_per_sm * REGISTER_BYTES:

@@ -20,7 +20,7 @@ WIDE_TILE_BYTES = 4 * LINE_BYTES
 # A stream reads its input twice. Beyond this many times the L2, that costs more than waves that each wait.
 WAVES_BEYOND_L2S = 1.2
 # Up to this many times the L2, half of the input fits in it and on chip.
-TWO_TURNS_L2S = 3
+TWO_ENTRANCES_L2S = 3
 # Each wave ends in an exchange. Among more blocks than this, that takes longer than a second read would.
 MOST_SPLITS_IN_A_WAVE = 48
 
@@ -64,7 +64,7 @@ def resident_groups(draft: Draft) -> None:
         reason = "each thread finishes so many columns that their results and its loads would spill"
         draft.choose("register_limit", MAX_REGISTERS_PER_THREAD, reason)
     outer.choose_registers_to_stream(draft, draft.geometry.tiles)
-    _choose_two_turns(draft)
+    _choose_splits_for_two_entrances(draft)
     choose_splits_by_model(draft)
     choose_exchange(draft)
     choose_residency(draft)
@@ -95,16 +95,17 @@ def warps_in_waves(draft: Draft) -> int | None:
     return None
 
 
-def _choose_two_turns(draft: Draft) -> None:
+def _choose_splits_for_two_entrances(draft: Draft) -> None:
     """Half of the groups at a time, where the L2 then has most of what a gradient reads twice."""
-    problem, geometry, pins = draft.problem, draft.geometry, draft.pins
-    is_near_l2 = _is_beyond_l2(draft) and problem.input_bytes <= TWO_TURNS_L2S * draft.device.l2_bytes
-    is_free = pins.keys().isdisjoint({"reentrant", "entrances", "cooperative", "persistent"})
-    at_once = cdiv(geometry.tiles, 2 * geometry.period) * geometry.period
-    splits = min(resident_blocks(draft.device, draft.params) // at_once, geometry.max_splits)
+    problem, geometry, device = draft.problem, draft.geometry, draft.device
+    is_near_l2 = _is_beyond_l2(draft) and problem.input_bytes <= TWO_ENTRANCES_L2S * device.l2_bytes
     is_light_gradient = len(problem.loaded_itemsizes) > 1 and not problem.body.extra_instructions
-    can_wait = draft.device.cooperative_launch and splits > 1 and at_once < geometry.tiles
-    if is_near_l2 and is_free and is_light_gradient and can_wait:
+    is_free = draft.pins.keys().isdisjoint({"reentrant", "entrances", "cooperative", "persistent"})
+    if not (is_near_l2 and is_light_gradient and is_free and device.cooperative_launch):
+        return
+    at_once = cdiv(geometry.tiles, 2 * geometry.period) * geometry.period
+    splits = min(resident_blocks(device, draft.params) // at_once, geometry.max_splits)
+    if splits > 1 and at_once < geometry.tiles:
         draft.choose("grid_splits", splits, "half of the groups at a time, so that the L2 keeps their input")
 
 

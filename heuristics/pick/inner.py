@@ -53,7 +53,7 @@ FEW_LOADS = 3
 USUAL_LOADS = 4
 # As many as a thread keeps in flight at once.
 MANY_LOADS = 8
-# Loads of single elements beside running sums: as many as 128 registers hold.
+# Where each load has running sums of its own, 128 registers hold this many loads of single elements.
 SUMMING_LOADS = 12
 # Two such batches are still quicker than a barrier between two warps that share a row.
 MOST_LOADS = 16
@@ -135,8 +135,9 @@ def rows_with_a_second_sum(draft: Draft) -> None:
     column. A second launch adds those up, so the fewer blocks, the better.
     """
     problem = draft.problem
-    is_starved = _choose_vector(draft) == 1 and _has_many_rows(draft)  # of loads in flight
-    _choose_width(draft, most_warps=LARGE_WARPS if is_starved or is_plain(problem) else MEDIUM_WARPS)
+    # Loads of single elements take many threads to keep enough bytes in flight.
+    needs_threads = _choose_vector(draft) == 1 and _has_many_rows(draft)
+    _choose_width(draft, most_warps=LARGE_WARPS if needs_threads or is_plain(problem) else MEDIUM_WARPS)
     narrow = is_narrow(problem, draft.params.vectorize_factor)
     warps = SMALL_WARPS if narrow else MEDIUM_WARPS
     # A tile cannot cross the end of a slab, such as one token's heads. Any further rows would be masked.
@@ -231,9 +232,7 @@ def _choose_width(draft: Draft, most_warps: int) -> None:
     length, wanted = problem.tiled_length(vector), _wanted_loads(draft)
     # On a small input time is latency. Threads then take fewer loads, so that every SM gets a small block.
     available = problem.keep_size * length // vector // (draft.device.sm_count * SMALL_WARPS * WARP_SIZE)
-    # But a sum's further loads are quicker than the shuffles that they spare.
-    is_light = is_plain(problem) and not (problem.is_elementwise or _has_large_state(problem))
-    loads = clamp(available, min(wanted, USUAL_LOADS if is_light else 1 + problem.is_elementwise), wanted)
+    loads = clamp(available, min(wanted, _fewest_loads(problem)), wanted)
 
     narrowest, across = _narrowest_width(problem, vector), tile_across(problem, vector)
     widest = draft.pins.get("num_warps", most_warps) * WARP_SIZE * vector
@@ -272,6 +271,13 @@ def _wanted_loads(draft: Draft) -> int:
         return clamp(cdiv(problem.reduce_size, WARP_SIZE * vector), USUAL_LOADS, MANY_LOADS)
     # A softmax has no statistics to store or weights to load, which more loads would spread out.
     return FEW_LOADS if problem.operands == problem.full_size else USUAL_LOADS
+
+
+def _fewest_loads(problem: Problem) -> int:
+    """However small the input. A sum's further loads are quicker than the shuffles that they spare."""
+    if problem.is_elementwise:
+        return 2
+    return USUAL_LOADS if is_plain(problem) and not _has_large_state(problem) else 1
 
 
 def _has_large_state(problem: Problem) -> bool:

@@ -38,7 +38,7 @@ ROW_TILE_COUNTS = tuple(sorted({*TILE_COUNTS, 3, 5, 7, 10, 13, 25}))
 MOST_CACHED = 36
 # What an SM must have in flight to cover DRAM latency at its share of the bandwidth.
 IN_FLIGHT_BYTES = 64 * KIB
-# A longer batch of loads makes more code than it saves waits. Narrow loads get twice as many.
+# With more tiles in a batch of loads, fetching the longer code takes more time than the batch saves.
 MOST_UNROLLED = 8
 # A pipeline, and polling for several partials at once, take this many tiles' registers. Caching more spills.
 PIPELINE_TILES = 5
@@ -93,11 +93,13 @@ def held_while_polling(draft: Draft, tiles: int) -> int:
 
 
 def most_unrolled(problem: Problem, params: ReductionParams) -> int:
-    return MOST_UNROLLED * (1 + (is_plain(problem) and is_narrow(problem, params.vectorize_factor)))
+    """A plain reduction's narrow loads are few instructions each, so a batch may have twice as many."""
+    has_small_tiles = is_plain(problem) and is_narrow(problem, params.vectorize_factor)
+    return 2 * MOST_UNROLLED if has_small_tiles else MOST_UNROLLED
 
 
 def _most_without_a_loop(draft: Draft) -> int:
-    """For a plain reduction: two batches. With much arithmetic, so long a code would be slow to fetch."""
+    """For a plain reduction: two batches, or half of one where each tile takes many instructions."""
     problem = draft.problem
     if problem.is_elementwise:  # its regime has made this choice
         return 1

@@ -54,7 +54,8 @@ def staged_rows(draft: Draft) -> None:
     problem, length = draft.problem, draft.problem.reduce_size
     draft.choose("vectorize_factor", 1, "a thread takes single elements from shared memory")
     most = SECOND_SUM_ELEMENTS if problem.sums_across else cdiv(THREAD_BYTES, sum(problem.loaded_itemsizes))
-    most *= 1 + is_variance(problem)  # which is slower to merge
+    if is_variance(problem):  # its lanes are slow to merge, so it gets half as many
+        most *= 2
     room = max(1, tile_room(problem, draft.geometry.varied(register_limit=USUAL_REGISTER_LIMIT).params))
     wanted = min(cdiv(length, most), MEDIUM_WARPS * WARP_SIZE)
     width = min(ceil_pow2(max(wanted, cdiv(length, room))), MAX_WARPS_PER_BLOCK * WARP_SIZE)

@@ -164,7 +164,7 @@ class _Generator:
             *([a.name for a in group] for group in groups),
             ["FIRST: tl.constexpr", "LAST: tl.constexpr"],
         ]
-        # Two overlapped launches in a row save 0.3 µs. After one of torch's kernels, one loses 0.15.
+        # Overlap saves time between two launches of ours. A lone one after a kernel of torch's loses by it.
         in_a_row = is_tail or bool(after) or self.geometry.exchange == "launches"
         overlapped = in_a_row and device.compute_capability >= OVERLAP_CAPABILITY
         kernel = Function(self.name, names, self.kernel.body(overlapped, calls), is_kernel=True)

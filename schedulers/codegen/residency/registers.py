@@ -13,7 +13,7 @@ from schedulers.codegen.residency.batch import LAST_USE, USED_AGAIN, Batch, Fetc
 from schedulers.codegen.residency.residence import Residence, Turn
 from schedulers.ir.value import Value
 
-# The L2 keeps up with a copy of the same weights for each of this many rows of a tile.
+# With tiles of up to this many rows, the L2 keeps up with a copy of the same weight for each row.
 FEW_ROWS = 2
 
 
@@ -75,8 +75,8 @@ class InRegisters(Residence):
     def _is_invariant(self, fetch: Fetch) -> bool:
         """Such as a layer norm's weight, which is loaded once for all entrances."""
         operand = fetch.operand
-        # A late one is not worth its registers, unless a pipeline would copy it for each of many rows.
-        # Copies pass the L1 by, so all SMs would queue for the same few lines of the L2.
+        # A weight that only a later pass reads is loaded there, to save registers. But a pipeline would copy
+        # it once for each row of a tile, past the L1, and all SMs would queue for the same lines of the L2.
         is_copied = self._prefetch.entrance_stages > 1 and self.addressing.geometry.keep_tile > FEW_ROWS
         is_put_off = operand.late and not (is_copied and self.addressing.inner)
         plain = fetch.value.op == "input" and not is_put_off and operand not in self._prefetch.inputs
