@@ -1,10 +1,12 @@
-"""Of a linear layer's two gradients, work out first the one whose product frees more memory.
+"""Orders a backward's matrix products so that they need less memory.
 
-Under autocast, the input's is the last to read a saved copy of the weight, and the weight's gradient can then
-take that copy's place. For an output layer this is a model's peak. Likewise the weight's is the last to read
-the layer's saved input.
+Of a linear layer's two gradients, the one whose product frees more memory is worked out first. Under
+autocast, the input's is the last to read a saved copy of the weight, and the weight's gradient can then take
+that copy's place. For an output layer this is a model's peak. Likewise the weight's is the last to read the
+layer's saved input.
 """
 
+import re
 from collections.abc import Iterator
 
 from torch.fx import Node
@@ -15,6 +17,8 @@ from schedulers.fuser.visit import Visit
 from schedulers.torch_internals import compiling, nested_graphs
 
 _PRODUCTS = (aten.aten.mm.default, aten.aten.addmm.default)
+_CAST = aten.prims.convert_element_type
+_ATTENTION_BACKWARD = re.compile(r"aten\._scaled_dot_product_\w+_backward")
 
 
 def free_memory_first(visit: Visit) -> Iterator[Node]:
@@ -23,6 +27,7 @@ def free_memory_first(visit: Visit) -> Iterator[Node]:
         return
     yield from _move_up(visit)
     yield from _move_down(visit)
+    yield from _move_past_attention(visit)
 
 
 def _move_up(visit: Visit) -> Iterator[Node]:
@@ -55,6 +60,31 @@ def _move_down(visit: Visit) -> Iterator[Node]:
             if not all(map(is_view, between)) and all(_may_pass(node, share) for node in between):
                 reader.prepend(share)
                 yield share
+
+
+def _move_past_attention(visit: Visit) -> Iterator[Node]:
+    """Attention's backward takes scratch memory of several times its query's, which Inductor does not count.
+
+    The next layer's weight gradient can wait until that is free, since attention keeps its input anyway.
+    """
+    for attention in [node for node in visit.graph.nodes if _ATTENTION_BACKWARD.match(str(node.target))]:
+        kept = set(map(base_of, attention.all_input_nodes))
+        for product in sorted({user for tensor in kept for user in final_users(tensor) if user < attention}):
+            if product.target not in _PRODUCTS or visit.settings.wrong_device(value_of(product).device):
+                continue
+            moved, held = _with_views_and_casts(product), set(map(base_of, product.all_input_nodes)) - kept
+            gains = max(map(bytes_of, moved)) > sum(map(bytes_of, held))
+            is_unread = all(user in moved or user.op == "output" for node in moved for user in node.users)
+            passed = (*_between(product, attention), attention)
+            if gains and is_unread and all(_may_pass(node, product) for node in passed):
+                for node in sorted((node for node in moved if node < attention), reverse=True):
+                    attention.append(node)
+                yield product
+
+
+def _with_views_and_casts(node: Node) -> set[Node]:
+    readers = (user for user in node.users if is_view(user) or aten.op_of(user) is _CAST)
+    return {node}.union(*map(_with_views_and_casts, readers))
 
 
 def _between(node: Node, end: Node) -> Iterator[Node]:

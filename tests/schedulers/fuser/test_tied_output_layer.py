@@ -126,3 +126,18 @@ def test_two_streams_share_a_weight_and_its_gradient_is_made_where_that_needs_le
     shapes = [tuple(node.meta["val"].shape) for node in products]
     assert shapes[totals[0]] == (20, 60)
     assert totals[0] < shapes.index((300, 60))
+
+
+@pytest.mark.parametrize(("tokens", "waits"), [(4, True), (64, False)])
+def test_a_weights_gradient_waits_for_attentions_backward_if_it_is_larger_than_what_it_reads(tokens, waits):
+    def projected(query, key, value, weight):
+        heads = F.scaled_dot_product_attention(*(each.transpose(1, 2) for each in (query, key, value)))
+        return F.linear(heads.transpose(1, 2).flatten(2), weight)
+
+    graphs = []
+    stages(projected, *(randn(1, tokens, 2, 8) for _ in range(3)), randn(24, 16), **fast(graphs))
+    graph = graphs[-1].graph
+    (attention,) = (node for node in graph.nodes if "attention" in str(node.target))
+    products = graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+    (gradient,) = (node for node in products if node.meta["val"].shape == (24, 16))
+    assert (gradient > attention) == waits
