@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
+from math import prod
 from typing import NamedTuple
 
 from torch.fx import Node
@@ -24,6 +25,9 @@ LEAST_GAIN = 1.05
 HEAVY_PASS_INSTRUCTIONS, LAST_PASS_GAIN = 8, 0.25
 # One large input that is stored only for our kernel can lend a result its memory. More raise the peak.
 MOST_ADDED_TENSORS = 1.5
+# If even the largest tensor's elements are used this often, loads from the caches bound either side's kernel.
+# Neither estimate counts those.
+MOST_REUSE = 4
 
 
 class Verdict(NamedTuple):
@@ -120,8 +124,11 @@ def _no_gain(candidate: Candidate, larger: Candidate | None) -> str | None:
     plan, cost = candidate.replacement.plan, candidate.cost
     if "float64" in {layout.dtype for layout in plan.layouts}:
         return "it is in float64, whose arithmetic bounds any kernel alike"
-    whole = plan.problem.keep_size * plan.problem.reduce_size * plan.problem.itemsize
-    if cost.added_bytes > MOST_ADDED_TENSORS * whole:
+    elements = plan.problem.keep_size * plan.problem.reduce_size
+    is_looked_up = any(operand.table for operand in plan.problem.operands)
+    if elements >= MOST_REUSE * max(prod(layout.shape) for layout in plan.layouts) and not is_looked_up:
+        return "it is a matrix product, written as a sum over broadcast tensors, which the model cannot price"
+    if cost.added_bytes > MOST_ADDED_TENSORS * elements * plan.problem.itemsize:
         return "it would need several large tensors in memory that Inductor never stores"
     if LEAST_GAIN * cost.us < cost.theirs.us:
         # Inductor would have fused the rest of the larger region with it, and now cannot.

@@ -37,6 +37,20 @@ def test_float64_is_left():
     assert "float64" in decision_on(lambda x: x.sum(0), empty(4096, 4096, dtype=torch.float64)).reason
 
 
+def test_a_matrix_product_that_is_written_as_a_broadcast_is_left():
+    """As Mamba 2 is, without its own kernels."""
+    left, right = (
+        empty(*shape, dtype=torch.float32) for shape in ((4, 256, 1, 128, 64), (4, 1, 256, 128, 64))
+    )
+    with fuser.report() as report:
+        plans = schedulers.capture(
+            lambda a, b: (a * b).sum(-1), left.requires_grad_(), right.requires_grad_()
+        )
+    assert plans == []
+    assert len(report.decisions) == 3
+    assert all("matrix product" in decision.reason for decision in report.decisions)
+
+
 class NormBetweenConvolutions(nn.Module):
     """As in ConvNeXt."""
 
