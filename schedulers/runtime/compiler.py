@@ -23,6 +23,7 @@ from heuristics.model.resources import RESERVED_SHARED_BYTES, SHARED_GRANULE, bl
 from schedulers.codegen.program import Code, Program
 from schedulers.files import cache_directory, write_atomically
 from schedulers.runtime.coalescing import QuickSource
+from schedulers.runtime.vector_flags import compile_without_flags
 
 # A compiler's error can quote a whole kernel.
 CAUSE_CHARACTERS = 200
@@ -86,7 +87,7 @@ def compile_code(code: Code, phases: tuple[int, int], capability: tuple[int, int
         "enable_fp_fusion": True,  # multiply and add in one instruction, which Triton 3.9 must be asked for
     }
     target = GPUTarget("cuda", 10 * capability[0] + capability[1], WARP_SIZE)
-    kernel = triton.compile(source, target=target, options=options)
+    kernel = compile_without_flags(source, target, options)
     if code.copied_bytes:  # Triton loads and launches a kernel with the shared memory and cluster given here
         shared = cdiv(kernel.metadata.shared + code.copied_bytes, SHARED_GRANULE) * SHARED_GRANULE
         kernel.metadata = kernel.metadata._replace(shared=shared, num_ctas=code.cluster)

@@ -1,8 +1,9 @@
 """Compiles, for sm_90 unless a card is named. These run in a process without TRITON_INTERPRET."""
 
+import os
 import re
 import statistics
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from unittest import mock
 
@@ -11,6 +12,7 @@ import triton
 from heuristics import Device, Problem, ReductionParams
 from schedulers.codegen.program import Argument, Code
 from schedulers.planning.source import named_program
+from schedulers.runtime import compiler
 from schedulers.runtime.compiler import compile_code, resource_use
 
 H100 = Device.named("h100")
@@ -54,6 +56,30 @@ def spill_bytes(problem, params, card):
 def shared_stores(problem, params):
     """In each launch."""
     return [step().asm["ptx"].count("st.shared") for step in _compile_steps(problem, params)]
+
+
+PLANTED = """
+define <2 x i32> @planted(<2 x i32> %x) {
+  %y = shl nuw nsw <2 x i32> %x, <i32 31, i32 3>
+  ret <2 x i32> %y
+}
+"""
+
+
+def vector_ops(problem, params, folder, ours):
+    """Those that become PTX. One is planted, since some versions of Triton give this kernel none."""
+    from triton._C.libtriton import llvm
+
+    backend = triton.backends.backends["nvidia"].compiler
+    make = backend.make_llir
+    with (
+        mock.patch.dict(os.environ, TRITON_CACHE_DIR=folder),
+        mock.patch.object(backend, "make_llir", lambda *arguments: make(*arguments) + PLANTED),
+        mock.patch.object(llvm, "translate_to_asm", side_effect=llvm.translate_to_asm) as translate,
+        nullcontext() if ours else mock.patch.object(compiler, "compile_without_flags", triton.compile),
+    ):
+        _compile_steps(problem, params)[0]()
+    return re.findall(r"= (\w+(?: [a-z]+)*) <\d+ x i32>", translate.call_args.args[0])
 
 
 def compile_whole(code, launches):

@@ -57,6 +57,15 @@ def test_a_normalization_loads_whole_vectors(compiler, op, channels, pins, vecto
     assert compiler("inspect", problem, params)["loads"] == [2 * vector]
 
 
+@pytest.mark.parametrize("ours", [True, False])
+def test_only_our_kernels_lose_the_flags_that_one_lane_of_a_vector_may_break(compiler, tmp_path, ours):
+    problem = {"op": "layer_norm_backward", "shape": (8192, 384), "dtype": "float16"}
+    params = schedule(Problem.of(**problem), H100)
+    words = " ".join(compiler("vector_ops", problem, params, folder=str(tmp_path), ours=ours)).split()
+    assert "shl" in words
+    assert {"nuw", "nsw", "exact", "disjoint"}.isdisjoint(words) == ours
+
+
 def test_a_thread_with_many_rows_has_all_their_loads_in_flight(compiler):
     problem = {"op": "sum", "shape": (2**25, 2), "dtype": "bfloat16", "dims": 1}
     params = schedule(Problem.of(**problem), H100)
