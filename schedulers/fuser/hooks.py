@@ -23,6 +23,7 @@ from schedulers.fuser.settings import Settings
 from schedulers.fuser.visit import Visit
 from schedulers.planning import preferences
 from schedulers.torch_internals import compiling, inductor_hooks, nested_graphs
+from schedulers.torch_internals.stale_views import refresh_views
 from schedulers.torch_internals.trial import compiled_with
 
 PRE_GRAD = "pre_grad_custom_pass"
@@ -242,11 +243,12 @@ def _on_the_whole(graph: fx.Graph) -> None:
 
 
 def _with_autograd(joint: fx.Graph) -> None:
-    own = _current()
-    if not own or compiling.promise_in({}):
+    if not (own := _current()):
         return
-    if changes := pipeline.run(pipeline.WITH_AUTOGRAD, Visit(joint, own.settings)):
+    stages = () if compiling.promise_in({}) else pipeline.WITH_AUTOGRAD
+    if changes := pipeline.run(stages, Visit(joint, own.settings)):
         own.record.add("joint", Outcome([], changes))
+    refresh_views(joint)
 
 
 def _after_autograd(graph: fx.Graph) -> None:

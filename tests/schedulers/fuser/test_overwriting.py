@@ -99,3 +99,27 @@ def test_an_input_that_is_still_needed_is_kept(function, overwrites):
     assert_all_taken(checked(function, randn(32, 32, grad=False), randn(32, 32, grad=False), **real()))
     assert overwrites
     assert not any(overwrites)
+
+
+VIEWS_OF_A_COPY = {
+    "an index": lambda x: x.clone()[1],
+    "a part of a split": lambda x: x.clone().split(2)[1],
+    "views of views": lambda x: x.clone().flatten(0, 1)[:12].view(2, 6, 16),
+    "a product with 1": lambda x: (x * 1)[0],
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("owner", ["an input", "a result"])
+def test_a_backward_leaves_the_users_tensor_whose_copy_inductor_dropped(owner, dynamic):
+    def norms(weight, *inputs):
+        kept = inputs if owner == "an input" else [x @ weight for x in inputs]
+        parts = [view(x) for view, x in zip(VIEWS_OF_A_COPY.values(), kept, strict=True)]
+        normed = [(x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt() * weight[0]) @ weight for x in parts]
+        return normed, kept
+
+    inputs = [randn(4, 6, 16) for _ in VIEWS_OF_A_COPY]
+    normed, kept = torch.compile(norms, dynamic=dynamic, **real())(randn(16, 16), *inputs)
+    before = [x.detach().clone() for x in kept]
+    sum(y.sin().sum() for y in normed).backward()
+    assert list(map(torch.equal, kept, before)) == [True] * len(before)
