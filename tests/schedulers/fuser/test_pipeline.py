@@ -57,6 +57,7 @@ def test_each_stage_is_reported_and_can_be_excluded():
         "short_sums",
         "many_tensors",
         "equal_casts",
+        "early_casts",
     }
     assert "\nstage group_norm: 1 place\n" in str(report)
     torch.compiler.reset()

@@ -28,6 +28,20 @@ def test_a_norm_writes_one_cast_for_all_the_products_that_read_it():
     assert len(region.meta["val"]) == 1
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_a_softmax_with_a_sink_is_stored_in_the_products_type_unless_it_is_returned(is_returned, dynamic):
+    def attention(scores, sink, values):
+        shares = torch.cat([scores, sink], -1).softmax(-1)
+        return shares[..., :-1].bfloat16() @ values, shares if is_returned else None
+
+    inputs = randn(6, 16, grad=False), randn(6, 1, grad=False), randn(16, 8, dtype=torch.bfloat16, grad=False)
+    graphs = []
+    assert ("early_casts" in stages_in(attention, *inputs, **fast(graphs), dynamic=dynamic)) != is_returned
+    (region,) = graphs[0].graph.find_nodes(op="call_function", target=torch.ops.schedulers.region.default)
+    assert [each.dtype for each in region.meta["val"]] == [torch.float32 if is_returned else torch.bfloat16]
+
+
 def test_equal_casts_that_are_returned_stay_apart():
     def twice(x):
         y = x - x.mean(-1, True)
