@@ -189,7 +189,7 @@ def obstacle_to_staging(problem: Problem, device: Device) -> str | None:
     if main not in problem.in_runs:
         return f"it needs contiguous rows with no gaps between them, unlike those of {main.name}"
     # A copy counts as a read of all its 16 bytes, even if it keeps only some.
-    if (elements := problem.keep_size * problem.reduce_size) % RUN_ALIGNMENT:
+    if (elements := problem.elements) % RUN_ALIGNMENT:
         return f"it needs a multiple of {RUN_ALIGNMENT} elements: with {elements:,} a copy would pass the end"
     return None
 

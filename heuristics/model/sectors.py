@@ -63,7 +63,7 @@ def wasted_bytes(geometry: Geometry) -> float:
         ):
             times = PARTIAL_WRITE_COST * operand.output + operand.is_read * (1 + again * (not operand.late))
             wasted += times * (touched_share(geometry, operand) - 1) * operand.itemsize
-    return wasted * problem.keep_size * problem.reduce_size
+    return wasted * problem.elements
 
 
 def _stays_in_l1(problem: Problem, operand: Operand) -> bool:

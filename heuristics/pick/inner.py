@@ -338,4 +338,4 @@ def _choose_rows_per_thread(draft: Draft) -> None:
 
 def _bytes_per_load(problem: Problem, vector: int) -> int:
     """What a thread loads in one step, of all inputs together."""
-    return vector * problem.input_bytes // (problem.keep_size * problem.reduce_size)
+    return vector * problem.input_bytes // problem.elements

@@ -116,7 +116,12 @@ class Problem:
     @cached_property
     def keep_size(self) -> int:
         """Results of each reduction."""
-        return prod(self.extents) // self.reduce_size
+        return self.elements // self.reduce_size
+
+    @property
+    def elements(self) -> int:
+        """Those that go into all results together."""
+        return prod(self.extents)
 
     @cached_property
     def state_size(self) -> int:

@@ -280,6 +280,11 @@ def final_users(node: Node) -> list[Node]:
     return [last for user in node.users for last in (final_users(user) if is_view(user) else [user])]
 
 
+def feeds_only_products(node: Node) -> bool:
+    """Matrix products or convolutions, which neither write to it nor hand it on to the caller."""
+    return all(op_of(user) in MATRIX_PRODUCTS | CONVOLUTIONS for user in final_users(node))
+
+
 def is_stored(node: Node) -> bool:
     """Whether the result is in memory whatever the fuser does."""
     if is_view(node):

@@ -1,8 +1,9 @@
 """Works around a fault in Triton 3.6's LLVM that gives wrong addresses.
 
-LLVM packs unlike integer ops into vectors, runs each op on both lanes, and keeps one lane of each result. An
-op's flag, such as "does not overflow", is false for the other lane, whose bits can then leak into the one
-that is kept. So our kernels lose those flags before they become PTX. That seldom changes anything else.
+LLVM may pack two unrelated integers into one vector, to shift one and mask the other. It runs each op on the
+whole vector, and keeps one half of each result. An op's flag, such as "does not overflow", can be false for
+the half that is dropped, whose bits then leak into the other. So our kernels lose those flags before they
+become PTX. That seldom changes anything else.
 """
 
 import re

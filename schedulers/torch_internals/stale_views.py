@@ -19,7 +19,8 @@ from torch.utils._pytree import tree_map_only
 def refresh_views(graph: fx.Graph) -> None:
     """Gives each view's fake tensor the storage of the tensor that it now reads."""
     for node in graph.nodes:
-        view = node.all_input_nodes[0] if node.target is operator.getitem else node  # as of a split
+        # A split gives a list of views, and `getitem` takes out one of them.
+        view = node.all_input_nodes[0] if node.target is operator.getitem else node
         is_view = getattr(view.target, "is_view", False) or view.target is torch.ops.aten._unsafe_view.default
         if is_view and "val" in node.meta and _is_dense(source := view.all_input_nodes[0].meta.get("val")):
             node.meta["val"] = tree_map_only(_is_dense, partial(_moved, source=source), node.meta["val"])

@@ -74,7 +74,7 @@ class Case:
         self.sets = [{layout.name: allocate(layout, device) for layout in layouts} for _ in range(sets)]
         first, outputs = self.sets[0], self.fusion.outputs
         inputs = {name: tensor for name, tensor in first.items() if name in self.fusion.inputs}
-        elements = problem.keep_size * problem.reduce_size
+        elements = problem.elements
         self._expected = {
             name: torch.empty_like(
                 t, dtype=t.dtype if t.numel() == elements or t.dtype not in WIDE else torch.float64

@@ -1,6 +1,6 @@
 """Cast a result before it is sliced for a product, so that a region stores it in the narrower type.
 
-Attention with a sink drops its softmax's last column, and autocast comes only after that.
+Some attention layers add a column, the *sink*, for their softmax. They drop it before autocast's cast.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,6 @@ from torch.fx import Node
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, value_of
 from schedulers.fuser.building import Builder, erase_unused
-from schedulers.fuser.inductor_fixes.equal_casts import PRODUCTS
 from schedulers.fuser.visit import Visit
 
 
@@ -26,7 +25,7 @@ def cast_before_slicing(visit: Visit) -> Iterator[Node]:
         if not is_sliced or visit.settings.wrong_device(value_of(cast).device):
             continue
         is_narrower = value_of(cast).itemsize < value_of(whole).itemsize
-        if is_narrower and all(op_of(user) in PRODUCTS for user in aten.final_users(cast)):
+        if is_narrower and aten.feeds_only_products(cast):
             yield cast
             narrow = Builder(cast, before=chain[0]).again((whole, *cast.args[1:]))
             for node in chain:

@@ -13,8 +13,6 @@ from schedulers.fuser.aten import available_from
 from schedulers.fuser.visit import Visit
 from schedulers.torch_internals import compiling
 
-PRODUCTS = aten.MATRIX_PRODUCTS | aten.CONVOLUTIONS
-
 
 def merge_equal_casts(visit: Visit) -> Iterator[Node]:
     first: dict[Any, Node] = {}
@@ -24,7 +22,7 @@ def merge_equal_casts(visit: Visit) -> Iterator[Node]:
         if is_given or visit.settings.wrong_device(aten.value_of(node).device):
             continue
         # Results that the caller gets, or that an unknown op may write to, must not share their memory.
-        if all(aten.op_of(user) in PRODUCTS for user in aten.final_users(node)):
+        if aten.feeds_only_products(node):
             kept = first.setdefault((*node.args, compiling.context_of(node)), node)
             if kept is not node:
                 yield node

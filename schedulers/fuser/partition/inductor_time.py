@@ -67,7 +67,7 @@ def inductors_estimate(problem: Problem, device: Device, own: Prediction, traits
     """`own` is for our kernel, which has the same arithmetic to do."""
     launches, reads = _launches_and_reads(problem, device, traits)
     traffic = problem.moved_bytes + (reads - 1) * problem.input_bytes
-    elements = problem.keep_size * problem.reduce_size
+    elements = problem.elements
     if traits.pools:
         launches, traffic = launches + 1, traffic + 2 * elements * problem.itemsize
     is_held, padding = _is_held(problem, traits), _padding(problem)

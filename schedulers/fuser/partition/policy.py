@@ -124,7 +124,7 @@ def _no_gain(candidate: Candidate, larger: Candidate | None) -> str | None:
     plan, cost = candidate.replacement.plan, candidate.cost
     if "float64" in {layout.dtype for layout in plan.layouts}:
         return "it is in float64, whose arithmetic bounds any kernel alike"
-    elements = plan.problem.keep_size * plan.problem.reduce_size
+    elements = plan.problem.elements
     is_looked_up = any(operand.table for operand in plan.problem.operands)
     if elements >= MOST_REUSE * max(prod(layout.shape) for layout in plan.layouts) and not is_looked_up:
         return "it is a matrix product, written as a sum over broadcast tensors, which the model cannot price"
