@@ -119,3 +119,26 @@ ALONG, ACROSS = 1, 0
 def test_lanes_and_vectors_follow_each_tensors_own_order(accesses, fusion, shape, dims, orders, expected):
     vector = max(length for *_, length in expected)
     assert accesses(planned(fusion, shape, dims, *orders, device=H100, vectorize_factor=vector)) == expected
+
+
+def test_no_arithmetic_is_done_in_both_layouts(in_compile_process):
+    terms = (dy * weight * x).mean() * x * x - dy * weight
+    fusion = Fusion("gradient", y=terms, total=terms.sum(axis_set=1))
+    shape, counts = (16, 64, 4096), []
+    for order in (CHANNELS_LAST, CONTIGUOUS):
+        last = TensorSpec(shape, "bfloat16", dense_strides(shape, CHANNELS_LAST))
+        tensors = {"x": last, "y": last, "weight": TensorSpec((1, 64, 1), "float32")}
+        tensors["dy"] = TensorSpec(shape, "bfloat16", dense_strides(shape, order))
+        pins = {
+            "grouped": True,
+            "persistent": False,
+            "unroll_factor": 2,
+            "cached_tiles": 0,
+            "shared_tiles": 0,
+        }
+        program = plan(
+            fusion, tensors, (1, 2), second_dims=(0, 2), device=H100, num_stages=4, **pins
+        )._program
+        arguments = {"code": program.code, "phases": program.gpu_launches[0]}
+        counts.append(in_compile_process("tile_accesses:tile_products", **arguments))
+    assert counts[0] == counts[1] > 0

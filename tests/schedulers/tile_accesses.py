@@ -7,12 +7,15 @@ from schedulers.codegen.program import Argument, Code
 from schedulers.runtime.compiler import compile_code
 
 
-def tile_accesses(code, phases):
-    """For each access to a tile of bf16 or fp8: its kind, the side along which lanes lie, and its vector."""
+def _laid_out(code, phases):
     code = Code(*code)
     code = code._replace(arguments=tuple(Argument(*argument) for argument in code.arguments))
-    text = compile_code(code, tuple(phases), (9, 0)).asm["ttgir"]
-    found = []
+    return compile_code(code, tuple(phases), (9, 0)).asm["ttgir"]
+
+
+def tile_accesses(code, phases):
+    """For each access to a tile of bf16 or fp8: its kind, the side along which lanes lie, and its vector."""
+    text, found = _laid_out(code, phases), []
     for kind, layout in re.findall(
         r"tt\.(load|store) .*tensor<\d+x\d+x!tt.ptr<(?:bf16|f8\w+)>, (#\w+)>", text
     ):
@@ -21,3 +24,8 @@ def tile_accesses(code, phases):
         )
         found.append((kind, order[0], vector[order[0]]))
     return found
+
+
+def tile_products(code, phases):
+    """The multiplications of whole tiles of floats."""
+    return len(re.findall(r"arith\.mulf .*tensor<\d+x\d+xf32", _laid_out(code, phases)))

@@ -37,7 +37,9 @@ class ListedRows(Addressing):
     def end_of(self, part: str | None) -> str:
         return self.code.names[f"{part}_length" if part else "row_length"]
 
-    def _offsets(self, operands: Sequence[Operand], position: str, in_vectors: bool = True) -> dict[str, str]:
+    def _offsets(
+        self, operands: Sequence[Operand], position: str, in_vectors: bool = True, keep: str | None = None
+    ) -> dict[str, str]:
         main = self.problem.operands[0]
         return (
             {self.strides.name(main): f"{self.code.names.row_start} + {position}"} if main in operands else {}

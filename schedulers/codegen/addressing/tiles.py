@@ -121,13 +121,14 @@ class Addressing:
     def is_coarse(self, operand: Operand) -> bool:
         """Whether a whole vector shares one of this input's values, as in a contiguous group norm.
 
-        In an outer tile it counts only if a whole row does.
+        In an outer tile it counts only if a whole row does, as a token's channels share its mask.
         """
         if operand.virtual or operand.table:
             return False
         along = self.strides.terms(operand.strides, reduced=self.inner)
         if not self.inner:
-            return not along
+            uncrossed = self.problem.slab.length if self.problem.slab else self.geometry.keep_tile
+            return all(term.inside > 1 and term.inside % uncrossed == 0 for term in along)
         return self.vector > 1 and all(term.inside % self.vector == 0 for term in along)
 
     def bound_columns(self, tile: str) -> None:
@@ -168,7 +169,9 @@ class Addressing:
                 return self.offsets(self._shape_in_vectors(), operands)
             code.let(position=f"{at.lane} + {step} * span")
             code.let(mask=f"{at.position} < {self.end_of(part)}")
-            return self.offsets(self.shape[:1], operands)
+            # A block may look past its last tile, and this mask knows nothing of columns.
+            column = f"tl.minimum({at.first_column}, keep_size - 1)"
+            return self._tile(self.shape[:1], operands, self._offsets(operands, at.position, False, column))
 
     def locate_vector_results(self, tile: str) -> None:
         """As `locate_results`, for `locate_vectors`. It needs a scope of its own."""
@@ -200,8 +203,11 @@ class Addressing:
         located = (o for o in operands if o in tiled and (name_of(o) in offsets or not o.table))
         return Tile(shape, at.mask, {o: at[name_of(o)] for o in located})
 
-    def _offsets(self, operands: Sequence[Operand], position: str, in_vectors: bool = True) -> dict[str, str]:
-        offsets, keep = {}, self.per_result(self.code.names.keep)
+    def _offsets(
+        self, operands: Sequence[Operand], position: str, in_vectors: bool = True, keep: str | None = None
+    ) -> dict[str, str]:
+        """`keep` is one result, in place of all of the tile's."""
+        offsets, keep = {}, keep or self.per_result(self.code.names.keep)
         for operand in operands:
             reduced = self.strides.offset(operand, position, reduced=True, in_vectors=in_vectors)
             kept = self.strides.offset(operand, keep, reduced=False)

@@ -152,7 +152,8 @@ class Batch:
             self._append(number, coarse, tile)
 
     def _append(self, number: str, fetches: list[Fetch], tile: Tile) -> None:
-        for fetch in fetches:
+        # Triton does the arithmetic in the layout of the last load, which should be that of most tensors.
+        for fetch in sorted(fetches, key=lambda f: f.operand not in self.addressing.problem.transposed):
             value, operand, _ = fetch
             load = self.expressions.gathered(value, tile) if operand.table else self.read(fetch, number, tile)
             self.code.append(self.tuple_of(value), load)
