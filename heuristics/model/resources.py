@@ -29,6 +29,7 @@ ASYNC_COPY_CAPABILITY = (8, 0)
 CLUSTER_REGISTERS = 32
 # Tiles of a late input that are in flight together: enough to overlap, and few registers.
 LATE_TILES = 2
+MOST_LATE_TILES = 8  # a later pass then seldom waits for one
 # With this many registers in one such tile, as a rotary embedding has, its own loads overlap enough.
 MANY_LATE_REGISTERS = 32
 # The same for an input that only the first pass reads, where the block holds something made of it.
@@ -58,6 +59,15 @@ def _late_registers(problem: Problem, params: ReductionParams) -> int:
 def late_tiles(problem: Problem, params: ReductionParams) -> int:
     """Tiles of the late inputs that are in flight together."""
     return LATE_TILES if _late_registers(problem, params) < MANY_LATE_REGISTERS else 1
+
+
+def late_tiles_ahead(problem: Problem, params: ReductionParams) -> int:
+    """As `late_tiles`, or more where held columns leave registers over. They load during the exchange."""
+    (fixed, each), usual = register_demand(problem, params), late_tiles(problem, params)
+    spare = params.register_limit - fixed - params.held_tiles * each
+    has_room = spare >= 2 * (MOST_LATE_TILES - usual) * _late_registers(problem, params)  # with a margin
+    waits = params.persistent and params.cooperative and not problem.fastest_dim
+    return MOST_LATE_TILES if waits and has_room else usual
 
 
 def _fixed_registers(problem: Problem, params: ReductionParams) -> int:

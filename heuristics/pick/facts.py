@@ -30,6 +30,9 @@ SHORT_BLOCK_ROUNDS = 8
 MASKED_SHARE = 0.125
 # Up to this much input for each SM, time is latency, and narrow or half-used accesses cost nothing.
 LATENCY_BOUND_BYTES = 32 * KIB
+# From this many instructions an element, as a norm with its activation takes, each warp waits for its own
+# arithmetic, and the assembler runs short of registers and predicates.
+BUSY_INSTRUCTIONS = 21
 
 
 def is_plain(problem: Problem) -> bool:
@@ -45,6 +48,11 @@ def is_variance(problem: Problem) -> bool:
 def is_costly_plain(problem: Problem) -> bool:
     """Whether a plain reduction takes more arithmetic than a sum, as a variance or an argmax does."""
     return problem.passes == 1 and problem.state_size > 1
+
+
+def is_busy(problem: Problem) -> bool:
+    """Whether each element takes clearly more arithmetic than in a norm alone."""
+    return problem.body.instructions >= BUSY_INSTRUCTIONS
 
 
 def takes_exponents(problem: Problem) -> bool:

@@ -48,7 +48,8 @@ def resident_groups(draft: Draft) -> None:
     warps = SMALL_WARPS // 2 if is_wide else SMALL_WARPS
     tile = draft.geometry.varied(tile_width=draft.pins.get("tile_width", _resident_width(draft, warps)))
     partials = tile.tile_results * tile.reach * (device.sm_count * LARGE_WARPS // warps // tile.tiles)
-    has_its_own_sm = partials > most_polled_per_thread(device) * warps * WARP_SIZE
+    # A block waits at a barrier for each transposed tile, and needs another on its SM to cover that.
+    has_its_own_sm = partials > most_polled_per_thread(device) * warps * WARP_SIZE and not problem.transposed
 
     # Half of the vector also halves a tile's height, which a wide tile cannot spare.
     is_cramped = (

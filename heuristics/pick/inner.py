@@ -261,7 +261,9 @@ def _wanted_loads(draft: Draft) -> int:
         held = most_held_tiles(problem, varied(draft.params, _ALL_REGISTERS))
         if vector == 1 and MANY_LOADS < cdiv(problem.reduce_size, WARP_SIZE) <= SUMMING_LOADS:
             return min(held, SUMMING_LOADS)  # which keep a row in one warp
-        return min(held, MANY_LOADS if is_narrow(problem, vector) else FEW_LOADS)
+        # The block has its SM to itself, so each entrance needs enough bytes to cover its merge.
+        has_few_bytes = is_narrow(problem, vector) or len(problem.loaded_itemsizes) == 1
+        return min(held, MANY_LOADS if has_few_bytes else FEW_LOADS)
     if is_narrow(problem, vector):  # to keep as many bytes in flight as wide loads do
         return MOST_LOADS if is_plain(problem) and not problem.is_elementwise else MANY_LOADS
     # Merging two lanes of a variance, a log-sum-exp or a top-k takes longer than several loads do.
@@ -323,8 +325,8 @@ def _choose_rows_per_thread(draft: Draft) -> None:
     problem, device, p = draft.problem, draft.device, draft.params
     loads = cdiv(problem.reduce_size, p.tile_width)
     # Each row merges its lanes by itself, and several narrow loads leave few issue slots for that.
-    is_busy = loads > 1 and is_narrow(problem, p.vectorize_factor)
-    wanted = 1 if is_busy else THREAD_BYTES // max(1, loads * _bytes_per_load(problem, p.vectorize_factor))
+    is_crowded = loads > 1 and is_narrow(problem, p.vectorize_factor)
+    wanted = 1 if is_crowded else THREAD_BYTES // max(1, loads * _bytes_per_load(problem, p.vectorize_factor))
     threads = problem.keep_size * p.tile_width // p.vectorize_factor
     available = cdiv(threads, device.sm_count * device.max_threads_per_sm)
     rows = floor_pow2(min(wanted, available))

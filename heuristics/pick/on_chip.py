@@ -13,6 +13,7 @@ from heuristics.pick.facts import (
     SMALL_WARPS,
     WIDEST_OUTER_TILE,
     fills,
+    is_busy,
     is_variance,
     is_widest,
 )
@@ -31,8 +32,9 @@ from heuristics.pick.splits import choose_splits_by_model
 # A thread's loads all fly at once, and it adds them up by itself. Threads merge through shuffles, shared
 # memory and L2, which is slower. So an input on chip gets no more threads than leaves each this many loads.
 ON_CHIP_LOADS = 14
-# Beyond this many tiles a kernel takes seconds to compile. Only the widest loads are worth that.
-MOST_NARROW_TILES = 20
+# Beyond this many tiles a kernel takes seconds to compile. Only the widest loads are worth that, and only
+# with little arithmetic.
+MOST_COSTLY_TILES = 20
 # From this vector on, a block transposes its tile in shared memory, so that one warp merges each column.
 # Narrower vectors merge across warps, which is slower.
 TRANSPOSED_VECTOR = 4
@@ -142,12 +144,10 @@ def _warps(draft: Draft, grid: Grid) -> tuple[int, str]:
 def choose_block_to_hold(draft: Draft, warps: int, reason: str, splits: int = 1) -> None:
     """Settles the warps and their registers. Usually few threads have all that they can."""
     steps = cdiv(draft.geometry.varied(num_warps=warps).max_splits, splits)
-    is_doubled = steps > MOST_NARROW_TILES and not is_widest(draft.problem, draft.params.vectorize_factor)
+    is_cheap = is_widest(draft.problem, draft.params.vectorize_factor) and not is_busy(draft.problem)
+    is_doubled = steps > MOST_COSTLY_TILES and not is_cheap
     if is_doubled:
-        warps, reason = (
-            2 * warps,
-            f"{warps} warps would each have {steps} tiles, too narrow to need all of the registers",
-        )
+        warps, reason = 2 * warps, f"{warps} warps would each have {steps} tiles, too narrow or too busy"
     choose_warps(draft, warps, reason)
     geometry, warps = draft.geometry, draft.params.num_warps
     # Tiles that share a group must be resident together, which many registers could prevent.

@@ -28,6 +28,7 @@ from heuristics.pick.facts import (
     USUAL_REGISTER_LIMIT,
     fills,
     fits_on_chip,
+    is_busy,
     is_widest,
     on_chip_bytes,
     writes_elements,
@@ -216,25 +217,29 @@ def _tiles_in_a_wave(draft: Draft) -> int | None:
 def choose_vector_to_stream(draft: Draft, is_cramped: bool = False) -> None:
     """Each element has running state. With several inputs, that leaves few registers for loads."""
     problem, (vector, reason) = draft.problem, widest_vector(draft)
-    needs_room = (is_cramped or problem.body.extra_instructions) and len(problem.loaded_itemsizes) > 1
-    if needs_room and vector > TRANSPOSED_VECTOR and not problem.transposed:
+    inputs = len(problem.loaded_itemsizes)
+    # Long arithmetic has temporaries too. They fit beside two inputs, but not beside more, or a group's.
+    is_cramped |= problem.body.extra_instructions > 0 and (inputs > 2 or problem.group_size > 1)
+    if is_cramped and inputs > 1 and vector > TRANSPOSED_VECTOR and not problem.transposed:
         vector, reason = vector // 2, "several inputs: with half the state, a thread has room for more loads"
     draft.choose("vectorize_factor", vector, reason)
 
 
 def choose_one_block_an_sm(draft: Draft) -> None:
-    """It takes all of the SM's registers: as more threads, unless each needs them for several wide inputs."""
+    """It takes all of the SM's registers: as more threads, unless each needs them for several wide inputs.
+
+    Busy arithmetic needs the threads more.
+    """
     problem = draft.problem
     needs_registers = len(problem.loaded_itemsizes) > 1 and is_widest(problem, draft.params.vectorize_factor)
-    choose_warps(
-        draft, MEDIUM_WARPS if needs_registers else LARGE_WARPS, "one block an SM leaves the fewest partials"
-    )
+    warps = MEDIUM_WARPS if needs_registers and not is_busy(problem) else LARGE_WARPS
+    choose_warps(draft, warps, "one block an SM leaves the fewest partials")
 
 
 def choose_registers_to_stream(draft: Draft, tiles: int) -> None:
     """For a grid that serves `tiles` output tiles at once."""
-    several_inputs = len(draft.problem.loaded_itemsizes) > 1
-    if several_inputs and draft.params.num_warps == MEDIUM_WARPS and fills(tiles, draft.device.sm_count):
+    needs_registers = len(draft.problem.loaded_itemsizes) > 1 and not draft.problem.transposed
+    if needs_registers and draft.params.num_warps == MEDIUM_WARPS and fills(tiles, draft.device.sm_count):
         reason = "with several inputs, running state would take half of fewer registers"
         draft.choose("register_limit", MAX_REGISTERS_PER_THREAD, reason)
     else:

@@ -33,6 +33,8 @@ FEWEST_PIPELINED_STEPS = 2 * PIPELINE_STAGES * PIPELINED_UNROLL
 PIPELINED_L2S = 2
 # A block with running sums has its SM to itself, so it loads this much ahead, and at least two entrances.
 AHEAD_BYTES = 48 * KIB
+# With tiles of up to this many rows, the L2 keeps up with a copy of the same input for each row.
+FEW_ROWS = 2
 
 _NO_COPIES = "a pipeline needs asynchronous copies, which this card or so narrow a load lacks"
 _SHARED_INPUT = "rows share an input, and copies skip the L1, so they would queue for it in the L2"
@@ -71,12 +73,9 @@ def should_pipeline_tiles(draft: Draft, shares_tiles: bool) -> tuple[bool, str]:
 def tiles_in_a_stage(draft: Draft) -> int:
     """One is enough where several blocks on an SM each stream several inputs down their columns."""
     problem = draft.problem
-    is_busy = len(problem.loaded_itemsizes) > 1 and draft.geometry.blocks > draft.device.sm_count
-    return (
-        1
-        if is_busy and is_plain(problem) and not (problem.fastest_dim or problem.is_elementwise)
-        else PIPELINED_UNROLL
-    )
+    is_crowded = len(problem.loaded_itemsizes) > 1 and draft.geometry.blocks > draft.device.sm_count
+    has_plain_columns = is_plain(problem) and not (problem.fastest_dim or problem.is_elementwise)
+    return 1 if is_crowded and has_plain_columns else PIPELINED_UNROLL
 
 
 def stages_of_entrances(draft: Draft) -> tuple[int, str]:
@@ -120,7 +119,7 @@ def obstacle_to_loading_rows_ahead(draft: Draft) -> str | None:
 def _shared_by_rows(draft: Draft) -> list[Operand]:
     """The inputs of which all of a tile's rows read the same elements, as heads do with sines."""
     problem, down = draft.problem, row_axis(draft.problem)
-    tiled = problem.tiled if draft.geometry.tile_elements > draft.params.tile_width else ()
+    tiled = problem.tiled if draft.geometry.tile_elements > FEW_ROWS * draft.params.tile_width else ()
     return [o for o in tiled if o.is_read and o.strides[-1] and not (o.strides[down] or o.table)]
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from heuristics.model import resources
 from heuristics.model.geometry import Geometry
-from heuristics.pick.facts import finds_an_index, is_narrow, is_plain
+from heuristics.pick.facts import finds_an_index, is_busy, is_narrow, is_plain, is_widest
 from schedulers.codegen.addressing.columns import Columns
 from schedulers.codegen.addressing.folded import FoldedColumns, FoldedRows
 from schedulers.codegen.addressing.grid import Grid
@@ -33,6 +33,8 @@ from schedulers.codegen.residency.shared_memory import InSharedMemory
 from schedulers.codegen.residency.streamed import Streamed
 from schedulers.codegen.signature import INT32_LIMIT
 from schedulers.ir.fusion import Fusion
+
+PREDICATES = 7  # the one-bit registers that a thread has for masks and comparisons
 
 ResidenceMaker = Callable[[Passes, Sequence[Residence]], Residence]
 
@@ -65,7 +67,7 @@ def decode(fusion: Fusion, geometry: Geometry, largest_buffer: int) -> Choices:
     all_on_chip = params.persistent or (params.shared_tiles and not geometry.streamed_steps)
     in_flight = partial(resources.tiles_in_flight, problem, params)
     traffic = Traffic(
-        not all_on_chip, in_flight, resources.late_tiles(problem, params), _starts_together(geometry)
+        not all_on_chip, in_flight, resources.late_tiles_ahead(problem, params), _starts_together(geometry)
     )
     return Choices(
         addressing,
@@ -88,9 +90,12 @@ def _starts_together(geometry: Geometry) -> bool:
     if params.num_stages > 1 or params.unroll_factor == 1 or not problem.accumulators:
         return False
     narrow = is_narrow(problem, params.vectorize_factor)
-    if params.persistent:
+    if not params.persistent:
+        return narrow or finds_an_index(problem) or (params.grouped and not problem.fastest_dim)
+    if narrow or is_widest(problem, params.vectorize_factor):
         return narrow and is_plain(problem)
-    return narrow or finds_an_index(problem) or (params.grouped and not problem.fastest_dim)
+    # Where masks and an activation's comparisons outnumber the predicates, it waits for each tile in turn.
+    return params.unroll_factor >= PREDICATES and is_busy(problem) and len(problem.loaded_itemsizes) > 1
 
 
 def _addressing(geometry: Geometry) -> tuple[Addressing, Columns]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from heuristics import Operand
+from heuristics.pick.pipelines import FEW_ROWS
 from schedulers.codegen.addressing.tiles import Steps, Tile
 from schedulers.codegen.maths.expressions import Typed
 from schedulers.codegen.maths.state import StageState
@@ -12,9 +13,6 @@ from schedulers.codegen.prefetch.prefetch import Prefetch
 from schedulers.codegen.residency.batch import LAST_USE, USED_AGAIN, Batch, Fetch
 from schedulers.codegen.residency.residence import Residence, Turn
 from schedulers.ir.value import Value
-
-# With tiles of up to this many rows, the L2 keeps up with a copy of the same weight for each row.
-FEW_ROWS = 2
 
 
 class InRegisters(Residence):
