@@ -11,6 +11,7 @@ from schedulers.fuser import aten, hiding, many_tensors, reduction_kinds, roundi
 from schedulers.fuser.buffers.overwriting import overwrite_inputs
 from schedulers.fuser.inductor_fixes import (
     added_scatters,
+    attention_strides,
     concatenations,
     crowded_scatters,
     dropout,
@@ -82,6 +83,7 @@ WITH_AUTOGRAD = (
 AFTER_AUTOGRAD = (
     Stage(output_layer.NAME, output_layer.compile_slabs),
     Stage("dropout", dropout.keep_the_mask),
+    Stage("attention_strides", attention_strides.note_strides),
     Stage("many_tensors", many_tensors.take_lists),
     Stage("one_hot_scatters", one_hot_scatters.spell_as_choices),
     Stage("crowded_scatters", crowded_scatters.spread_scatters),
@@ -101,12 +103,13 @@ AFTER_AUTOGRAD = (
     Stage("added_scatters", added_scatters.scatter_onto_terms),
     Stage("overwriting", overwrite_inputs, needs_a_reduction=True),
     Stage("rounding", roundings.have_inductor_round),
+    Stage("attention_strides", attention_strides.keep_strides),
 )
 # These act only on large tensors, and may change a result's last bit. So batch invariance leaves them out.
 BY_SIZE = (output_layer.NAME, "last_passes", "sine_tables", "concatenations")
 NAMES = tuple(dict.fromkeys(stage.name for stage in (*BEFORE_AUTOGRAD, *WITH_AUTOGRAD, *AFTER_AUTOGRAD)))
 # Results can be wrong without these, so they act in excluded layers too.
-SAFEGUARDS = ("dropout", "rounding")
+SAFEGUARDS = ("dropout", "rounding", "attention_strides")
 
 
 def run(stages: Sequence[Stage], visit: Visit) -> list[Change]:

@@ -94,6 +94,12 @@ def in_memory(tensor: Any, order: Sequence[int] | None) -> Any:
     return tensor
 
 
+def with_strides(tensor: Any, strides: Sequence[Any]) -> Any:
+    """As a buffer or a view of one. It is copied only if it already lies in another way."""
+    wanted = [stride.node.expr if isinstance(stride, torch.SymInt) else stride for stride in strides]
+    return _ir.ExternKernel.require_exact_strides(tensor, wanted, allow_padding=False)
+
+
 def sum_written_out(most_terms: int, *arguments: Any) -> Any:
     """Takes a sum's arguments. Up to that many terms become additions, which fuse like other ones."""
     with _compile_fx.config.patch(unroll_reductions_threshold=most_terms + 1):

@@ -130,6 +130,7 @@ def test_no_arithmetic_is_done_in_both_layouts(in_compile_process):
         tensors = {"x": last, "y": last, "weight": TensorSpec((1, 64, 1), "float32")}
         tensors["dy"] = TensorSpec(shape, "bfloat16", dense_strides(shape, order))
         pins = {
+            "tile_width": 64,
             "grouped": True,
             "persistent": False,
             "unroll_factor": 2,

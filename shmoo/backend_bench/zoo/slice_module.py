@@ -82,10 +82,10 @@ class BuiltSlice:
         tensors = {id(tensor): tensor for own in held for tensor in own}
         copies: dict[int, Any] = {key: self._weight(tensor) for key, tensor in tensors.items()}
         self.module = deepcopy(sketched, copies).train(cut.draw.trains)
-        self._initial = [buffer.clone() for buffer in self.module.buffers()]
-        self._buffers = list(self.module.buffers())
         self.inputs = [mapped(_inputs_of(calls), Tensor, self._input) for calls in cut.runs]
         """For each size."""
+        self._state = [tensor.detach() for tensor in (*self.module.buffers(), *tensors_in(self.inputs))]
+        self._initial = [tensor.clone() for tensor in self._state]
         for first, second in zip(self.inputs[0], self.inputs[-1], strict=False):
             if isinstance(first, Tensor) and isinstance(second, Tensor):
                 sizes = enumerate(zip(first.shape, second.shape, strict=False))
@@ -97,10 +97,10 @@ class BuiltSlice:
         return f"{self._paths[int(number)]}.{rest}" if owner == "blocks" else name
 
     def restart(self) -> None:
-        """Undoes what steps did to the buffers."""
-        for buffer, initial in zip(self._buffers, self._initial, strict=True):
-            if not torch.equal(buffer, initial):  # some are expanded, and cannot be written
-                buffer.copy_(initial)
+        """Undoes what steps did to the buffers, and what a faulty one did to the inputs."""
+        for tensor, initial in zip(self._state, self._initial, strict=True):
+            if not torch.equal(tensor, initial):  # some are expanded, and cannot be written
+                tensor.copy_(initial)
 
     def call(self, forward: Callable[..., list[Tensor]], inputs: Sequence[Any]) -> list[Tensor]:
         """`forward` is the module, compiled or not."""

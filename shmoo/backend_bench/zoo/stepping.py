@@ -57,7 +57,7 @@ class Step:
         return self._tangents[number]
 
     def from_the_start(self) -> Snapshot:
-        """Also has the running statistics, which are first put back to what they were."""
+        """Also has the inputs and the running statistics after it, which are first put back as they were."""
         self._built.restart()
         found = self()
         statistics = {
@@ -65,7 +65,10 @@ class Step:
             for name, buffer in self._built.module.named_buffers()
             if "running_" in name and self._built.draw.trains
         }
-        return found | ({"running statistics": statistics} if statistics else {})
+        inputs = enumerate(tensors_in(self._inputs))
+        after = {f"input {number}": x.detach().clone() for number, x in inputs if x.is_floating_point()}
+        more = {"running statistics": statistics, "inputs after the step": after}
+        return found | {group: tensors for group, tensors in more.items() if tensors}
 
     @property
     def given_bytes(self) -> int:

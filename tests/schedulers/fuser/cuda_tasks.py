@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import schedulers
 from heuristics import Device
 from schedulers.fuser.hooks import Backend
+from schedulers.fuser.inductor_fixes.attention_strides import BACKWARD
 from schedulers.fuser.settings import Settings
 from schedulers.planning.plans import plan_for
 from schedulers.runtime import coalescing, compiler
@@ -47,6 +48,32 @@ def generators_of_a_checkpointed_dropout():
         torch.compile(function, backend=Backend(Settings(force=True, card=H100, on_plan=note)))(x, x.detach())
     assert "dropout" in {change.stage for change in report.changes}
     return list(map(sorted, found[:2]))
+
+
+def differential_attention(q, k, v, w):
+    """As in DiffLlama. Each attention's gradient is half of a larger tensor."""
+    both = [F.scaled_dot_product_attention(q, k, each).transpose(1, 2) for each in (v, w)]
+    first, second = torch.cat(both, -1).chunk(2, 2)
+    return F.rms_norm(first - 0.5 * second, first.shape[-1:])
+
+
+def strides_of_attention_gradients():
+    """Those that cuDNN gets, with the safeguard and then without it."""
+    found, codegen = [], GraphLowering.codegen
+
+    def noting(lowering):
+        calls = [op for op in lowering.operations if getattr(op, "op_overload", None) is BACKWARD]
+        found.extend([list(map(int, op.inputs[0].get_stride())) for op in calls])
+        return codegen(lowering)
+
+    with absent_gpu(H100), mock.patch.object(GraphLowering, "codegen", noting):
+        made = [torch.randn(4, 256, 8, 64, device="cuda", dtype=torch.bfloat16) for _ in range(4)]
+        inputs = [x.transpose(1, 2).requires_grad_() for x in made]
+        for exclude in ((), ("attention_strides",)):
+            torch.compiler.reset()
+            settings = Settings(force=True, card=H100).with_keywords({"exclude": exclude})
+            torch.compile(differential_attention, backend=Backend(settings))(*inputs)
+    return found
 
 
 def norm_and_rotary(q, weight, cos, sin):

@@ -33,6 +33,11 @@ def test_a_checkpointed_dropout_draws_the_same_numbers_in_backward(call):
     assert call("generators_of_a_checkpointed_dropout") == [["ours"], ["Inductor's tl.rand"]]
 
 
+def test_cudnn_gets_an_attentions_gradient_laid_out_as_in_eager(call):
+    eager, dense = [256 * 1024, 128, 1024, 1], [256 * 512, 64, 512, 1]
+    assert call("strides_of_attention_gradients") == [eager, eager, dense, dense]
+
+
 def test_sparing_triton_its_searches_changes_no_instruction(call):
     is_same, accesses, spared = call("a_long_kernel_compiled_both_ways")
     assert is_same

@@ -6,13 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from schedulers import fuser
 from schedulers.ir.liveness import Liveness
 from tests.schedulers.fuser import test_roundings as roundings
-from tests.schedulers.fuser.cuda_tasks import norm_and_rotary
-from tests.schedulers.fuser.support import assert_same_step, checked, randn, real
+from tests.schedulers.fuser.cuda_tasks import differential_attention, norm_and_rotary
+from tests.schedulers.fuser.support import assert_near, assert_same_step, checked, randn, real, step
 from tests.schedulers.fuser.test_falling_back import norm, refuse
 
 pytestmark = pytest.mark.gpu
@@ -51,6 +52,14 @@ def test_no_value_is_rounded_in_two_ways(dtype):
     assert x.grad.any()
 
 
+def test_attention_has_the_right_gradients_after_an_eager_step():
+    inputs = [randn(4, 256, 8, 64, dtype=torch.bfloat16).detach().transpose(1, 2) for _ in range(4)]
+    inputs = [x.requires_grad_() for x in inputs]
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        expected = step(differential_attention, *inputs)
+        assert_near(step(torch.compile(differential_attention, **real()), *inputs), expected, 5e-2)
+
+
 def test_a_checkpointed_dropout_has_one_mask():
     def function(x):
         y = checkpoint(lambda x: F.dropout(x.exp(), 0.5), x, use_reentrant=False)
@@ -79,8 +88,8 @@ def test_qwen3_follows_stocks_loss(lengths):
     def losses(model, backend):
         compiled, found = torch.compile(model, backend=backend) if backend else model, []
         optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
-        for step in range(50):
-            tokens = batches[step % len(batches)]
+        for number in range(50):
+            tokens = batches[number % len(batches)]
             with torch.autocast("cuda", torch.bfloat16):
                 loss = compiled(input_ids=tokens, labels=tokens).loss
             loss.backward()

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from shmoo.backend_bench.worker import compiling, sharing, timing
-from shmoo.backend_bench.zoo import accuracy, blocks, cutting, gpu_tasks, libraries, nested_tensors
+from shmoo.backend_bench.zoo import accuracy, blocks, cutting, gpu_tasks, libraries, nested_tensors, stepping
 from shmoo.backend_bench.zoo.drawing import draw
 from shmoo.backend_bench.zoo.fake_weights import Sketch, Weightless
 from shmoo.backend_bench.zoo.slice_module import BuiltSlice, Slice
@@ -151,6 +151,7 @@ def test_the_check_finds_one_small_gradient_that_is_wrong(spoiled, monkeypatch, 
     errors = gpu_tasks.check()["errors"]
     gpu_tasks.end()
     groups = ["outputs", "input gradients", "parameter gradients", "running statistics"]
+    groups.append("inputs after the step")
     assert list(errors["stock"]) == groups + [f"{group} at the second size" for group in groups]
     assert 0 < errors["stock"]["outputs"]["output 0"] < 0.02
     worst = accuracy.worst(errors["fused"], errors["stock"])
@@ -158,6 +159,22 @@ def test_the_check_finds_one_small_gradient_that_is_wrong(spoiled, monkeypatch, 
         assert (worst.tensor, worst.ratio > accuracy.MOST_ERROR_RATIO) == (spoiled, True)
     else:
         assert worst.ratio == 1
+
+
+def test_a_step_that_writes_over_its_input_is_found_and_does_not_spoil_the_next():
+    cut = cutting.cut(drawn("timm/resnet", model="resnet10t", block="layer3.0", batch=2, mode="inference"))
+    built = BuiltSlice(cut, "cpu")
+
+    def faulty(*inputs):
+        results = built.module(*inputs)
+        inputs[0].detach().zero_()
+        return results
+
+    right = stepping.Step(built, built.module, 0)
+    expected = right.from_the_start()
+    found = stepping.errors(stepping.Step(built, faulty, 0).from_the_start(), expected)
+    assert found == {"outputs": {"output 0": 0}, "inputs after the step": {"input 0": 1}}
+    assert stepping.errors(right.from_the_start(), expected)["outputs"] == {"output 0": 0}
 
 
 def test_a_kernel_that_starts_early_is_not_charged_for_its_wait():
