@@ -58,6 +58,7 @@ def test_each_stage_is_reported_and_can_be_excluded():
         "many_tensors",
         "equal_casts",
         "early_casts",
+        "attention_strides",
     }
     assert "\nstage group_norm: 1 place\n" in str(report)
     torch.compiler.reset()
