@@ -61,7 +61,7 @@ def _choose_flip(draft: Draft) -> None:
     problem, geometry, p = draft.problem, draft.geometry, draft.params
     # Neighbouring tiles of an outer reduction share cache lines, so they had better start together.
     # That matters less in a grouped one, unless it has several inputs.
-    read_together = not p.fastest_dim or (p.grouped and len(problem.loaded_itemsizes) > 1)
+    read_together = not p.fastest_dim or (p.grouped and problem.has_several_inputs)
     blocks_share_sms = geometry.blocks > draft.device.sm_count and not read_together
     streams_along_rows = (
         problem.is_elementwise and p.fastest_dim and problem.run_length == problem.reduce_size

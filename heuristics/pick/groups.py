@@ -100,7 +100,7 @@ def _choose_splits_for_two_entrances(draft: Draft) -> None:
     """Half of the groups at a time, where the L2 then has most of what a gradient reads twice."""
     problem, geometry, device = draft.problem, draft.geometry, draft.device
     is_near_l2 = _is_beyond_l2(draft) and problem.input_bytes <= TWO_ENTRANCES_L2S * device.l2_bytes
-    is_light_gradient = len(problem.loaded_itemsizes) > 1 and not problem.body.extra_instructions
+    is_light_gradient = problem.has_several_inputs and not problem.body.extra_instructions
     is_free = draft.pins.keys().isdisjoint({"reentrant", "entrances", "cooperative", "persistent"})
     if not (is_near_l2 and is_light_gradient and is_free and device.cooperative_launch):
         return

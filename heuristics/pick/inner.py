@@ -86,7 +86,7 @@ def elementwise_rows(draft: Draft) -> None:
     geometry, resident = draft.geometry, resident_blocks(draft.device, draft.params)
     tiles_each = geometry.tiles * geometry.max_splits / resident
     loads = min(ceil(tiles_each), wanted, MANY_LOADS)
-    is_light = len(problem.loaded_itemsizes) == 1 and 2 * problem.body.instructions <= LIGHT_INSTRUCTIONS
+    is_light = not problem.has_several_inputs and 2 * problem.body.instructions <= LIGHT_INSTRUCTIONS
     if problem.peeled and is_light and all(map(problem.is_peeled_alike, problem.full_size)):
         # Every block also works through the row's two ends.
         rounds = 1 if geometry.max_splits < MANY_LOADS else SHORT_BLOCK_ROUNDS
@@ -175,17 +175,17 @@ def _most_warps_to_normalize(draft: Draft, vector: int) -> int:
     problem, rows_per_sm = draft.problem, draft.problem.keep_size / draft.device.sm_count
     params = varied(draft.params, {"vectorize_factor": vector, "register_limit": USUAL_REGISTER_LIMIT})
     warps = problem.reduce_size / (most_held_tiles(problem, params) * WARP_SIZE * vector)  # to hold a row
-    has_several_inputs = len(problem.loaded_itemsizes) > 1
     if warps > LARGE_WARPS and is_narrow(problem, vector) and rows_per_sm > 1:
         return MAX_WARPS_PER_BLOCK  # only so many threads keep enough narrow loads in flight
     if warps > MEDIUM_WARPS:
         # A large block has its SM to itself, which waits while it merges. That pays only if there are SMs to
         # spare, or much to read for each merge.
-        is_held = warps <= LARGE_WARPS and (rows_per_sm <= 1 or has_several_inputs)
+        is_held = warps <= LARGE_WARPS and (rows_per_sm <= 1 or problem.has_several_inputs)
         return LARGE_WARPS if is_held else MEDIUM_WARPS
     if not is_variance(problem):
         # Two medium blocks share an SM, and one reads while the other merges, or works on a row's ends.
-        return MEDIUM_WARPS if (has_several_inputs or problem.peeled) and rows_per_sm > 1 else LARGE_WARPS
+        has_waits = problem.has_several_inputs or problem.peeled
+        return MEDIUM_WARPS if has_waits and rows_per_sm > 1 else LARGE_WARPS
     # A variance is slow to merge across warps, so it gets few, unless SMs would then be idle.
     loads = cdiv(problem.reduce_size, SMALL_WARPS * WARP_SIZE * vector)
     return SMALL_WARPS if warps <= SMALL_WARPS and loads < MOST_LOADS and rows_per_sm > 2 else MEDIUM_WARPS
@@ -262,7 +262,7 @@ def _wanted_loads(draft: Draft) -> int:
         if vector == 1 and MANY_LOADS < cdiv(problem.reduce_size, WARP_SIZE) <= SUMMING_LOADS:
             return min(held, SUMMING_LOADS)  # which keep a row in one warp
         # The block has its SM to itself, so each entrance needs enough bytes to cover its merge.
-        has_few_bytes = is_narrow(problem, vector) or len(problem.loaded_itemsizes) == 1
+        has_few_bytes = is_narrow(problem, vector) or not problem.has_several_inputs
         return min(held, MANY_LOADS if has_few_bytes else FEW_LOADS)
     if is_narrow(problem, vector):  # to keep as many bytes in flight as wide loads do
         return MOST_LOADS if is_plain(problem) and not problem.is_elementwise else MANY_LOADS

@@ -80,8 +80,7 @@ def smallest_grid(draft: Draft, may_fold: bool = True) -> Grid:
     half, vector = cdiv(all_sms, 2), min(TRANSPOSED_VECTOR, widest)
     grids = [Grid(vector, warps, half, ON_CHIP_LOADS // 2) for warps in (SMALL_WARPS, MEDIUM_WARPS)]
     grids += [Grid(wider, MEDIUM_WARPS, all_sms, ON_CHIP_LOADS) for wider in powers_of_two(vector, widest)]
-    elements = problem.reduce_size * problem.keep_size
-    return next((grid for grid in grids if elements <= grid.elements), grids[-1])
+    return next((grid for grid in grids if problem.elements <= grid.elements), grids[-1])
 
 
 def choose_vector_up_to(draft: Draft, wanted: int, may_fold: bool = True) -> int:
@@ -95,7 +94,7 @@ def _width(draft: Draft, grid: Grid) -> Width:
     """Each block reads all the partials of its tile, so the smaller the input, the narrower the tile."""
     problem = draft.problem
     if is_widest(problem, grid.vector):
-        if problem.reduce_size * problem.keep_size <= grid.elements and _has_few_wide_tiles(draft):
+        if problem.elements <= grid.elements and _has_few_wide_tiles(draft):
             return width_for(
                 draft, SECTOR_BYTES, "short rows: wider tiles would have too many partials to poll"
             )

@@ -119,11 +119,11 @@ def streamed_columns(draft: Draft) -> None:
     If it can, it takes a few columns at a time, so that the L2 still has that rest.
     """
     problem, sms = draft.problem, draft.device.sm_count
-    one_input, at_once = len(problem.loaded_itemsizes) == 1, _tiles_in_a_wave(draft)
+    at_once = _tiles_in_a_wave(draft)
     choose_vector_to_stream(draft)
     if at_once:
         choose_width(draft, LINE_BYTES // problem.itemsize, "one cache line, so that a wave fits on chip")
-    elif one_input:
+    elif not problem.has_several_inputs:
         choose_width(draft, *width_for(draft, 2 * LINE_BYTES, "two cache lines wide, for long DRAM bursts"))
     else:
         choose_width(draft, *_stream_width(draft))
@@ -217,10 +217,10 @@ def _tiles_in_a_wave(draft: Draft) -> int | None:
 def choose_vector_to_stream(draft: Draft, is_cramped: bool = False) -> None:
     """Each element has running state. With several inputs, that leaves few registers for loads."""
     problem, (vector, reason) = draft.problem, widest_vector(draft)
-    inputs = len(problem.loaded_itemsizes)
-    # Long arithmetic has temporaries too. They fit beside two inputs, but not beside more, or a group's.
-    is_cramped |= problem.body.extra_instructions > 0 and (inputs > 2 or problem.group_size > 1)
-    if is_cramped and inputs > 1 and vector > TRANSPOSED_VECTOR and not problem.transposed:
+    # Long arithmetic needs registers too. Two inputs leave enough, unless their columns merge in groups.
+    has_few_left = len(problem.loaded_itemsizes) > 2 or problem.group_size > 1
+    needs_room = is_cramped or (problem.body.extra_instructions and has_few_left)
+    if needs_room and problem.has_several_inputs and vector > TRANSPOSED_VECTOR and not problem.transposed:
         vector, reason = vector // 2, "several inputs: with half the state, a thread has room for more loads"
     draft.choose("vectorize_factor", vector, reason)
 
@@ -228,17 +228,18 @@ def choose_vector_to_stream(draft: Draft, is_cramped: bool = False) -> None:
 def choose_one_block_an_sm(draft: Draft) -> None:
     """It takes all of the SM's registers: as more threads, unless each needs them for several wide inputs.
 
-    Busy arithmetic needs the threads more.
+    With much arithmetic it takes more threads even then, so that some work while others wait.
     """
     problem = draft.problem
-    needs_registers = len(problem.loaded_itemsizes) > 1 and is_widest(problem, draft.params.vectorize_factor)
+    needs_registers = problem.has_several_inputs and is_widest(problem, draft.params.vectorize_factor)
     warps = MEDIUM_WARPS if needs_registers and not is_busy(problem) else LARGE_WARPS
     choose_warps(draft, warps, "one block an SM leaves the fewest partials")
 
 
 def choose_registers_to_stream(draft: Draft, tiles: int) -> None:
     """For a grid that serves `tiles` output tiles at once."""
-    needs_registers = len(draft.problem.loaded_itemsizes) > 1 and not draft.problem.transposed
+    # Transposed tiles wait at barriers, so they gain more from a second block on the SM than from registers.
+    needs_registers = draft.problem.has_several_inputs and not draft.problem.transposed
     if needs_registers and draft.params.num_warps == MEDIUM_WARPS and fills(tiles, draft.device.sm_count):
         reason = "with several inputs, running state would take half of fewer registers"
         draft.choose("register_limit", MAX_REGISTERS_PER_THREAD, reason)

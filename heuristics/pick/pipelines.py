@@ -43,7 +43,7 @@ _SHARED_INPUT = "rows share an input, and copies skip the L1, so they would queu
 def should_pipeline_tiles(draft: Draft, shares_tiles: bool) -> tuple[bool, str]:
     """For the loop along the reduction. `shares_tiles` is whether some will stay in shared memory."""
     problem, steps = draft.problem, draft.geometry.steps
-    l2s, has_several_inputs = problem.input_bytes / draft.device.l2_bytes, len(problem.loaded_itemsizes) > 1
+    l2s = problem.input_bytes / draft.device.l2_bytes
     if not can_pipeline(problem, draft.device, draft.params):
         return False, _NO_COPIES
     if problem.is_elementwise:
@@ -60,11 +60,11 @@ def should_pipeline_tiles(draft: Draft, shares_tiles: bool) -> tuple[bool, str]:
     has_wide_columns = is_widest(problem, draft.params.vectorize_factor) and not problem.fastest_dim
     if shares_tiles and has_wide_columns:
         return True, "shared tiles leave too little L1 for loads in flight, and copies need none"
-    is_one_row = draft.geometry.reduce_tile == 1 and has_several_inputs
+    is_one_row = draft.geometry.reduce_tile == 1 and problem.has_several_inputs
     if is_one_row or tile_room(problem, draft.params) < 2 * PIPELINED_UNROLL:
         return True, "too few threads or registers to keep enough loads in flight"
     if is_plain(problem) and writes_elements(problem) and not problem.fastest_dim:
-        return has_several_inputs, "no load moves above a store, which only one input can afford"
+        return problem.has_several_inputs, "no load moves above a store, which only one input can afford"
     if is_plain(problem) and steps > 2 * FEWEST_PIPELINED_STEPS and has_wide_columns:
         return True, "blocks that start together would also pause together between batches of loads"
     return l2s > PIPELINED_L2S, f"a pipeline pays beyond {PIPELINED_L2S} times the L2's size"
@@ -73,7 +73,7 @@ def should_pipeline_tiles(draft: Draft, shares_tiles: bool) -> tuple[bool, str]:
 def tiles_in_a_stage(draft: Draft) -> int:
     """One is enough where several blocks on an SM each stream several inputs down their columns."""
     problem = draft.problem
-    is_crowded = len(problem.loaded_itemsizes) > 1 and draft.geometry.blocks > draft.device.sm_count
+    is_crowded = problem.has_several_inputs and draft.geometry.blocks > draft.device.sm_count
     has_plain_columns = is_plain(problem) and not (problem.fastest_dim or problem.is_elementwise)
     return 1 if is_crowded and has_plain_columns else PIPELINED_UNROLL
 

@@ -185,6 +185,11 @@ class Problem:
         """Bytes that each input, late ones aside, adds to an element of a tile."""
         return tuple(o.itemsize for o in self._loaded for _ in range(o.loads)) or (self.itemsize,)
 
+    @property
+    def has_several_inputs(self) -> bool:
+        """Whether each element takes more than one load, those of late inputs aside."""
+        return len(self.loaded_itemsizes) > 1
+
     @cached_property
     def kept_itemsizes(self) -> tuple[int, ...]:
         """Bytes of each value that a block holds of an element, from one pass to the next."""
@@ -201,7 +206,7 @@ class Problem:
     def input_bytes(self) -> int:
         """What a pass reads from DRAM, late inputs aside."""
         each = sum(o.element_bytes for o in self._loaded if o in self.full_size) or self.itemsize
-        return round(self.reduce_size * self.keep_size * max(1, each))
+        return round(self.elements * max(1, each))
 
     @cached_property
     def moved_bytes(self) -> int:

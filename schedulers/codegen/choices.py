@@ -94,8 +94,8 @@ def _starts_together(geometry: Geometry) -> bool:
         return narrow or finds_an_index(problem) or (params.grouped and not problem.fastest_dim)
     if narrow or is_widest(problem, params.vectorize_factor):
         return narrow and is_plain(problem)
-    # Where masks and an activation's comparisons outnumber the predicates, it waits for each tile in turn.
-    return params.unroll_factor >= PREDICATES and is_busy(problem) and len(problem.loaded_itemsizes) > 1
+    # Once masks and comparisons use up the predicates, the assembler waits for each load before the next.
+    return params.unroll_factor >= PREDICATES and is_busy(problem) and problem.has_several_inputs
 
 
 def _addressing(geometry: Geometry) -> tuple[Addressing, Columns]:

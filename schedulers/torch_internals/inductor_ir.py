@@ -19,7 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 
 from heuristics.device import MAX_ACCESS_BYTES
-from schedulers.torch_internals.compiling import is_backward_graph, is_training_forward, size_hint
+from schedulers.torch_internals.compiling import expression, is_backward_graph, is_training_forward, size_hint
 
 _ir: Any = ir
 _compile_fx: Any = compile_fx
@@ -96,8 +96,7 @@ def in_memory(tensor: Any, order: Sequence[int] | None) -> Any:
 
 def with_strides(tensor: Any, strides: Sequence[Any]) -> Any:
     """As a buffer or a view of one. It is copied only if it already lies in another way."""
-    wanted = [stride.node.expr if isinstance(stride, torch.SymInt) else stride for stride in strides]
-    return _ir.ExternKernel.require_exact_strides(tensor, wanted, allow_padding=False)
+    return _ir.ExternKernel.require_exact_strides(tensor, list(map(expression, strides)), allow_padding=False)
 
 
 def sum_written_out(most_terms: int, *arguments: Any) -> Any:

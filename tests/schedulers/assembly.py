@@ -1,10 +1,7 @@
 """Runs in a process without TRITON_INTERPRET."""
 
-from schedulers.codegen.program import Argument, Code
-from schedulers.runtime.compiler import compile_code
+from tests.schedulers.compile_tasks import compiled
 
 
 def sass(code, phases):
-    code = Code(*code)
-    code = code._replace(arguments=tuple(Argument(*argument) for argument in code.arguments))
-    return compile_code(code, phases, (9, 0)).asm["sass"]
+    return compiled(code, phases).asm["sass"]

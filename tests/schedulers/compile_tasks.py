@@ -82,11 +82,16 @@ def vector_ops(problem, params, folder, ours):
     return re.findall(r"= (\w+(?: [a-z]+)*) <\d+ x i32>", translate.call_args.args[0])
 
 
-def compile_whole(code, launches):
+def compiled(code, phases):
+    """Takes a kernel's code as it arrives from another process, in lists."""
     code = Code(*code)
     code = code._replace(arguments=tuple(Argument(*argument) for argument in code.arguments))
+    return compile_code(code, tuple(phases), (9, 0))
+
+
+def compile_whole(code, launches):
     for phases in launches:
-        compile_code(code, phases, (9, 0))
+        compiled(code, phases)
 
 
 class _Parsed(Exception):

@@ -3,19 +3,12 @@
 import json
 import re
 
-from schedulers.codegen.program import Argument, Code
-from schedulers.runtime.compiler import compile_code
-
-
-def _compiled(code, phases):
-    code = Code(*code)
-    code = code._replace(arguments=tuple(Argument(*argument) for argument in code.arguments))
-    return compile_code(code, tuple(phases), (9, 0))
+from tests.schedulers.compile_tasks import compiled
 
 
 def tile_accesses(code, phases):
     """For each access to a tile of bf16 or fp8: its kind, the side along which lanes lie, and its vector."""
-    text, found = _compiled(code, phases).asm["ttgir"], []
+    text, found = compiled(code, phases).asm["ttgir"], []
     for kind, layout in re.findall(
         r"tt\.(load|store) .*tensor<\d+x\d+x!tt.ptr<(?:bf16|f8\w+)>, (#\w+)>", text
     ):
@@ -28,10 +21,10 @@ def tile_accesses(code, phases):
 
 def tile_products(code, phases):
     """The multiplications of whole tiles of floats."""
-    return len(re.findall(r"arith\.mulf .*tensor<\d+x\d+xf32", _compiled(code, phases).asm["ttgir"]))
+    return len(re.findall(r"arith\.mulf .*tensor<\d+x\d+xf32", compiled(code, phases).asm["ttgir"]))
 
 
 def loads_after_first_comparison(code, phases):
     """The loads of held tiles that the assembler starts only once it has compared a float."""
-    machine_code = _compiled(code, phases).asm["sass"]
+    machine_code = compiled(code, phases).asm["sass"]
     return len(re.findall(r"LDG\.E\.EF", machine_code[machine_code.index("FSETP") :]))

@@ -21,8 +21,7 @@ class FoldedRows(Addressing):
         return f"({at[offset]} < {end})"
 
     def _end_and_step(self) -> tuple[Size, int]:
-        elements = self.problem.reduce_size * self.problem.keep_size
-        return self.strides.along_vector(elements), self.grid.span * self.geometry.columns
+        return self.strides.along_vector(self.problem.elements), self.grid.span * self.geometry.columns
 
     def _result_of(self, column: str) -> str:
         return f"{column} % keep_size"

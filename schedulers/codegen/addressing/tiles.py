@@ -169,7 +169,7 @@ class Addressing:
                 return self.offsets(self._shape_in_vectors(), operands)
             code.let(position=f"{at.lane} + {step} * span")
             code.let(mask=f"{at.position} < {self.end_of(part)}")
-            # A block may look past its last tile, and this mask knows nothing of columns.
+            # The mask covers only rows, so a tile that starts past the last column must read that one's.
             column = f"tl.minimum({at.first_column}, keep_size - 1)"
             return self._tile(self.shape[:1], operands, self._offsets(operands, at.position, False, column))
 
@@ -206,7 +206,7 @@ class Addressing:
     def _offsets(
         self, operands: Sequence[Operand], position: str, in_vectors: bool = True, keep: str | None = None
     ) -> dict[str, str]:
-        """`keep` is one result, in place of all of the tile's."""
+        """With `keep`, the offsets are those of that one result, and not of all in the tile."""
         offsets, keep = {}, keep or self.per_result(self.code.names.keep)
         for operand in operands:
             reduced = self.strides.offset(operand, position, reduced=True, in_vectors=in_vectors)

@@ -152,7 +152,7 @@ class Batch:
             self._append(number, coarse, tile)
 
     def _append(self, number: str, fetches: list[Fetch], tile: Tile) -> None:
-        # Triton does the arithmetic in the layout of the last load, which should be that of most tensors.
+        # Triton tends to do the arithmetic in the layout of the last load, so transposed tiles load first.
         for fetch in sorted(fetches, key=lambda f: f.operand not in self.addressing.problem.transposed):
             value, operand, _ = fetch
             load = self.expressions.gathered(value, tile) if operand.table else self.read(fetch, number, tile)

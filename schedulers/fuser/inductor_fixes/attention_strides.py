@@ -1,4 +1,4 @@
-"""Hand cuDNN's attention its gradient with the strides that eager does.
+"""Give the backward of cuDNN's attention a gradient with the same strides as in eager.
 
 torch keeps one cuDNN plan for all attention backwards of a process that have the same queries, keys and
 values by size and strides. A plan also depends on the gradient's strides, but torch does not compare those.
@@ -28,7 +28,7 @@ AS_TRACED = torch.ops.schedulers.as_traced.default
 
 
 def note_strides(visit: Visit) -> Iterator[Node]:
-    """Before other stages change the graph."""
+    """Remembers the strides as they were traced, before other stages change the graph."""
     for node in visit.graph.find_nodes(op="call_function", target=BACKWARD):
         gradient, output = (value_of(cast(Node, node.args[place])) for place in (0, OUTPUT_PLACE))
         # torch copies a gradient whose last stride is not 1, into the output's layout.
@@ -37,7 +37,7 @@ def note_strides(visit: Visit) -> Iterator[Node]:
 
 
 def keep_strides(visit: Visit) -> Iterator[Node]:
-    """Where the gradient lies so anyway, as it nearly always does, this costs nothing. It yields no node."""
+    """Has Inductor use those strides. That nearly always changes nothing, so no place is reported."""
     for node in visit.graph.find_nodes(op="call_function", target=BACKWARD):
         gradient = cast(Node, node.args[0])
         with visit.graph.inserting_before(node):

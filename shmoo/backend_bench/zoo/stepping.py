@@ -57,7 +57,7 @@ class Step:
         return self._tangents[number]
 
     def from_the_start(self) -> Snapshot:
-        """Also has the inputs and the running statistics after it, which are first put back as they were."""
+        """Puts the inputs and running statistics back, and takes a step. The result also has those two."""
         self._built.restart()
         found = self()
         statistics = {
