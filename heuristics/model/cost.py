@@ -146,13 +146,11 @@ def work_of(geometry: Geometry, device: Device) -> Work:
 def _handled_values(geometry: Geometry) -> int:
     """What an element's other operands take, counted as values that it works out."""
     problem = geometry.problem
-    broadcast = sum(o.is_read and o not in problem.full_size for o in problem.tiled)
+    broadcast, vector = problem.broadcast_inputs, geometry.params.vectorize_factor
     gathered = sum(o.loads for o in problem.tiled if o.table)
     staged = len(problem.in_runs) if geometry.params.staged else 0
-    halved = sum(
-        is_a_wide_table(problem, operand, geometry.params.vectorize_factor) for operand in problem.tiled
-    )
-    handled = broadcast + gathered + HALVED_LOAD_VALUES * halved
+    halved = sum(is_a_wide_table(problem, operand, vector) for operand in broadcast)
+    handled = len(broadcast) + gathered + HALVED_LOAD_VALUES * halved
     return handled + SUMMING_VALUES * len(problem.summed) + STAGING_VALUES * staged
 
 

@@ -21,17 +21,15 @@ def row_axis(problem: Problem) -> int:
 
 def lies_across(problem: Problem, operand: Operand) -> bool:
     """Whether a transposed operand is contiguous from one row of a tile to the next."""
-    # The compiler cannot be told so of offsets that are computed.
-    return operand in problem.transposed and operand.strides[row_axis(problem)] == 1 and not operand.table
+    return operand in problem.transposed and operand.strides[row_axis(problem)] == 1
 
 
 def is_a_wide_table(problem: Problem, operand: Operand, vector: int) -> bool:
     """Such as fp32 sines beside bf16 rows: broadcast along only some kept axes, and two loads to a vector."""
-    varies = any(
+    is_wide = operand.itemsize * vector > MAX_ACCESS_BYTES and operand in problem.broadcast_inputs
+    return is_wide and any(
         stride and not reduced for stride, reduced in zip(operand.strides, problem.reduced, strict=True)
     )
-    is_wide = operand.itemsize * vector > MAX_ACCESS_BYTES
-    return varies and is_wide and operand.is_read and operand not in problem.full_size
 
 
 def touched_share(geometry: Geometry, operand: Operand) -> float:
@@ -58,14 +56,14 @@ def wasted_bytes(geometry: Geometry) -> float:
     problem, wasted = geometry.problem, 0.0
     again = (problem.passes - 1) * geometry.streamed_steps / geometry.steps
     for operand in problem.tiled if problem.operands[0].strides[-1] == 1 else ():
-        if operand.strides[-1] > 1 and not (
-            operand.virtual or operand.table or _stays_in_l1(problem, operand)
-        ):
+        if operand.strides[-1] > 1 and not (operand.virtual or _finds_sectors_in_l1(problem, operand)):
             times = PARTIAL_WRITE_COST * operand.output + operand.is_read * (1 + again * (not operand.late))
-            wasted += times * (touched_share(geometry, operand) - 1) * operand.itemsize
+            wasted += times * (touched_share(geometry, operand) - 1) * operand.element_bytes
     return wasted * problem.elements
 
 
-def _stays_in_l1(problem: Problem, operand: Operand) -> bool:
+def _finds_sectors_in_l1(problem: Problem, operand: Operand) -> bool:
+    if operand.table:  # a window's other loads, or another slice's, use what lies between near elements
+        return operand not in problem.full_size or operand.strides[-1] * operand.itemsize < SECTOR_BYTES
     elements = prod(compress(problem.extents, operand.strides))
     return operand not in problem.full_size and elements * SECTOR_BYTES <= L1_BYTES

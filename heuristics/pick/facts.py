@@ -92,6 +92,14 @@ def is_widest(problem: Problem, vector: int) -> bool:
     return vector * problem.itemsize == MAX_ACCESS_BYTES
 
 
+def has_a_scattered_input(problem: Problem) -> bool:
+    """Whether a turned input has no vectors of its own, so that each element takes a load."""
+    return any(
+        o.table or not lies_across(problem, o) or o.strides[-1] * o.itemsize % REGISTER_BYTES
+        for o in problem.turned_inputs
+    )
+
+
 class Across(NamedTuple):
     """The tile that a transposed operand needs."""
 

@@ -16,6 +16,7 @@ from heuristics.model.sectors import row_axis
 from heuristics.pick.draft import Draft
 from heuristics.pick.facts import (
     finds_an_index,
+    has_a_scattered_input,
     has_weights_along_rows,
     is_narrow,
     is_plain,
@@ -46,6 +47,8 @@ def should_pipeline_tiles(draft: Draft, shares_tiles: bool) -> tuple[bool, str]:
     l2s = problem.input_bytes / draft.device.l2_bytes
     if not can_pipeline(problem, draft.device, draft.params):
         return False, _NO_COPIES
+    if has_a_scattered_input(problem) or len(problem.turned_inputs) > 1:
+        return False, "inputs lie in two orders, and the copies would be read across shared memory's banks"
     if problem.is_elementwise:
         return steps >= PIPELINE_STAGES and l2s > 1, "it pays only for several tiles a block, beyond the L2"
     if _shared_by_rows(draft) or (problem.fastest_dim and has_weights_along_rows(problem)):

@@ -13,6 +13,7 @@ from heuristics.pick.facts import (
     USUAL_REGISTER_LIMIT,
     fits_on_chip,
     halving_masks_less,
+    has_a_scattered_input,
     is_narrow,
     is_plain,
     is_widest,
@@ -40,6 +41,8 @@ MOST_CACHED = 36
 IN_FLIGHT_BYTES = 64 * KIB
 # With more tiles in a batch of loads, fetching the longer code takes more time than the batch saves.
 MOST_UNROLLED = 8
+# A tile that is loaded an element at a time has a batch of loads by itself, each with its own address.
+MOST_SCATTERED = 2
 # A pipeline, and polling for several partials at once, take this many tiles' registers. Caching more spills.
 PIPELINE_TILES = 5
 POLLING_TILES = 2
@@ -94,8 +97,9 @@ def held_while_polling(draft: Draft, tiles: int) -> int:
 
 def most_unrolled(problem: Problem, params: ReductionParams) -> int:
     """A plain reduction's narrow loads are few instructions each, so a batch may have twice as many."""
-    has_small_tiles = is_plain(problem) and is_narrow(problem, params.vectorize_factor)
-    return 2 * MOST_UNROLLED if has_small_tiles else MOST_UNROLLED
+    if is_narrow(problem, params.vectorize_factor):
+        return 2 * MOST_UNROLLED if is_plain(problem) else MOST_UNROLLED
+    return MOST_SCATTERED if has_a_scattered_input(problem) else MOST_UNROLLED
 
 
 def _most_without_a_loop(draft: Draft) -> int:

@@ -151,6 +151,11 @@ class Problem:
         return (main, *[o for o in others if all(compress(o.strides, long)) and not (o.virtual or o.summed)])
 
     @cached_property
+    def broadcast_inputs(self) -> tuple[Operand, ...]:
+        """The tiled inputs that are not full-size, such as a layer norm's weight."""
+        return tuple([o for o in self.tiled if o.is_read and o not in self.full_size])
+
+    @cached_property
     def passes(self) -> int:
         """Times that the data is used: once for each chained reduction, and once for an epilogue."""
         epilogue = any(o.output and not o.early for o in (*self.tiled, *self.summed))
@@ -201,6 +206,13 @@ class Problem:
         if self.operands[0].strides[-1] != 1:
             return ()
         return tuple([o for o in self.full_size if o.strides[-1] > 1])
+
+    @cached_property
+    def turned_inputs(self) -> tuple[Operand, ...]:
+        """The inputs that are `transposed`, and broadcast ones that lie like those."""
+        if self.operands[0].strides[-1] != 1:
+            return ()
+        return tuple([o for o in self.tiled if o.strides[-1] > 1 and o.is_read])
 
     @cached_property
     def input_bytes(self) -> int:

@@ -10,6 +10,7 @@ from heuristics import Device, Operand, Problem, predicted_us, schedule
 from heuristics.model.geometry import Geometry
 from heuristics.model.sectors import PARTIAL_WRITE_COST, touched_share, wasted_bytes
 from heuristics.problem.axes import dense_strides
+from heuristics.problem.operand import Table
 from schedulers import Fusion, TensorSpec, plan, tensor
 from schedulers.ir.value import moments
 from tests.schedulers.support import assert_close, randn
@@ -21,6 +22,7 @@ MEAN, SQUARES = moments(x)
 NORM = Fusion("norm", y=(x - MEAN) * SQUARES.rsqrt() * weight)
 GRADIENT = Fusion("gradient", y=dy * weight - x * (dy * weight * x).mean(), total=(dy * x).sum(axis_set=1))
 QUANTIZING = Fusion("quantizing", y=(x / x.abs().amax()).to("float8_e4m3fn"))
+ROLLED = Fusion("rolled", y=x + dy.roll(1, 0), total=(x * dy.roll(1, 0)).sum())
 
 
 def planned(fusion, shape, dims, first, second, **options):
@@ -61,6 +63,43 @@ def test_the_model_counts_the_sectors_that_a_tile_touches():
     assert [touched_share(Geometry(problem, flat), operand) for operand in problem.operands] == [1, 8]
     assert wasted_bytes(Geometry(problem, flat)) == PARTIAL_WRITE_COST * 7 * 2 * 4096 * 4096
     assert predicted_us(problem, H100, flat) > 2 * predicted_us(problem, H100, pick)
+
+
+def biased(terms, shape, **options):
+    """A sum beside its terms, as in a bias's gradient. x and y are channels-last, and the rest contiguous."""
+    fusion = terms if isinstance(terms, Fusion) else Fusion("biased", y=terms, total=terms.sum())
+    tensors = dict.fromkeys(fusion.inputs, TensorSpec(shape, "bfloat16"))
+    tensors |= dict.fromkeys("xy", TensorSpec(shape, "bfloat16", dense_strides(shape, CHANNELS_LAST)))
+    return plan(fusion, tensors, (0, 2), **options)
+
+
+@pytest.mark.parametrize(
+    ("terms", "pixels", "pipelined"),
+    [(x + dy, 64, True), (x + dy, 49, False), (x + dy.roll(1, 0), 64, False), (x + dy + weight, 64, False)],
+    ids=["whole vectors", "an odd length", "looked up", "two"],
+)
+def test_a_pipeline_serves_only_one_turned_input_that_has_vectors(terms, pixels, pipelined):
+    picked = biased(terms, (2048, 384, pixels), device=H100)
+    assert (picked.params.num_stages > 1) == pipelined
+    assert wasted_bytes(Geometry(picked.problem, picked.params)) == 0
+
+
+def test_the_model_counts_the_sectors_of_a_table_that_no_tile_can_follow():
+    rows = Operand("x", "float32", (640 * 1024, 1024, 1))
+    times = []
+    for strides in (rows.strides, (640, 1, 8 * 640)):
+        table = Operand("t", "float32", strides, table=Table((1024,), strides[-1:]))
+        problem = Problem.fused((8, 640, 1024), (1, 2), [rows, table])
+        times.append(predicted_us(problem, H100, schedule(problem, H100)))
+    assert times[1] > 2 * times[0]
+
+
+@pytest.mark.parametrize("shape", [(3, 24, 49), (4, 40, 16)])
+def test_a_table_in_another_order_gives_the_same_results(shape):
+    first, second = (randn(*shape, dtype=torch.bfloat16, seed=seed) for seed in (1, 2))
+    results = biased(ROLLED, shape).run(x=first.mT.contiguous().mT, dy=second)
+    assert_close(results["y"], first.double() + second.double().roll(1, 0))
+    assert_close(results["total"], (first.double() * second.double().roll(1, 0)).sum((0, 2), True))
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -119,6 +158,11 @@ ALONG, ACROSS = 1, 0
 def test_lanes_and_vectors_follow_each_tensors_own_order(accesses, fusion, shape, dims, orders, expected):
     vector = max(length for *_, length in expected)
     assert accesses(planned(fusion, shape, dims, *orders, device=H100, vectorize_factor=vector)) == expected
+
+
+def test_lanes_follow_a_table_that_lies_across_and_load_single_elements(accesses):
+    picked = biased(ROLLED, (64, 96, 64), device=H100, vectorize_factor=8)
+    assert accesses(picked) == {("load", ALONG, 8), ("load", ACROSS, 1), ("store", ALONG, 8)}
 
 
 def test_no_arithmetic_is_done_in_both_layouts(in_compile_process):

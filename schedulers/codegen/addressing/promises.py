@@ -33,6 +33,12 @@ def with_promises(offsets: Mapping[str, str], geometry: Geometry, strides: Strid
     return promised
 
 
+def promised_in_table(offset: str, geometry: Geometry, operand: Operand) -> str:
+    """`offset` is a whole tile's, with the table's indices. Those may break any alignment."""
+    turns = lies_across(geometry.problem, operand) and min(geometry.keep_tile, geometry.reduce_tile) > 1
+    return _promise(offset, [1, 1], [SHORTEST_RUN, 1]) if turns else offset
+
+
 def _promise(offset: str, divisors: list[int], runs: list[int]) -> str:
     return f"tl.max_contiguous(tl.multiple_of({offset}, {divisors}), {runs})"
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from heuristics import Operand
 from heuristics.model.resources import REGISTER_BYTES
+from schedulers.codegen.addressing.promises import promised_in_table
 from schedulers.codegen.addressing.tiles import Addressing, Tile
 from schedulers.codegen.maths.dtypes import converted, literal, triton_type
 from schedulers.codegen.maths.state import StageState
@@ -156,7 +157,10 @@ class Expressions:
             self.code.do(f"check_indices({self.code.names[inside]} | ~{mask})")
             mask = f"{mask} & {self.code.names[inside]}"
         offset += f" + {strides.in_table(operand, places)}"
-        return f"tl.load({operand.name}_ptr + {tile.spread(offset) if tile else f'({offset})'}, {mask})"
+        offset = tile.spread(offset) if tile else f"({offset})"
+        if tile and tile.shape == self.addressing.shape:
+            offset = promised_in_table(offset, self.addressing.geometry, operand)
+        return f"tl.load({operand.name}_ptr + {offset}, {mask})"
 
     def _per_result(self, value: Value) -> str:
         held = self.types.held(value)

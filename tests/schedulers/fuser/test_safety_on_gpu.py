@@ -111,3 +111,12 @@ def test_qwen3_follows_stocks_loss(lengths):
     assert any("q_norm" in decision.layer for decision in taken)
     assert ours[-1] < ours[0] - 1
     assert gap <= 2 * usual  # roundings alone take two runs apart
+
+
+def test_the_stacked_gradients_of_a_windows_attention_are_right():
+    def attention(x, bias):
+        q, k, v = (x + bias).view(len(x), 49, 3, 6, 32).permute(2, 0, 3, 1, 4).unbind()
+        return (q * 0.125 @ k.mT).softmax(-1) @ v
+
+    inputs = randn(512, 49, 576, dtype=torch.float16), randn(576, dtype=torch.float16)
+    assert all(decision.taken for decision in checked(attention, *inputs, tolerance=1e-2, **real()))
