@@ -34,7 +34,7 @@ SHARES = ("dram_efficiency", "usable_l2", "exposed_share")
 
 @dataclass(frozen=True, kw_only=True)
 class Costs:
-    """The cost model's prices, in µs. `shmoo calibrate` fitted the defaults to sweeps on an H100."""
+    """The cost model's prices, in µs. `shmoo calibrate` fitted all defaults but one to an H100's sweeps."""
 
     launch_us: float = 1.37
     """A kernel in a CUDA graph that does next to nothing."""

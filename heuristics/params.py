@@ -34,7 +34,7 @@ class ReductionParams:
     grid_splits: int = 1
     """Blocks that share one reduction."""
     cooperative: bool = False
-    """Blocks wait for each other inside one launch. Without it, each pass is a launch of its own."""
+    """Splits wait for each other inside one launch. Without it, each of their passes is a launch."""
     exchange_hops: int = 0
     """How they wait. 0: at a grid barrier. 1: each polls for the partial results that it needs.
     2: one block merges each result and relays it, and the others poll for that."""
@@ -45,9 +45,9 @@ class ReductionParams:
     flip_grid: bool = False
     """Splits on grid x and output tiles on y, instead of the reverse."""
     persistent: bool = False
-    """All data stays in registers between the reduction and the epilogue."""
+    """All data stays in registers between the reduction and the epilogue. A plain one then has no loop."""
     unroll_factor: int = 1
-    """Tiles whose loads are in flight together: all of a block's tiles when persistent."""
+    """Tiles whose loads are in flight together: at least all of a block's tiles when persistent."""
     cached_tiles: int = 0
     """Tiles that stay in registers when the rest is read twice."""
     num_stages: int = 1

@@ -269,7 +269,7 @@ def _wanted_loads(draft: Draft) -> int:
     # Merging two lanes of a variance, a log-sum-exp or a top-k takes longer than several loads do.
     if is_costly_plain(problem) or _has_large_state(problem):
         return MOST_LOADS
-    if has_weights_along_rows(problem):  # as many as keep a row in one warp, which needs no barrier
+    if has_weights_along_rows(problem):  # a short row stays in one warp, which needs no barrier
         return clamp(cdiv(problem.reduce_size, WARP_SIZE * vector), USUAL_LOADS, MANY_LOADS)
     # A softmax has no statistics to store or weights to load, which more loads would spread out.
     return FEW_LOADS if problem.operands == problem.full_size else USUAL_LOADS

@@ -30,7 +30,7 @@ from heuristics.pick.residency import choose_residency, choose_usual_registers
 from heuristics.pick.splits import choose_splits_by_model
 
 # A thread's loads all fly at once, and it adds them up by itself. Threads merge through shuffles, shared
-# memory and L2, which is slower. So an input on chip gets no more threads than leaves each this many loads.
+# memory and L2, which is slower. So an input on chip gets the fewest threads that need at most this many.
 ON_CHIP_LOADS = 14
 # Beyond this many tiles a kernel takes seconds to compile. Only the widest loads are worth that, and only
 # with little arithmetic.

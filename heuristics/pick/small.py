@@ -36,8 +36,8 @@ from heuristics.pick.outer_tile import (
 from heuristics.pick.residency import choose_residency, choose_usual_registers, most_held_tiles
 from heuristics.pick.splits import choose_splits_by_model
 
-# One block reads a narrow strip of this many rows in the 0.5 µs that polling for partials costs. A plain
-# reduction's exchange takes twice as long, and a cluster's half as long.
+# One block reads a narrow strip of this many rows in the time that polling for partials costs. A plain
+# reduction's exchange takes longer, and a cluster's less.
 SHORT_COLUMN = 512
 # A tile of whole sectors wastes no reads. In a normalization, one block then beats an exchange up to this
 # many rows, of all inputs.
