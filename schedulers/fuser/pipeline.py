@@ -19,6 +19,7 @@ from schedulers.fuser.inductor_fixes import (
     equal_casts,
     one_hot_scatters,
     padded_rows,
+    pool_edges,
     product_order,
     short_sums,
     sine_tables,
@@ -84,6 +85,7 @@ AFTER_AUTOGRAD = (
     Stage(output_layer.NAME, output_layer.compile_slabs),
     Stage("dropout", dropout.keep_the_mask),
     Stage("attention_strides", attention_strides.note_strides),
+    Stage("pool_edges", pool_edges.scale_short_windows),
     Stage("many_tensors", many_tensors.take_lists),
     Stage("one_hot_scatters", one_hot_scatters.spell_as_choices),
     Stage("crowded_scatters", crowded_scatters.spread_scatters),
@@ -109,7 +111,7 @@ AFTER_AUTOGRAD = (
 BY_SIZE = (output_layer.NAME, "last_passes", "sine_tables", "concatenations")
 NAMES = tuple(dict.fromkeys(stage.name for stage in (*BEFORE_AUTOGRAD, *WITH_AUTOGRAD, *AFTER_AUTOGRAD)))
 # Results can be wrong without these, so they act in excluded layers too.
-SAFEGUARDS = ("dropout", "rounding", "attention_strides")
+SAFEGUARDS = ("dropout", "rounding", "attention_strides", "pool_edges")
 
 
 def run(stages: Sequence[Stage], visit: Visit) -> list[Change]:

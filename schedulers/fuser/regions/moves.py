@@ -46,11 +46,11 @@ def named(node: Node) -> dict[str, Any]:
     return found.kwargs
 
 
-def spans_of(pool: Node) -> list[Span]:
+def spans_of(pool: Node, axes: int = 2) -> list[Span]:
     given = named(pool)
     kernel = given.get("kernel") or given["kernel_size"]
-    pairs = [list(each) for each in (kernel, given["stride"] or kernel, given["padding"] or [0])]
-    return [Span(*(pair[dim] for pair in pairs)) for dim in (0, -1)]
+    lists = (kernel, given["stride"] or kernel, given["padding"] or [0])  # one number stands for every axis
+    return [Span(*(each[dim % len(each)] for each in lists)) for dim in range(axes)]
 
 
 def overlaps(pool: Node) -> bool:
