@@ -15,6 +15,7 @@ from schedulers.codegen.program import Program
 from schedulers.measuring import checking
 from schedulers.planning.tensors import Layout
 from schedulers.runtime.dispatch import card_of
+from schedulers.runtime.evaluating import Evaluator
 from schedulers.runtime.launch import Launcher
 from shmoo.measure import reference
 from shmoo.workload import Workload
@@ -26,7 +27,7 @@ EPS = 1e-5
 IGNORED = -100
 # For a plan's scalars. No value changes a kernel's time.
 ANY_SCALAR, ANY_INTEGER = 0.5, 1
-# Integer inputs lie below this, and below the length of every table, so that they can be indices.
+# Integer inputs lie below this, and below the length of every axis that is looked up, so they can be indices.
 INTEGER_BOUND = 100
 # Over so few elements a gradient cancels to nearly nothing, while its terms are near 1.
 FEW_ELEMENTS = 16
@@ -99,11 +100,20 @@ class Case:
             for name, tensor in inputs.items():
                 _distinct(other[name]).copy_(_distinct(tensor))
 
-    def _draw(self, inputs: Mapping[str, Tensor], elements: int, positive: bool) -> None:
+    def _index_bound(self, inputs: Mapping[str, Tensor]) -> int:
         tables = [min(o.table.extents) for o in self.workload.problem().operands if o.table]
+        # An index may be checked against an axis that the table has merged with others.
+        checked = [value.args[1] for value in self.fusion.values if value.op == "bounded"]
+        subject = self.workload.subject()
+        evaluator = Evaluator(
+            self.fusion, subject.axis_sets, inputs, self.scalars, torch.float64, subject.shape
+        )
+        return min([INTEGER_BOUND, *tables, *map(int, evaluator.run(checked, {}, {}))])
+
+    def _draw(self, inputs: Mapping[str, Tensor], elements: int, positive: bool) -> None:
         for tensor in inputs.values():
             if tensor.dtype not in WIDE:
-                bound = 2 if tensor.dtype == torch.bool else min([INTEGER_BOUND, *tables])
+                bound = 2 if tensor.dtype == torch.bool else self._index_bound(inputs)
                 drawn = torch.randint(
                     bound, _distinct(tensor).shape, generator=self._generator, device=self.device
                 )

@@ -4,6 +4,8 @@ import torch
 import schedulers
 from heuristics import schedule
 from schedulers import Fusion, TensorSpec, scalar, tensor, where
+from schedulers.ir.places import bounded
+from schedulers.ir.value import constant
 from shmoo import Size
 from shmoo.measure import footprint, peers
 from shmoo.measure.case import Case
@@ -93,6 +95,16 @@ def test_a_plan_is_given_to_the_compiler_as_torchs_own_ops(monkeypatch):
     monkeypatch.setattr(peers, "_compiled", lambda w, compiled=peers._compiled: compiled(w, "aot_eager"))
     results = peers.calls("torch.compile", case)[0]()
     assert case.check(dict(zip(case.fusion.outputs, results, strict=True))) is None
+
+
+def test_indices_are_drawn_within_an_axis_that_their_table_has_merged_with_another():
+    row, column = (bounded(tensor(name), constant(5)) for name in ("row", "column"))
+    fusion = Fusion("looked_up", y=tensor("x").gather(0, row * 5 + column).sum())
+    specs = dict.fromkeys(("row", "column"), TensorSpec((40, 1), "int64"))
+    plan = schedulers.plan(fusion, specs | {"x": TensorSpec((25, 32), "float32")}, 1, device=CARD)
+    case = case_of(Workload.of_plan(plan))
+    assert case.sets[0]["row"].max() == 4
+    assert case.check_call(case.calls(plan.params)[0]) is None
 
 
 def test_a_plan_with_no_finite_result_is_refused():
