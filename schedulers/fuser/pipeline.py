@@ -21,6 +21,7 @@ from schedulers.fuser.inductor_fixes import (
     padded_rows,
     pool_edges,
     product_order,
+    residuals,
     short_sums,
     sine_tables,
     sizes,
@@ -99,6 +100,7 @@ AFTER_AUTOGRAD = (
     Stage("last_passes", taking.take_last_passes, needs_a_reduction=True),
     Stage(short_sums.NAME, short_sums.write_out_sums, needs_a_reduction=True),
     Stage("sine_tables", sine_tables.store_tables, needs_a_reduction=True),
+    Stage("residuals", residuals.store_sums, needs_a_reduction=True),
     Stage("concatenations", concatenations.join_costly_parts, needs_a_reduction=True),
     Stage(padded_rows.NAME, padded_rows.pad_rows, needs_a_reduction=True),
     # After the stages that merge equal nodes, which could make a scatter read what it writes.

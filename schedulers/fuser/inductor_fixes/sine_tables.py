@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, value_of
-from schedulers.fuser.reporting import origins
+from schedulers.fuser.building import store
 from schedulers.fuser.visit import Visit
 from schedulers.torch_internals import compiling
 
@@ -30,10 +30,7 @@ def store_tables(visit: Visit) -> Iterator[Node]:
             saved >= (1 if settings.force else max(FEWEST_SAVED, aten.elements_of(node)))
             and table.is_contiguous()
         ):
-            with graph.inserting_after(node):
-                stored = compiling.stored_copy(graph, node)
-            stored.meta |= origins.inherited(node)
-            node.replace_all_uses_with(stored, lambda user, stored=stored: user is not stored)
+            store(node)
             yield node
 
 

@@ -60,6 +60,7 @@ def test_each_stage_is_reported_and_can_be_excluded():
         "early_casts",
         "attention_strides",
         "pool_edges",
+        "residuals",
     }
     assert "\nstage group_norm: 1 place\n" in str(report)
     torch.compiler.reset()
