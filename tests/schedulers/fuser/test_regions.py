@@ -251,7 +251,7 @@ def test_a_slice_that_comes_just_after_the_last_input_is_read():
     checked(function, randn(4, 7, grad=False), randn(4, 6, grad=False))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch.compile refuses it with any backend")
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="stock torch.compile refuses it too")
 def test_a_fractional_factor_of_integers_is_cut_down():
     whole = torch.arange(12, device=DEVICE).view(3, 4)
     assert_all_taken(checked(lambda k: torch.addcmul(k, k, k, value=2.5).sum(1), whole))
