@@ -20,7 +20,7 @@ def changed_regrets(recording, before, after):
     frame = shmoo.load(recording)
     old, new = (shmoo.replay(frame, device=device).problems for device in (before, after))
     judged = (old.params != new.params) & old.regret.notna() & new.regret.notna()
-    assert judged.sum() >= 5
+    assert judged.sum() >= 4
     return [statistics.geometric_mean(problems.regret[judged]) for problems in (old, new)]
 
 

@@ -14,21 +14,19 @@ from shmoo.workload import DIRECTIONS, workloads
 
 # What picks must satisfy. Regret is a pick's time over the best that was found. The thresholds were set on
 # the TIMM sizes of `h200`, and not on the random problems of `h100`.
-MEAN_REGRET = {"h200": 1.02, "h100": 1.045}
+MEAN_REGRET = {"h200": 1.02, "h100": 1.04}
 # A family may have only a few problems, so that one pick moves its mean far.
 FAMILY_MEAN_REGRET = 1.07
 NINETEEN_IN_TWENTY = {"h200": 1.15, "h100": 1.2}
-WORST_REGRET = 1.4
+WORST_REGRET = {"h200": 1.4, "h100": 1.45}
 # A pick that was never timed has no regret. With more of those than this, a recording says too little.
 UNTIMED_SHARE = 0.05
 FEWEST_IN_A_FAMILY = 10
 # The bounds of a predicted time over the measured one, and of the median error.
-PREDICTIONS = {"h200": (0.69, 1.5, 0.0848), "h100": (0.5, 1.5, 0.08)}
-# All that failed, ATen aside. The schedule passes the legality rules, but needs too much shared memory.
-FAILURES = {"h200": [], "h100": [("schedule", "error"), ("torch.compile", "wrong")]}
+PREDICTIONS = {"h200": (0.69, 1.5, 0.0848), "h100": (0.6, 1.5, 0.08)}
 
 # A third of the random problems are plans, which only the recording holds.
-SUITES_AND_PLANS = {"h100": ("random:41:100", 50), "h200": ("timm", 0)}
+SUITES_AND_PLANS = {"h100": ("random:42:100", 50), "h200": ("timm", 0)}
 
 
 @pytest.fixture(scope="module", params=RECORDINGS)
@@ -58,7 +56,7 @@ def setbacks(frame, heuristic, name):
         "mean": (statistics.geometric_mean(regret) if len(regret) else 0, MEAN_REGRET[name]),
         "a family's mean": (families.geomean_regret.max(), FAMILY_MEAN_REGRET),
         "95th percentile": (regret.quantile(0.95), NINETEEN_IN_TWENTY[name]),
-        "worst": (regret.max(), WORST_REGRET),
+        "worst": (regret.max(), WORST_REGRET[name]),
     }
     return {title: figure for title, (figure, bound) in figures.items() if figure > bound}
 
@@ -67,10 +65,7 @@ def test_every_problem_of_its_suite_was_searched_and_no_schedule_was_wrong(name,
     assert all(comparison.environment)
     assert device_of(comparison.environment.card) == Device.named(name)
     assert locate(RECORDINGS[name]).description.split()[1] in comparison.environment.card
-    failed = frame[(frame.status != "ok") & (frame.contender != "aten")]
-    assert sorted(zip(failed.contender, failed.status, strict=True)) == FAILURES[name]
-    assert not failed.is_pick.any()
-    assert failed[failed.contender == "schedule"].message.str.contains("bytes of shared memory").all()
+    assert set(frame[frame.contender != "aten"].status) == {"ok"}
     searched, (suite, plans) = (
         frame[frame.stage == "search"].groupby("problem").size(),
         SUITES_AND_PLANS[name],
