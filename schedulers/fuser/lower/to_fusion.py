@@ -13,10 +13,11 @@ from torch.fx.node import map_arg
 from schedulers.fuser import aten, size_fractions
 from schedulers.fuser.aten import op_of, value_of
 from schedulers.fuser.lower import gradient_layouts
-from schedulers.fuser.lower.call import Call, Dims, Output, Tables, dim_order
+from schedulers.fuser.lower.call import Call, Dims, Output, Tables
 from schedulers.fuser.lower.moving import Moving
 from schedulers.fuser.lower.pooling import Pooling
 from schedulers.fuser.lower.spots import Arithmetic, AxesChanged, Spot, along, axes_in
+from schedulers.fuser.lower.turning import traced_order
 from schedulers.fuser.regions import moves, placing
 from schedulers.fuser.regions.boundary import Boundary
 from schedulers.fuser.regions.domain import Axis, Extent, Place, leaves, moved, same
@@ -102,7 +103,7 @@ class Lowering:
     def _output(self, node: Node, place: Place) -> Output:
         result, users = value_of(node), [u for u in aten.final_users(node) if u not in self.boundary.computed]
         wanted = gradient_layouts.wanted_order(node, users)
-        order = wanted or dim_order(list(map(compiling.size_hint, result.stride())))
+        order = wanted or traced_order(result)
         free = not wanted and all(aten.is_inlining(u) or op_of(u) in aten.CONVOLUTIONS for u in users)
         others = [op_of(user) for user in users if not aten.is_inlining(user)]
         multiplied = bool(others) and aten.MATRIX_PRODUCTS.issuperset(others)

@@ -6,13 +6,20 @@ wish. Where a region's main input has been turned, all tensors that lay like it 
 
 from collections.abc import Sequence
 
+from torch import Tensor
 from torch.fx import Node
 
 from schedulers.fuser import aten
-from schedulers.fuser.lower.call import Call, Dims, axis_order, turned
+from schedulers.fuser.lower.call import Call, Dims, axis_order, dim_order, turned
 from schedulers.planning.tensors import TensorSpec
+from schedulers.torch_internals import compiling
 
 Strides = tuple[int, ...]
+
+
+def traced_order(tensor: Tensor) -> list[int]:
+    """A fake tensor's dimensions, from the outermost in memory."""
+    return dim_order(list(map(compiling.size_hint, tensor.stride())))
 
 
 class Turn:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from schedulers.digest import source_digest
-from schedulers.fuser.lower.call import dim_order
+from schedulers.fuser.lower.turning import traced_order
 from schedulers.fuser.pre_autograd.dynamo_nodes import enters_forward_mode, reshaped_in_place, tensor_of
 from schedulers.fuser.settings import Settings
 from schedulers.fuser.visit import Visit
@@ -68,7 +68,7 @@ def swap(old: Node, new: Node) -> Node:
 
 def order_of(node: Node) -> list[int]:
     """The dimensions of its result, from the outermost in memory."""
-    return dim_order(list(map(compiling.size_hint, example_of(node).stride())))
+    return traced_order(example_of(node))
 
 
 def turned_back(y: Tensor, order: list[int]) -> Tensor:
