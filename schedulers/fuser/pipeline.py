@@ -108,6 +108,7 @@ AFTER_AUTOGRAD = (
     Stage("overwriting", overwrite_inputs, needs_a_reduction=True),
     Stage("rounding", roundings.have_inductor_round),
     Stage("attention_strides", attention_strides.keep_strides),
+    Stage("splits", splits.join_unfollowed, needs_a_reduction=True),
 )
 # These act only on large tensors, and may change a result's last bit. So batch invariance leaves them out.
 BY_SIZE = (output_layer.NAME, "last_passes", "sine_tables", "concatenations")
