@@ -8,6 +8,7 @@ layer's saved input.
 
 import re
 from collections.abc import Iterator
+from itertools import islice, takewhile
 
 from torch.fx import Node
 
@@ -19,30 +20,34 @@ from schedulers.torch_internals import compiling, nested_graphs
 _PRODUCTS = (aten.aten.mm.default, aten.aten.addmm.default)
 _CAST = aten.prims.convert_element_type
 _ATTENTION_BACKWARD = re.compile(r"aten\._scaled_dot_product_\w+_backward")
+# A result that fits in the L2 is better made right before its reader. So a product moves up only if that
+# spares more than the L2 holds, or this share of all that the backward is given, which is close to the peak.
+LEAST_SHARE = 0.03
 
 
 def free_memory_first(visit: Visit) -> Iterator[Node]:
     # Only a backward owns its inputs.
     if not compiling.is_backward_graph(visit.graph):
         return
-    yield from _move_up(visit)
+    notable = LEAST_SHARE * sum(map(bytes_of, visit.graph.find_nodes(op="placeholder")))
+    yield from _move_up(visit, notable)
     yield from _move_down(visit)
     yield from _move_past_attention(visit)
 
 
-def _move_up(visit: Visit) -> Iterator[Node]:
+def _move_up(visit: Visit, notable: float) -> Iterator[Node]:
     earlier = None  # the last product, unless a write or another stream has come since
     for node in list(visit.graph.nodes):
         if earlier and not _may_pass(node, earlier):
             earlier = None
         if node.target not in _PRODUCTS or visit.settings.wrong_device(device := value_of(node).device):
             continue
-        # A result that fits in the L2 is better made right before its reader.
-        least = visit.settings.card_for(device).l2_bytes
+        least = min(visit.settings.card_for(device).l2_bytes, notable)
         gains = earlier and _spared(node, earlier) - _spared(earlier, node) > least
         if earlier and gains and all(map(is_view, views := _needed_from(node, earlier))):
             for each in (*sorted(views), node):
                 earlier.prepend(each)
+            _widen_later(node, earlier, notable)
             yield node
         else:
             earlier = node
@@ -74,12 +79,31 @@ def _move_past_attention(visit: Visit) -> Iterator[Node]:
                 continue
             moved, held = _with_views_and_casts(product), set(map(base_of, product.all_input_nodes)) - kept
             gains = max(map(bytes_of, moved)) > sum(map(bytes_of, held))
-            is_unread = all(user in moved or user.op == "output" for node in moved for user in node.users)
             passed = (*_between(product, attention), attention)
-            if gains and is_unread and all(_may_pass(node, product) for node in passed):
-                for node in sorted((node for node in moved if node < attention), reverse=True):
-                    attention.append(node)
+            if gains and _only_returned(moved) and all(_may_pass(node, product) for node in passed):
+                _put_after(attention, moved)
                 yield product
+
+
+def _widen_later(product: Node, sibling: Node, notable: float) -> None:
+    """Under autocast, a weight's gradient is cast to fp32. That can wait for the next layer's two products.
+
+    After those, the sibling's result is free, and so is what that layer saved.
+    """
+    casts = _with_views_and_casts(product) - {product}
+    if _only_returned({product, *casts}) and any(bytes_of(c) - bytes_of(product) > notable for c in casts):
+        later = _between(sibling, product.graph.output_node())
+        passed = takewhile(lambda node: _may_pass(node, product), later)
+        _put_after(max(islice((n for n in passed if n.target in _PRODUCTS), 2), default=sibling), casts)
+
+
+def _only_returned(nodes: set[Node]) -> bool:
+    return all(user in nodes or user.op == "output" for node in nodes for user in node.users)
+
+
+def _put_after(anchor: Node, nodes: set[Node]) -> None:
+    for node in sorted((node for node in nodes if node < anchor), reverse=True):
+        anchor.append(node)
 
 
 def _with_views_and_casts(node: Node) -> set[Node]:

@@ -47,6 +47,30 @@ def test_with_more_rows_than_the_weight_the_order_stays():
     assert "product_order" not in stages(tied, randn(40, 8), repeating_tokens(50), **fast(card=SMALL_L2))
 
 
+@pytest.mark.parametrize(("other_rows", "moves"), [(1, True), (4000, False)])
+def test_a_product_that_fits_in_the_l2_moves_if_it_is_much_of_the_peak(other_rows, moves):
+    def narrowed(x, weight, other):
+        return F.linear(x.relu() * 2, weight * 2), other.sin()
+
+    found = stages(narrowed, randn(4, 64), randn(16, 64), randn(other_rows, 64), **fast())
+    assert ("product_order" in found) == moves
+
+
+def test_the_moved_gradient_is_widened_after_the_next_layers_products():
+    def two_layers(*given):
+        x, first, second, bias = (tensor.bfloat16() for tensor in given)
+        return F.linear(F.linear(x, first).relu() * 2, second, bias)
+
+    graphs, inputs = [], (randn(32, 8), randn(64, 8), randn(8, 64), randn(8))
+    assert_same_step(torch.compile(two_layers, **fast(graphs)), two_layers, *inputs, tolerance=2e-2)
+    graph = graphs[-1].graph
+    products = graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+    (cast,) = products[0].users
+    assert (cast.meta["val"].shape, cast.meta["val"].dtype) == ((8, 64), torch.float32)
+    assert len(products) == 4
+    assert cast > products[-1]
+
+
 def scattered(base, values, index, start=0.0, accumulate=True):
     zeros = torch.full(base.shape, start, dtype=values.dtype, device=DEVICE)
     return base + zeros.index_put((index,), values, accumulate)
