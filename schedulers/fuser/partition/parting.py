@@ -11,8 +11,23 @@ from schedulers.fuser.regions.repeating import MOST_RECOMPUTED, is_cheap_to_repe
 
 def inputs(boundary: Boundary) -> set[Node]:
     """Those that Inductor would work out inside its own reduction."""
-    unstored = {available_from(node) for node, _ in boundary.inputs if not aten.is_stored(node)}
+    unstored = {
+        available_from(node)
+        for node, _ in boundary.inputs
+        if not aten.is_stored(node) or _is_stored_in_parts(available_from(node))
+    }
     return {node for node in unstored if not _is_made_earlier(node, boundary)}
+
+
+def _is_stored_in_parts(node: Node) -> bool:
+    """For a convolution of some of its channels, Inductor works out only those. Our kernel needs it whole."""
+    others = [user for user in aten.final_users(node) if not aten.is_inlining(user)]
+    return aten.is_pointwise(node) and bool(others) and all(_convolves_a_part(user, node) for user in others)
+
+
+def _convolves_a_part(user: Node, whole: Node) -> bool:
+    is_convolution = aten.op_of(user) is aten.aten.convolution
+    return is_convolution and aten.elements_of(user.all_input_nodes[0]) < aten.elements_of(whole)
 
 
 def _is_made_earlier(node: Node, boundary: Boundary) -> bool:

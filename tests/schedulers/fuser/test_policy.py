@@ -96,3 +96,18 @@ def test_a_value_is_not_stored_for_the_end_of_a_larger_reduction(is_reduced, out
     state = empty(4096, 1024, 256)  # Inductor holds such a row, so its sum is left
     plans = schedulers.capture(function, empty(4096, 1024), empty(4096, 1024), state)
     assert [len(plan.fusion.outputs) for plan in plans if len(plan.subject.shape) == 2] == [outputs]
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_wide_tensor_is_not_stored_for_the_few_channels_that_a_region_reads(is_stored):
+    """As in FocalNet. Inductor works out a convolution's share of the channels alone."""
+
+    def gated(x, bias, kernel):
+        wide = x + bias
+        context, gate, _ = wide.split([384, 1, 384], 1)
+        context = F.conv2d(context, kernel, groups=384, padding=1)
+        mixed = (context + context.mean((2, 3), keepdim=True)) * gate
+        return mixed, wide if is_stored else None
+
+    x = empty(128, 769, 14, 14).to(memory_format=torch.channels_last)
+    assert decision_on(gated, x, empty(769, 1, 1), empty(384, 1, 3, 3)).taken == is_stored
