@@ -12,6 +12,7 @@ from schedulers.fuser.buffers.overwriting import overwrite_inputs
 from schedulers.fuser.inductor_fixes import (
     added_scatters,
     attention_strides,
+    broadcasts,
     concatenations,
     crowded_scatters,
     dropout,
@@ -100,6 +101,7 @@ AFTER_AUTOGRAD = (
     Stage("last_passes", taking.take_last_passes, needs_a_reduction=True),
     Stage(short_sums.NAME, short_sums.write_out_sums, needs_a_reduction=True),
     Stage("sine_tables", sine_tables.store_tables, needs_a_reduction=True),
+    Stage("broadcasts", broadcasts.transpose_first, needs_a_reduction=True),
     Stage("residuals", residuals.store_sums, needs_a_reduction=True),
     Stage("concatenations", concatenations.join_costly_parts, needs_a_reduction=True),
     Stage(padded_rows.NAME, padded_rows.pad_rows, needs_a_reduction=True),

@@ -46,6 +46,7 @@ def test_each_stage_is_reported_and_can_be_excluded():
     found, report = stages_of(every_stage, *inputs())
     # These have tests of their own: they act only on CUDA, at real sizes or in inference.
     assert found == set(pipeline.NAMES) - {
+        "broadcasts",
         "dropout",
         "one_hot_scatters",
         "pooling",
