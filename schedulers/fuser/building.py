@@ -24,14 +24,6 @@ def erase_unused(nodes: Iterable[Node]) -> None:
             node.graph.erase_node(node)
 
 
-def store(node: Node) -> None:
-    """Has Inductor put a contiguous result in memory, for all its users."""
-    with node.graph.inserting_after(node):
-        stored = compiling.stored_copy(node.graph, node)
-    stored.meta |= origins.inherited(node)
-    node.replace_all_uses_with(stored, lambda user: user is not stored)
-
-
 def _order_of(node: Node) -> list[int]:
     return memory_order(list(map(compiling.size_hint, value_of(node).stride())))
 

@@ -96,14 +96,6 @@ def fake_result(node: fx.Node) -> Any:
         return cast(Any, node.target)(*arguments, **named)
 
 
-def stored_copy(graph: fx.Graph, node: fx.Node) -> fx.Node:
-    """A new node with the value of a contiguous one, which Inductor must put in memory."""
-    strides = [size_hint(stride) for stride in node.meta["val"].stride()]  # only their order counts
-    stored = graph.call_function(inductor_prims.force_stride_order, (node, strides))
-    stored.meta["val"] = node.meta["val"]
-    return stored
-
-
 def rounded_copy(node: fx.Node) -> fx.Node:
     """A new node with the value of a 16-bit one, which Inductor rounds even where it does not store it."""
     with node.graph.inserting_after(node):

@@ -99,6 +99,11 @@ def with_strides(tensor: Any, strides: Sequence[Any]) -> Any:
     return _ir.ExternKernel.require_exact_strides(tensor, list(map(expression, strides)), allow_padding=False)
 
 
+def stored_by_rows(tensor: Any) -> Any:
+    """As a buffer or a view of one, with its dimensions in their own order in memory."""
+    return _ir.ExternKernel.require_stride_order(tensor, [*reversed(range(len(tensor.get_size())))])
+
+
 def sum_written_out(most_terms: int, *arguments: Any) -> Any:
     """Takes a sum's arguments. Up to that many terms become additions, which fuse like other ones."""
     with _compile_fx.config.patch(unroll_reductions_threshold=most_terms + 1):

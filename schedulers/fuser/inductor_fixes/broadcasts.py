@@ -10,7 +10,8 @@ from torch.fx import Node
 
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, value_of
-from schedulers.fuser.building import Builder, long_dims, store
+from schedulers.fuser.building import Builder, long_dims
+from schedulers.fuser.storing import store
 from schedulers.fuser.visit import Visit
 from schedulers.torch_internals import compiling
 

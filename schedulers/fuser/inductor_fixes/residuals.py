@@ -11,10 +11,10 @@ from torch.fx import Node
 
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, value_of
-from schedulers.fuser.building import store
 from schedulers.fuser.lower.region_op import OPS
 from schedulers.fuser.regions.repeating import MOST_RECOMPUTED
 from schedulers.fuser.roundings import Mark
+from schedulers.fuser.storing import store
 from schedulers.fuser.visit import Visit
 from schedulers.torch_internals import compiling
 

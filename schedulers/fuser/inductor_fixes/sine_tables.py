@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, value_of
-from schedulers.fuser.building import store
+from schedulers.fuser.storing import store
 from schedulers.fuser.visit import Visit
 from schedulers.torch_internals import compiling
 

@@ -1,9 +1,10 @@
 """A transposed tensor that a product copies many times is first laid out as those copies are."""
 
 import pytest
+import torch
 
 from schedulers import fuser
-from tests.schedulers.fuser.support import checked, fast, randn, real
+from tests.schedulers.fuser.support import assert_same_step, checked, fast, randn, real
 
 
 def shared_keys(queries, keys):
@@ -24,6 +25,14 @@ def acts(function, copies, **how):
 @pytest.mark.parametrize("how", [fast, pytest.param(real, marks=pytest.mark.slow)])
 def test_shared_keys_are_transposed_first(how, dynamic):
     assert acts(shared_keys, 5, **how(), dynamic=dynamic)
+
+
+def test_other_lengths_need_no_new_graph():
+    compiled = torch.compile(shared_keys, dynamic=True, **fast())
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for length in (6, 7):
+            inputs = randn(2, 9, 3, 8, grad=False), randn(2, length, 8, grad=False)
+            assert_same_step(compiled, shared_keys, *inputs)
 
 
 @pytest.mark.parametrize(("function", "copies"), [(shared_keys, 2), (shared_values, 5)])

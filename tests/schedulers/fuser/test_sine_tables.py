@@ -1,5 +1,6 @@
 import pytest
 
+from schedulers.fuser.storing import STORED
 from tests.schedulers.fuser.support import checked, decisions, fast, randn, real
 
 
@@ -8,7 +9,7 @@ def rotated(x, angles):
 
 
 def stored(graphs):
-    return sum("force_stride_order" in str(node.target) for graph in graphs for node in graph.graph.nodes)
+    return sum(node.target is STORED for graph in graphs for node in graph.graph.nodes)
 
 
 @pytest.mark.parametrize(("rows", "table_rows", "count"), [(4096, 1, 2), (4096, 4096, 0), (8, 1, 0)])
