@@ -183,6 +183,17 @@ def compiling_backward_at_once() -> AbstractContextManager[Any]:
     return patch
 
 
+def set_up_cpp_inside(decorator: Callable[[Any], Any]) -> None:
+    """Wraps what Inductor does once, before its first CPU kernel: try the compiler, and precompile headers.
+
+    That takes half a minute, and a GPU's model needs it if it works out as much as a count on the CPU.
+    """
+    from torch._inductor import codecache, cpu_vec_isa
+
+    for owner, name in ((cpu_vec_isa.VecISA, "check_build"), (codecache, "_precompile_header")):
+        setattr(owner, name, decorator(getattr(owner, name)))
+
+
 def tune_while_holding(lock: AbstractContextManager[Any]) -> None:
     """Has Inductor time everything under `lock`, so that processes can share a GPU. It must be re-entrant.
 

@@ -3,6 +3,8 @@
 import faulthandler
 import fcntl
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -26,6 +28,14 @@ class GpuLock:
         """In seconds. It stands still while this worker waits for another."""
         return time.monotonic() - self._waited_seconds
 
+    @contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        stopped = self.clock()
+        try:
+            yield
+        finally:
+            self._waited_seconds += self.clock() - stopped
+
     def __enter__(self) -> None:
         if not self._depth:  # else Inductor is timing a kernel within a step that is being measured
             self._acquire()
@@ -34,9 +44,8 @@ class GpuLock:
     def _acquire(self) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()  # an earlier kernel that hangs must not hold up the other workers
-        start = time.monotonic()
-        fcntl.flock(self._file, fcntl.LOCK_EX)
-        self._waited_seconds += time.monotonic() - start
+        with self.clock_stopped():
+            fcntl.flock(self._file, fcntl.LOCK_EX)
         faulthandler.dump_traceback_later(LONGEST_HOLD_SECONDS, exit=True, file=STANDARD_ERROR)
 
     def __exit__(self, *exception: object) -> None:
@@ -52,6 +61,8 @@ def join(gpu_lock: str) -> GpuLock:
     keep_triton_settings()
     tune_steadily()
     torch_internals.tune_while_holding(lock := GpuLock(gpu_lock))
+    # Otherwise the side that compiles first would pay for both.
+    torch_internals.set_up_cpp_inside(lock.clock_stopped())
     return lock
 
 

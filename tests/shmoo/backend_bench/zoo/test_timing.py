@@ -4,8 +4,10 @@ from itertools import count
 from types import SimpleNamespace
 
 import pytest
+from torch._inductor import codecache, cpu_vec_isa
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
+from schedulers import torch_internals
 from schedulers.torch_internals.steady_tuning import tune_steadily
 from shmoo.backend_bench.sides import ROUNDS, SIDES
 from shmoo.backend_bench.worker import sharing, timing
@@ -71,3 +73,21 @@ def test_equal_kernels_are_each_timed_and_get_the_same_times(monkeypatch):
 
     assert [bench("gelu_1"), bench("gelu_2")] == [1, 1]
     assert [bench("gelu_2", body="x"), bench("gelu_2", warps=8), bench("gelu_2", size=7)] == [3, 4, 5]
+
+
+def test_the_clock_stands_still_while_inductor_sets_up_its_cpp_compiler(monkeypatch, tmp_path):
+    now = [0]
+
+    def take_ten_seconds(*_):
+        now[0] += 10
+
+    monkeypatch.setattr(sharing, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(cpu_vec_isa.VecISA, "check_build", take_ten_seconds)
+    monkeypatch.setattr(codecache, "_precompile_header", take_ten_seconds)
+    lock = sharing.GpuLock(tmp_path / "lock")
+    torch_internals.set_up_cpp_inside(lock.clock_stopped())
+    for _ in range(2):
+        cpu_vec_isa.VecAVX2().check_build("")
+        codecache._precompile_header("")
+        take_ten_seconds()
+    assert (now[0], lock.clock()) == (60, 20)
