@@ -186,7 +186,7 @@ def compiling_backward_at_once() -> AbstractContextManager[Any]:
 def set_up_cpp_inside(decorator: Callable[[Any], Any]) -> None:
     """Wraps what Inductor does once, before its first CPU kernel: try the compiler, and precompile headers.
 
-    That takes half a minute, and a GPU's model needs it if it works out as much as a count on the CPU.
+    That takes half a minute. A model on a GPU pays for it too, if any of its ops runs on the CPU.
     """
     from torch._inductor import codecache, cpu_vec_isa
 

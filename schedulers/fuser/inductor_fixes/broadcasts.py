@@ -1,4 +1,4 @@
-"""Transpose a tensor before it is copied many times, as the keys that all queries of a product share are.
+"""Transpose a tensor before it is copied many times. An example is the keys that all queries share.
 
 Inductor's copy would load each element of its far larger result by itself, and take several times as long.
 """
@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from schedulers.fuser import aten
 from schedulers.fuser.aten import op_of, value_of
-from schedulers.fuser.building import Builder, long_dims
+from schedulers.fuser.building import Builder, erase_unused, long_dims
 from schedulers.fuser.storing import store
 from schedulers.fuser.visit import Visit
 from schedulers.torch_internals import compiling
@@ -34,8 +34,7 @@ def transpose_first(visit: Visit) -> Iterator[Node]:
             dense = build.call(aten.aten.clone.default, source, memory_format=torch.contiguous_format)
             copy.replace_input_with(spread, build.again((dense, *spread.args[1:])))
             store(dense)
-            if not spread.users:
-                visit.graph.erase_node(spread)
+            erase_unused([spread])
             yield copy
 
 

@@ -1,7 +1,7 @@
 """Make each piece of a `split` or an `unbind` a slice, which a region can follow by itself.
 
-Where no region did, the slices are joined again. Inductor stores a result by how many users it has, so it
-would otherwise compile other kernels than stock torch.compile, and sometimes slower ones.
+Slices that no region uses are joined into a split again. Whether Inductor stores a tensor depends on how many
+users it has, and each slice counts as one. So it would compile other kernels than stock, at times slower.
 """
 
 import operator

@@ -22,11 +22,11 @@ class GpuLock:
 
     def __init__(self, path: str) -> None:
         self._file = open(path, "a")  # noqa: SIM115 - it lasts as long as the process
-        self._depth, self._waited_seconds = 0, 0.0
+        self._depth, self._stopped_seconds = 0, 0.0
 
     def clock(self) -> float:
-        """In seconds. It stands still while this worker waits for another."""
-        return time.monotonic() - self._waited_seconds
+        """In seconds. It stands still in `clock_stopped`, as while this worker waits for another."""
+        return time.monotonic() - self._stopped_seconds
 
     @contextmanager
     def clock_stopped(self) -> Iterator[None]:
@@ -34,7 +34,7 @@ class GpuLock:
         try:
             yield
         finally:
-            self._waited_seconds += self.clock() - stopped
+            self._stopped_seconds += self.clock() - stopped
 
     def __enter__(self) -> None:
         if not self._depth:  # else Inductor is timing a kernel within a step that is being measured
