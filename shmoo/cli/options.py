@@ -8,7 +8,7 @@ from typer import Argument, Option
 import schedulers
 from heuristics import Device
 from shmoo.backend_bench.training.recipe import BATCHES
-from shmoo.results.locating import RECORDINGS
+from shmoo.results.locating import DEFAULT_RECORDING, RECORDINGS
 from shmoo.settings import CHOICES
 from shmoo.sizes.suites import SUITES
 
@@ -73,7 +73,7 @@ Source = Annotated[
     Argument(
         metavar="[DB]",
         help=f"A database, or a shipped recording: {', '.join(RECORDINGS)}. "
-        "By default the last GPU sweep, or else h100.",
+        f"By default the last GPU sweep, or else {DEFAULT_RECORDING}.",
     ),
 ]
 Database = Annotated[

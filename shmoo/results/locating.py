@@ -11,7 +11,8 @@ from schedulers.files import data_directory, write_atomically
 RECORDINGS = {
     name: Path(__file__).parent.parent / "recordings" / f"{name}.sqlite.xz" for name in ("h100", "h200")
 }
-RECORDING = RECORDINGS["h200"]
+DEFAULT_RECORDING = "h200"
+RECORDING = RECORDINGS[DEFAULT_RECORDING]
 
 PathLike = str | os.PathLike[str]
 

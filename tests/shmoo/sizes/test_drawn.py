@@ -103,11 +103,14 @@ def test_the_comparison_sums_up_all_families_and_names_picks_behind_a_peer(tmp_p
     store = Store(tmp_path / "db")
     for op, ours, peers in [("sum", 11.0, 10.0), ("softmax", 2.2, 2.0), ("rms_norm", 101.0, 100.0)]:
         (w,) = workloads([Size(8, 8, op=op)], ["forward"], None)
-        store.add([row(time_us=ours, is_pick=True, workload=w), row("aten", peers, workload=w)], final=True)
+        others = [row("aten", peers, workload=w), row("limit", ours / 2, workload=w)]
+        store.add([row(time_us=ours, is_pick=True, workload=w), *others], final=True)
     store.close()
     tables.print_comparisons(shmoo.compare(tmp_path / "db"))
-    expected = "Of 3 picks, 1 trail the best peer by over 5% and 0.3 us: 8x8 sum dims 0,1 forward."
-    assert expected in capsys.readouterr().out
+    assert capsys.readouterr().out.splitlines()[-2:] == [
+        "Of 3 picks, 1 trail the best peer by over 5% and 0.3 us: 8x8 sum dims 0,1 forward.",
+        "As geometric means, peer/heuristic is 0.94 and heuristic/limit is 2.00.",
+    ]
 
 
 def test_a_third_of_the_problems_are_plans_whatever_their_order(tmp_path):
