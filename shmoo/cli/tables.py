@@ -57,9 +57,8 @@ def _print_whole(results: Sequence[ProblemResult]) -> None:
             f"Of {len(beside_peers)} picks, {len(behind)} trail the best peer by over "
             f"{BEHIND_SHARE:.0%} and {BEHIND_US} us{': ' * bool(behind)}{_named(behind)}."
         )
-        speedup, over_limit = (
-            _figure(means[f"geomean_heuristic_{name}"]) for name in ("speedup", "over_limit")
-        )
+        speedup = _figure(means["geomean_heuristic_speedup"])
+        over_limit = _figure(means["geomean_heuristic_over_limit"])
         print(f"As geometric means, peer/heuristic is {speedup} and heuristic/limit is {over_limit}.")
 
 
